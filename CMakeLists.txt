@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.25)
+project(symfuse VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "A symmetric-memory runtime with fused compute and communication operators")
+
+option(SYMFUSE_BUILD_CLI "Build the symfuse program" ON)
+option(SYMFUSE_BUILD_TESTS "Build the tests" OFF)
+option(SYMFUSE_BUILD_BENCH "Build the benchmarks, which need their peers" OFF)
+option(SYMFUSE_WERROR "Treat warnings as errors" OFF)
+set(SYMFUSE_SANITIZE "" CACHE STRING "The value of -fsanitize, such as thread or address,undefined")
+
+include(GNUInstallDirs)
+include(cmake/compiler.cmake)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+find_package(Threads REQUIRED)
+find_package(fmt 9 REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc>=2.5)
+
+add_subdirectory(src)
+if(SYMFUSE_BUILD_CLI)
+  add_subdirectory(cli)
+endif()
+if(SYMFUSE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(SYMFUSE_BUILD_BENCH)
+  add_subdirectory(bench)
+endif()
+include(cmake/install.cmake)

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "symfuse/export.h"
+
+namespace symfuse {
+
+/// The release, as "major.minor.patch".
+SYMFUSE_API std::string_view version();
+
+/// An environment variable that the library reads.
+struct Setting {
+  std::string name;
+  std::string fallback;  ///< What applies when it is not set, in words.
+  std::string description;
+  std::optional<std::string> value;  ///< As set now. A secret shows as "(set)".
+};
+
+SYMFUSE_API std::vector<Setting> settings();
+
+/// The cores that one PE runs on.
+struct CoreShare {
+  std::string cpus;  ///< A list such as "0-7,16-23".
+  std::string numa_nodes;
+  int threads = 1;
+};
+
+/// The part of this machine that the calling thread may use.
+struct MachineInfo {
+  std::string cpu_model;
+  int numa_nodes = 0;
+  int l3_caches = 0;
+  int cores = 0;
+  int hardware_threads = 0;
+  std::optional<double> cpu_quota;  ///< In cores, if a control group sets one.
+  std::int64_t available_bytes = 0;
+  std::string isa;                ///< The instruction set that a job would use.
+  std::vector<std::string> isas;  ///< All that run here.
+  std::vector<CoreShare> shares;  ///< Where each PE of a job of `pes` would run.
+};
+
+SYMFUSE_API MachineInfo machine_info(int pes = 1);
+
+}  // namespace symfuse

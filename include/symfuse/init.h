@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "symfuse/export.h"
+#include "symfuse/team.h"
+
+namespace symfuse {
+
+/// The most PEs in a job, and threads in a PE.
+inline constexpr int kMaxPes = 512;
+inline constexpr int kMaxThreads = 1024;
+
+/// What is left unset comes from the `SYMFUSE_*` variable of the same name, and then from the default.
+struct InitOptions {
+  /// This PE's number, and how many there are. Without them the job is this PE alone.
+  std::optional<int> pe{};
+  std::optional<int> pes{};
+  /// `tcp://host:port`, where PE 0 listens until all have joined.
+  std::optional<std::string> rendezvous{};
+  /// A secret that all PEs of the job present at the rendezvous.
+  std::optional<std::string> token{};
+  /// Replaces the rendezvous: fills `all` with every PE's `mine`, in PE order. Called only during `init`.
+  std::function<void(std::span<std::byte> all, std::span<const std::byte> mine)> all_gather{};
+
+  std::optional<int> threads{};
+  /// Whether to bind the calling thread, until the job ends, and the workers to this PE's share of the cores.
+  std::optional<bool> bind{};
+  /// Which share of the cores this PE takes, modulo their number. By default its own number.
+  std::optional<int> core_share{};
+  /// Caps the instruction set: "portable", "avx2", "avx512" or "neon".
+  std::optional<std::string> isa{};
+  /// "auto", "shm", or "delayed", which maps no peer and delivers late and out of order, to test protocols.
+  std::optional<std::string> transport{};
+
+  /// See `TeamOptions`. The timeout also bounds the rendezvous.
+  std::optional<std::int64_t> workspace_bytes{};
+  std::optional<Seconds> timeout{};
+};
+
+/// Joins a job and returns the team of all its PEs. A process can hold several jobs, at once or in turn.
+SYMFUSE_API Team init(const InitOptions& options = {});
+
+/// Runs `body` on `pes` PEs that are threads of this process, and rethrows the exception that ended the job, if any.
+/// They share one mapping of the heap, so ThreadSanitizer sees races between them.
+SYMFUSE_API void run_threads(int pes, const std::function<void(Team&)>& body, const InitOptions& options = {});
+
+}  // namespace symfuse

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "symfuse/dtype.h"
+#include "symfuse/export.h"
+#include "symfuse/team.h"
+#include "symfuse/tensor.h"
+
+namespace symfuse {
+
+/// Which PE holds each expert.
+class SYMFUSE_API Placement {
+ public:
+  /// Consecutive runs whose lengths differ by at most one, the longer ones first.
+  Placement() = default;
+
+  /// Expert `e` lives on PE `owners[e]`. A PE may hold none.
+  static Placement from_owners(std::vector<int> owners);
+
+  /// The PE of each of `num_experts` experts in a team of `pes`. Throws if the placement does not fit those numbers.
+  std::vector<int> owners(std::int64_t num_experts, int pes) const;
+
+ private:
+  std::optional<std::vector<int>> owners_;
+};
+
+/// The experts that this PE holds, in rising order: the order of the matrices in `MoeWeights`.
+SYMFUSE_API std::vector<std::int64_t> local_experts(const Team& team, std::int64_t num_experts,
+                                                    const Placement& placement = {});
+
+/// A stack of matrices, [experts, outputs, inputs], with any strides. For [experts, inputs, outputs], pass
+/// `view.transposed()`.
+struct Weight {
+  /// In the layer's type, or int8. A layer that quantizes takes fp32, fp16 and bf16 alike.
+  ConstTensorView data{};
+  /// With int8 data only: fp32 [experts, outputs].
+  ConstTensorView scales{};
+};
+
+/// This PE's experts. A PE that holds none may pass `{}`.
+struct MoeWeights {
+  Weight gate_up{};  ///< [experts, 2 * intermediate_size, hidden_size], the gate's rows first.
+  Weight down{};     ///< [experts, hidden_size, intermediate_size].
+};
+
+enum class Quantization {
+  kNone,  ///< Use the weights as they are given.
+  kInt8,  ///< Quantize float weights to int8, with a scale per output.
+};
+
+struct MoeConfig {
+  std::int64_t num_experts = 0;  ///< In the whole team.
+  std::int64_t hidden_size = 0;
+  std::int64_t intermediate_size = 0;
+  DType dtype = DType::kBFloat16;  ///< Of the tokens and the output: fp32, fp16 or bf16.
+  Quantization quantize = Quantization::kNone;
+  Placement placement{};
+};
+
+struct MoeOptions {
+  /// If positive, a PE serves only the first `capacity` slots sent to it, ordered by expert, source PE, token and
+  /// slot. The others add nothing to their tokens.
+  std::int64_t capacity = 0;
+};
+
+/// What this PE did in one call.
+struct MoeStats {
+  /// Rows computed, by expert id. Other PEs' experts show 0, so the sum over PEs is the load of the whole layer.
+  std::vector<std::int64_t> rows_per_expert;
+  /// Slots of this PE's tokens that a capacity turned away.
+  std::int64_t dropped_slots = 0;
+  /// How many parts the workspace cut the batch into.
+  std::int64_t rounds = 0;
+};
+
+/// An expert-parallel mixture-of-experts layer with SwiGLU experts:
+///
+///     out[t] = sum over slots s of expert_weights[t, s] * down[e] (silu(gate[e] x[t]) * up[e] x[t]),
+///     where e = expert_ids[t, s]
+///
+/// With one release and instruction set, a token's output depends on that token and the weights alone: not on the
+/// number of PEs or threads, the placement, or the rest of the batch.
+class SYMFUSE_API MoeLayer {
+ public:
+  /// Collective. Packs this PE's experts into memory of its own, so `weights` may be freed afterwards.
+  MoeLayer(const Team& team, const MoeConfig& config, const MoeWeights& weights);
+  MoeLayer(MoeLayer&&) noexcept;
+  MoeLayer& operator=(MoeLayer&&) noexcept;
+  ~MoeLayer();
+
+  /// Collective. Each PE brings its own tokens, which may be none.
+  ///
+  /// - `out`, `x`: [tokens, hidden_size] in the layer's type, each row contiguous. They are the same view or disjoint.
+  /// - `expert_ids`: [tokens, slots], int32 or int64. -1 marks an empty slot, and an id may repeat.
+  /// - `expert_weights`: [tokens, slots], fp32, fp16 or bf16.
+  ///
+  /// The result is valid until the layer's next call.
+  const MoeStats& forward(const TensorView& out, const ConstTensorView& x, const ConstTensorView& expert_ids,
+                          const ConstTensorView& expert_weights, const MoeOptions& options = {});
+
+  /// The size of this PE's packed weights.
+  std::int64_t weight_bytes() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace symfuse

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "symfuse/export.h"
+
+namespace symfuse {
+
+class Team;
+
+namespace detail {
+
+class Segment;
+
+/// A run of bytes at the same place in every PE's heap.
+struct Region {
+  const Segment* segment = nullptr;
+  std::int64_t offset = 0;
+  std::int64_t bytes = 0;
+  void* local = nullptr;
+};
+
+/// Elements [first, first + count) of `region`. Throws if they are not all inside it.
+SYMFUSE_API Region slice(const Region& region, std::int64_t first, std::int64_t count, std::int64_t element_size);
+
+}  // namespace detail
+
+/// A view of symmetric memory. It reads like a span of this PE's copy, and one-sided calls use it to name the same
+/// elements on another PE. It is valid while its `Symmetric` lives.
+template <class T>
+class SymmetricSpan {
+ public:
+  SymmetricSpan() = default;
+
+  T* data() const { return static_cast<T*>(region_.local); }
+  std::int64_t size() const { return region_.bytes / std::int64_t{sizeof(T)}; }
+  T* begin() const { return data(); }
+  T* end() const { return data() + size(); }
+  T& operator[](std::int64_t index) const { return data()[index]; }
+
+  /// Elements [first, first + count). Throws if they are out of range.
+  SymmetricSpan slice(std::int64_t first, std::int64_t count) const {
+    return SymmetricSpan(detail::slice(region_, first, count, sizeof(T)));
+  }
+
+  /// One element, as atomics, signals and waits take it.
+  SymmetricSpan at(std::int64_t index) const { return slice(index, 1); }
+
+ private:
+  friend class Team;
+  template <class>
+  friend class Symmetric;
+
+  explicit SymmetricSpan(const detail::Region& region) : region_(region) {}
+
+  detail::Region region_;
+};
+
+/// Owns a symmetric array, and keeps its job alive. Dropping it never waits: a later `Team::alloc` reclaims the memory
+/// once every PE has dropped its copy.
+template <class T>
+class Symmetric : public SymmetricSpan<T> {
+ public:
+  Symmetric() = default;
+  Symmetric(Symmetric&& other) noexcept { swap(other); }
+  Symmetric& operator=(Symmetric&& other) noexcept {
+    Symmetric(std::move(other)).swap(*this);
+    return *this;
+  }
+
+ private:
+  friend class Team;
+
+  explicit Symmetric(std::shared_ptr<const detail::Region> owner)
+      : SymmetricSpan<T>(*owner), owner_(std::move(owner)) {}
+
+  void swap(Symmetric& other) noexcept {
+    std::swap(this->region_, other.region_);
+    owner_.swap(other.owner_);
+  }
+
+  std::shared_ptr<const detail::Region> owner_;
+};
+
+}  // namespace symfuse

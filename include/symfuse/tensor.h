@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "symfuse/dtype.h"
+#include "symfuse/error.h"
+
+namespace symfuse {
+
+/// One number per axis: a shape, or strides.
+class Dims {
+ public:
+  static constexpr int kMaxRank = 8;
+
+  Dims() = default;
+  Dims(std::initializer_list<std::int64_t> values) : Dims(std::span(values.begin(), values.size())) {}
+  explicit Dims(std::span<const std::int64_t> values) {
+    if (values.size() > kMaxRank) {
+      throw Error(ErrorCode::kInvalidArgument, "a tensor has at most 8 axes, not " + std::to_string(values.size()));
+    }
+    for (const std::int64_t value : values) values_[rank_++] = value;
+  }
+
+  int rank() const { return rank_; }
+  std::int64_t operator[](int axis) const { return values_[axis]; }
+  std::int64_t& operator[](int axis) { return values_[axis]; }
+  const std::int64_t* begin() const { return values_.data(); }
+  const std::int64_t* end() const { return values_.data() + rank_; }
+  bool operator==(const Dims&) const = default;
+
+ private:
+  std::array<std::int64_t, kMaxRank> values_{};
+  int rank_ = 0;
+};
+
+/// A view of memory that someone else owns. Strides count elements, as in DLPack; by default they are row-major.
+/// Operators check views, so that a bad one is an error on every PE.
+template <class Void>
+class BasicTensorView {
+ public:
+  BasicTensorView() = default;
+  BasicTensorView(Void* data, DType dtype, const Dims& shape, const Dims& strides)
+      : data_(data), dtype_(dtype), shape_(shape), strides_(strides) {}
+  BasicTensorView(Void* data, DType dtype, const Dims& shape) : BasicTensorView(data, dtype, shape, row_major(shape)) {}
+
+  template <class T, DType kType = dtype_of<std::remove_const_t<T>>()>
+  BasicTensorView(T* data, const Dims& shape) : BasicTensorView(data, kType, shape) {}
+  template <class T, DType kType = dtype_of<std::remove_const_t<T>>()>
+  BasicTensorView(T* data, const Dims& shape, const Dims& strides) : BasicTensorView(data, kType, shape, strides) {}
+
+  /// A writable view converts to a read-only one.
+  template <class Other, class = std::enable_if_t<std::is_convertible_v<Other*, Void*>>>
+  BasicTensorView(const BasicTensorView<Other>& view)
+      : BasicTensorView(view.data(), view.dtype(), view.shape(), view.strides()) {}
+
+  Void* data() const { return data_; }
+  DType dtype() const { return dtype_; }
+  int rank() const { return shape_.rank(); }
+  const Dims& shape() const { return shape_; }
+  const Dims& strides() const { return strides_; }
+  std::int64_t size(int axis) const { return shape_[axis]; }
+  std::int64_t stride(int axis) const { return strides_[axis]; }
+
+  /// The same elements with the last two axes swapped.
+  BasicTensorView transposed() const {
+    BasicTensorView view = *this;
+    if (const int last = rank() - 1; last > 0) {
+      std::swap(view.shape_[last - 1], view.shape_[last]);
+      std::swap(view.strides_[last - 1], view.strides_[last]);
+    }
+    return view;
+  }
+
+ private:
+  static Dims row_major(Dims shape) {
+    std::uint64_t stride = 1;  // Unsigned: an absurd shape wraps here, and the operator refuses it.
+    for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+      stride *= static_cast<std::uint64_t>(std::exchange(shape[axis], static_cast<std::int64_t>(stride)));
+    }
+    return shape;
+  }
+
+  Void* data_ = nullptr;
+  DType dtype_ = DType::kFloat32;
+  Dims shape_;
+  Dims strides_;
+};
+
+using TensorView = BasicTensorView<void>;
+using ConstTensorView = BasicTensorView<const void>;
+
+}  // namespace symfuse

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+namespace symfuse::detail {
+
+using std::int64_t;
+
+inline constexpr int64_t kCacheLine = 64;
+inline constexpr int64_t kKiB = int64_t{1} << 10;
+inline constexpr int64_t kMiB = int64_t{1} << 20;
+
+constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
+
+/// The half-open interval [first, first + count).
+struct Range {
+  int64_t first = 0;
+  int64_t count = 0;
+
+  constexpr int64_t end() const { return first + count; }
+};
+
+/// Part `index` of [0, total) cut into `parts` runs whose lengths differ by at most one, the longer ones first.
+constexpr Range even_part(int64_t total, int64_t parts, int64_t index) {
+  const int64_t base = total / parts;
+  const int64_t longer = total % parts;
+  return {index * base + (index < longer ? index : longer), base + (index < longer ? 1 : 0)};
+}
+
+}  // namespace symfuse::detail

@@ -1,0 +1,143 @@
+#include "base/settings.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cstdlib>
+#include <initializer_list>
+#include <string_view>
+
+#include "base/errors.h"
+#include "symfuse/info.h"
+
+namespace symfuse::detail {
+namespace {
+
+struct Variable {
+  const char* name;
+  const char* fallback;
+  const char* description;
+};
+
+constexpr Variable kPe{"SYMFUSE_PE", "0", "this PE's number; set by the launcher"};
+constexpr Variable kPes{"SYMFUSE_PES", "1", "the number of PEs; set by the launcher"};
+constexpr Variable kRendezvous{"SYMFUSE_RENDEZVOUS", "none", "tcp://host:port where PE 0 listens; set by the launcher"};
+constexpr Variable kToken{"SYMFUSE_TOKEN", "none", "the job's secret; needed off loopback; set by the launcher"};
+constexpr Variable kTimeout{"SYMFUSE_TIMEOUT", "1800", "seconds that a collective waits for a silent PE; 0 for ever"};
+constexpr Variable kThreads{"SYMFUSE_THREADS", "one per core", "threads of each PE"};
+constexpr Variable kBind{"SYMFUSE_BIND", "1", "0 leaves threads where the scheduler puts them"};
+constexpr Variable kIsa{"SYMFUSE_ISA", "auto", "caps the instruction set: portable, avx2, avx512 or neon"};
+constexpr Variable kTransport{"SYMFUSE_TRANSPORT", "auto", "shm, or delayed to test protocols"};
+constexpr Variable kWorkspace{"SYMFUSE_WORKSPACE", "128M", "the most that a team's operators use on a PE; K, M or G"};
+constexpr std::array kVariables = {&kPe,      &kPes,  &kRendezvous, &kToken,     &kTimeout,
+                                   &kThreads, &kBind, &kIsa,        &kTransport, &kWorkspace};
+
+/// The value without the blanks that an edited file leaves around it. An empty one counts as not set.
+std::optional<std::string> lookup(const Variable& variable) {
+  const char* raw = std::getenv(variable.name);
+  const std::string_view text = raw != nullptr ? raw : "";
+  const std::size_t first = text.find_first_not_of(" \t\r\n");
+  if (first == std::string_view::npos) return std::nullopt;
+  return std::string(text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first));
+}
+
+std::string value_of(const Variable& variable) { return lookup(variable).value_or(variable.fallback); }
+
+std::string lowercase(std::string text) {
+  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return text;
+}
+
+template <class Number>
+Number number(const Variable& variable, std::string_view expected) {
+  const std::string text = value_of(variable);
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  require(error == std::errc{} && *end == '\0', "{} is \"{}\", expected {}", variable.name, text, expected);
+  return value;
+}
+
+int64_t byte_count(const Variable& variable) {
+  const std::string text = lowercase(value_of(variable));
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  std::string_view unit = end;
+  if (unit.starts_with(' ')) unit.remove_prefix(1);
+  if (const std::size_t power = unit.empty() ? -1 : std::string_view("kmg").find(unit[0]); power < 3) {
+    value *= static_cast<double>(kKiB << (10 * power));
+    unit.remove_prefix(unit.substr(1) == "ib" ? 2 : 1);
+  }
+  require(error == std::errc{} && (unit.empty() || unit == "b") && value >= 0 && value < 0x1p62,
+          "{} is \"{}\", expected a size such as 65536, 512K, 128M or 2G", variable.name, value_of(variable));
+  return static_cast<int64_t>(value);
+}
+
+std::string choice(const std::optional<std::string>& given, const Variable& variable,
+                   std::initializer_list<std::string_view> choices) {
+  const std::string text = given ? *given : value_of(variable);
+  std::string chosen = lowercase(text);
+  if (std::find(choices.begin(), choices.end(), chosen) != choices.end()) return chosen;
+  std::string list;
+  for (const std::string_view name : choices) list += fmt::format("{}{}", list.empty() ? "" : ", ", name);
+  fail(ErrorCode::kInvalidArgument, "{} is \"{}\", expected one of {}", variable.name, text, list);
+}
+
+bool flag(const Variable& variable) {
+  const std::string text = choice(std::nullopt, variable, {"0", "1", "false", "true", "off", "on", "no", "yes"});
+  return text == "1" || text == "true" || text == "on" || text == "yes";
+}
+
+}  // namespace
+
+Identity read_identity(const InitOptions& options) {
+  Identity identity;
+  identity.pes = options.pes ? *options.pes : number<int>(kPes, "a whole number");
+  require(identity.pes >= 1 && identity.pes <= kMaxPes, "a job has 1 to {} PEs, not {}", kMaxPes, identity.pes);
+  const bool asked_to_be_alone = options.pes == 1;  // Even under a launcher, whose SYMFUSE_PE is for another job.
+  require(options.pe || lookup(kPe) || identity.pes == 1, "a job of {} PEs needs {}", identity.pes, kPe.name);
+  identity.pe = options.pe ? *options.pe : asked_to_be_alone ? 0 : number<int>(kPe, "a whole number");
+  require(identity.pe >= 0 && identity.pe < identity.pes, "PE {} is out of range in a job of {}", identity.pe,
+          identity.pes);
+  identity.rendezvous = options.rendezvous.value_or(lookup(kRendezvous).value_or(""));
+  identity.token = options.token.value_or(lookup(kToken).value_or(""));
+  identity.timeout = options.timeout ? *options.timeout : Seconds(number<double>(kTimeout, "a number of seconds"));
+  check_timeout(identity.timeout);
+  return identity;
+}
+
+Tuning read_tuning(const InitOptions& options) {
+  Tuning tuning;
+  tuning.threads = options.threads;
+  if (!tuning.threads && lookup(kThreads)) tuning.threads = number<int>(kThreads, "a whole number");
+  const int threads = tuning.threads.value_or(1);
+  require(threads >= 1 && threads <= kMaxThreads, "a PE has 1 to {} threads, not {}", kMaxThreads, threads);
+  tuning.bind = options.bind ? *options.bind : flag(kBind);
+  tuning.core_share = options.core_share;
+  require(tuning.core_share.value_or(0) >= 0, "core_share is {}, expected 0 or more", tuning.core_share.value_or(0));
+  tuning.isa = choice(options.isa, kIsa, {"auto", "portable", "avx2", "avx512", "neon"});
+  tuning.transport = choice(options.transport, kTransport, {"auto", "shm", "delayed"});
+  tuning.workspace_bytes = options.workspace_bytes ? *options.workspace_bytes : byte_count(kWorkspace);
+  check_workspace(tuning.workspace_bytes);
+  return tuning;
+}
+
+void check_timeout(Seconds timeout) {
+  require(timeout.count() >= 0, "the timeout is {} s, expected 0 (for none) or more", timeout.count());
+}
+
+void check_workspace(int64_t bytes) {
+  require(bytes >= kKiB, "the workspace is {} bytes, expected at least {}", bytes, kKiB);
+}
+
+}  // namespace symfuse::detail
+
+std::vector<symfuse::Setting> symfuse::settings() {
+  std::vector<Setting> all;
+  for (const detail::Variable* variable : detail::kVariables) {
+    std::optional<std::string> value = detail::lookup(*variable);
+    if (value && variable == &detail::kToken) value = "(set)";
+    all.push_back({variable->name, variable->fallback, variable->description, value});
+  }
+  return all;
+}

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/arithmetic.h"
+#include "symfuse/init.h"
+
+namespace symfuse::detail {
+
+/// Who this PE is, and how it finds the others.
+struct Identity {
+  int pe = 0;
+  int pes = 1;
+  std::string rendezvous;
+  std::string token;
+  Seconds timeout{};
+};
+
+/// How this PE runs. These are read apart from `Identity`, so that a mistake in them can be reported to the peers.
+struct Tuning {
+  std::optional<int> threads;
+  bool bind = true;
+  std::optional<int> core_share;
+  std::string isa;
+  std::string transport;
+  int64_t workspace_bytes = 0;
+};
+
+/// Each takes a value from `options`, else from the environment, else the default, and checks it.
+Identity read_identity(const InitOptions& options);
+Tuning read_tuning(const InitOptions& options);
+
+void check_timeout(Seconds timeout);
+void check_workspace(int64_t bytes);
+
+}  // namespace symfuse::detail

@@ -1,0 +1,89 @@
+#include "base/thread_pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+#include <system_error>
+#include <utility>
+
+#include "base/errors.h"
+
+namespace symfuse::detail {
+
+std::thread start_thread(std::function<void()> body) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
+  pthread_sigmask(SIG_BLOCK, &all, &before);
+  std::thread thread;
+  int error = 0;
+  try {
+    thread = std::thread(std::move(body));
+  } catch (const std::system_error& refusal) {
+    error = refusal.code().value();
+  }
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (error != 0) fail_system("start a thread", error);
+  return thread;
+}
+
+ThreadPool::ThreadPool(int threads, Spin spin, std::function<void(int)> on_start)
+    : threads_(threads), spin_(spin), on_start_(std::move(on_start)), scratch_(threads * kScratchBytes, "scratch") {}
+
+ThreadPool::~ThreadPool() {
+  stopping_.store(true);
+  work_arrived_.ring();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::parallel_for(int64_t count, Body body) {
+  const std::lock_guard turn(turn_);
+  if (threads_ == 1 || count <= 1) {
+    for (int64_t task = 0; task < count; ++task) body(task, scratch_.data());
+    return;
+  }
+  for (int index = static_cast<int>(workers_.size()) + 1; index < threads_; ++index) {
+    workers_.push_back(start_thread([this, index] { work(index); }));
+  }
+  body_ = &body;
+  count_ = count;
+  unfinished_.store(count, std::memory_order_relaxed);
+  unclaimed_.store(count);  // Publishes the loop.
+  work_arrived_.ring();
+  run_tasks(scratch_.data());
+  work_done_.wait([&] { return unfinished_.load() == 0; }, spin_);
+  if (failed_.load()) {
+    failed_.store(false);
+    std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+}
+
+void ThreadPool::parallel_ranges(int64_t count, int64_t grain, FunctionRef<void(Range, std::byte*)> body) {
+  if (count == 0) return;
+  const int64_t parts = std::clamp<int64_t>(count / std::max<int64_t>(grain, 1), 1, threads_ == 1 ? 1 : 8 * threads_);
+  parallel_for(parts, [&](int64_t part, std::byte* scratch) { body(even_part(count, parts, part), scratch); });
+}
+
+void ThreadPool::work(int index) {
+  if (on_start_) on_start_(index);
+  while (!stopping_.load()) {
+    run_tasks(scratch_.data() + index * kScratchBytes);
+    work_arrived_.wait([&] { return unclaimed_.load() > 0 || stopping_.load(); }, spin_);
+  }
+}
+
+void ThreadPool::run_tasks(std::byte* scratch) {
+  for (int64_t left = unclaimed_.load(); left > 0; left = unclaimed_.load()) {
+    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+    try {
+      (*body_)(count_ - left, scratch);
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
+    }
+    if (unfinished_.fetch_sub(1) == 1) work_done_.ring();
+  }
+}
+
+}  // namespace symfuse::detail

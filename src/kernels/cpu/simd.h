@@ -1,0 +1,131 @@
+#pragma once
+
+// The vocabulary of the kernels: the compiler's vector types, at the width of an instruction set. An `Isa` derives
+// from `Vectors` and adds the few operations that C++ operators cannot express.
+//
+// Everything here has internal linkage, since each instruction set compiles it with different flags.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "base/float_bits.h"
+#include "kernels/cpu/kernel_table.h"
+
+#define SYMFUSE_INLINE [[gnu::always_inline]] inline
+#define SYMFUSE_UNROLL _Pragma("GCC unroll 32")
+
+namespace symfuse::detail {
+namespace {
+
+template <class T, int kLanes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * kLanes)));  // NOLINT(modernize-use-using): GCC needs typedef.
+};
+
+template <class T, int kLanes>
+using Vector = typename VectorOf<T, kLanes>::Type;
+
+template <class V>
+SYMFUSE_INLINE V load(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+SYMFUSE_INLINE void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+/// The first `bytes` of a vector; the rest is zero.
+template <class V>
+SYMFUSE_INLINE V load_first(const void* from, int64_t bytes) {
+  V value{};
+  std::memcpy(&value, from, bytes);
+  return value;
+}
+
+template <class V, class T>
+SYMFUSE_INLINE V splat(T value) {
+  return value - V{};  // Unlike adding zero, this keeps -0 and so compiles to a bare broadcast.
+}
+
+template <class V>
+SYMFUSE_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
+
+template <class V>
+SYMFUSE_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
+
+/// Calls `body(first, lanes)` over [0, count). All but the last call get a constant `lanes`.
+template <int kLanes, class Body>
+SYMFUSE_INLINE void for_each_vector(int64_t count, Body body) {
+  int64_t first = 0;
+  for (; first + kLanes <= count; first += kLanes) body(first, kLanes);
+  if (first < count) body(first, count - first);
+}
+
+/// The types of one width, and plain C++ for operations that an instruction set may have a better way to do.
+template <int kWidth>
+struct Vectors {
+  static constexpr int kLanes = kWidth;
+  using F32 = Vector<float, kLanes>;
+  using I32 = Vector<std::int32_t, kLanes>;
+  using U32 = Vector<std::uint32_t, kLanes>;
+  using U16 = Vector<std::uint16_t, kLanes>;
+  using I8 = Vector<std::int8_t, kLanes>;
+
+  SYMFUSE_INLINE static U32 extend(U16 value) { return __builtin_convertvector(value, U32); }
+  SYMFUSE_INLINE static U16 truncate(U32 value) { return __builtin_convertvector(value, U16); }
+  SYMFUSE_INLINE static I8 to_int8(I32 value) { return __builtin_convertvector(value, I8); }
+  SYMFUSE_INLINE static F32 from_fp16(U16 half) { return widen_fp16<F32>(extend(half)); }
+  SYMFUSE_INLINE static U16 to_fp16(F32 value) { return truncate(narrow_to_fp16<U32>(value)); }
+};
+
+// The float formats: `read` and `write` move `lanes` elements between memory and a vector of fp32.
+
+template <class Isa>
+struct Fp32 {
+  using F32 = typename Isa::F32;
+  static constexpr int64_t kBytes = 4;
+
+  SYMFUSE_INLINE static F32 read(const void* from, int64_t lanes = Isa::kLanes) {
+    return load_first<F32>(from, lanes * kBytes);
+  }
+  SYMFUSE_INLINE static void write(void* to, F32 value, int64_t lanes) { std::memcpy(to, &value, lanes * kBytes); }
+};
+
+template <class Isa>
+struct Fp16 {
+  using F32 = typename Isa::F32;
+  static constexpr int64_t kBytes = 2;
+
+  SYMFUSE_INLINE static F32 read(const void* from, int64_t lanes = Isa::kLanes) {
+    return Isa::from_fp16(load_first<typename Isa::U16>(from, lanes * kBytes));
+  }
+  SYMFUSE_INLINE static void write(void* to, F32 value, int64_t lanes) {
+    const auto half = Isa::to_fp16(value);
+    std::memcpy(to, &half, lanes * kBytes);
+  }
+};
+
+template <class Isa>
+struct Bf16 {
+  using F32 = typename Isa::F32;
+  static constexpr int64_t kBytes = 2;
+
+  SYMFUSE_INLINE static F32 read(const void* from, int64_t lanes = Isa::kLanes) {
+    return bits_as<F32>(Isa::extend(load_first<typename Isa::U16>(from, lanes * kBytes)) << 16);
+  }
+  SYMFUSE_INLINE static void write(void* to, F32 value, int64_t lanes) {
+    const auto half = Isa::truncate(round_significand<8, typename Isa::U32>(value) >> 16);
+    std::memcpy(to, &half, lanes * kBytes);
+  }
+};
+
+}  // namespace
+}  // namespace symfuse::detail

@@ -1,0 +1,37 @@
+# Defines the object library symfuse_kernels: the CPU kernels and the part of base/ below them. It needs only fmt, so the
+# tests can also build it alone for another architecture.
+
+set(src ${CMAKE_CURRENT_LIST_DIR}/..)
+set(cpu ${src}/kernels/cpu)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(isa_sources ${cpu}/avx2.cpp ${cpu}/avx512.cpp)
+  set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  set_source_files_properties(${cpu}/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
+  set_source_files_properties(${cpu}/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(isa_sources ${cpu}/neon.cpp)
+  # GCC's first scheduling pass hoists loads until the 24 sums spill.
+  set_source_files_properties(${cpu}/neon.cpp PROPERTIES COMPILE_OPTIONS
+                              "-march=armv8.2-a+dotprod;$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>")
+endif()
+list(APPEND isa_sources ${cpu}/portable.cpp)
+# In every build type: without optimization the sums live in memory.
+set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_OPTIONS -O2)
+
+add_library(symfuse_kernels OBJECT
+  ${src}/base/doorbell.cpp
+  ${src}/base/dtype.cpp
+  ${src}/base/errors.cpp
+  ${src}/base/pages.cpp
+  ${src}/base/resources.cpp
+  ${src}/base/tensors.cpp
+  ${src}/base/thread_pool.cpp
+  ${cpu}/cpu_features.cpp
+  ${cpu}/gemm.cpp
+  ${cpu}/isa.cpp
+  ${cpu}/packed_weights.cpp
+  ${isa_sources})
+target_include_directories(symfuse_kernels PUBLIC ${src} ${src}/../include)
+target_link_libraries(symfuse_kernels PUBLIC fmt::fmt Threads::Threads)
