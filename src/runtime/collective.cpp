@@ -1,0 +1,143 @@
+#include "runtime/collective.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "base/errors.h"
+
+namespace symfuse::detail {
+namespace {
+
+/// The tag of a PE whose check failed. A signature's tag is odd.
+constexpr std::uint64_t kRefused = 2;
+
+}  // namespace
+
+Collective::Collective(Group& group, std::string_view name)
+    : Bootstrap(group.rank(), group.size()), group_(group), mailbox_(group.mailbox_), name_(name) {}
+
+void Collective::run(Group& group, std::string_view name, FunctionRef<void(Collective&)> body) {
+  group.check_usable();
+  require(!group.busy_.exchange(true, std::memory_order_acquire),
+          "{}: another thread is in a collective call on this team; give each thread its own, from split()", name);
+  const auto release = [](Group* held) { held->busy_.store(false, std::memory_order_release); };
+  const std::unique_ptr<Group, decltype(release)> turn(&group, release);
+  Collective call(group, name);
+  try {
+    body(call);
+  } catch (...) {
+    if (!call.agreed_) group.job().fail(attribute(current_error(), name, group.job().pe()));
+    group.job().quiet();  // The caller's buffers may not outlive the exception.
+    throw;
+  }
+}
+
+void Collective::open(FunctionRef<void(Signature&)> check, std::span<const std::byte> payload) {
+  Signature signature(name_);
+  std::optional<Error> error;
+  try {
+    check(signature);
+  } catch (...) {
+    error = attribute(current_error(), name_, job().pe());
+  }
+  const std::uint64_t tag = error ? kRefused : signature.hash() | 1;
+  exchange(tag, payload);
+  for (int peer = 0; peer < size(); ++peer) {
+    if (error || mailbox_.tag(peer) != tag) throw_verdict(signature, error);
+  }
+}
+
+void Collective::together(FunctionRef<void()> step) {
+  open([&](Signature& /*signature*/) { step(); });
+}
+
+/// All ranks saw the same tags, so all come here, and can take one more exchange to put the matter into words.
+void Collective::throw_verdict(const Signature& signature, const std::optional<Error>& error) {
+  int refused = -1;
+  int different = -1;
+  for (int peer = size() - 1; peer >= 0; --peer) {
+    if (mailbox_.tag(peer) == kRefused) refused = peer;
+    if (mailbox_.tag(peer) != mailbox_.tag(0)) different = peer;
+  }
+  const ErrorRecord mine(error ? *error : Error(ErrorCode::kMismatch, signature.to_string()));
+  exchange(0, std::as_bytes(std::span(&mine, 1)));
+  if (refused >= 0) refuse(payload_as<ErrorRecord>(refused).to_error());
+  const int pe = group_.pes()[different];
+  refuse({ErrorCode::kMismatch,
+          fmt::format("PEs disagree: PE {} called {}, and PE {} called {}", group_.pes()[0],
+                      payload_as<ErrorRecord>(0).message, pe, payload_as<ErrorRecord>(different).message),
+          pe});
+}
+
+void Collective::refuse(const Error& error) {
+  agreed_ = true;
+  throw Error(error);
+}
+
+void Collective::all_gather_bytes(std::span<std::byte> all, std::span<const std::byte> mine) {
+  for (std::size_t done = 0; done < mine.size(); done += Mailbox::kMaxPayload) {
+    const auto part = mine.subspan(done, std::min<std::size_t>(mine.size() - done, Mailbox::kMaxPayload));
+    exchange(0, part);
+    for (int peer = 0; peer < size(); ++peer) std::memcpy(&all[peer * mine.size() + done], payload(peer), part.size());
+  }
+}
+
+void Collective::exchange(std::uint64_t tag, std::span<const std::byte> payload) {
+  mailbox_.broadcast(tag, payload);
+  wait_for_all([&](int peer) { return mailbox_.arrived(peer); });
+}
+
+void Collective::signal_all(Channel channel) {
+  for (int step = 1; step <= size(); ++step) mailbox_.signal(channel, (rank() + step) % size());
+}
+
+void Collective::await_all(Channel channel) {
+  wait_for_all([&](int peer) { return mailbox_.signalled(channel, peer); });
+  for (int peer = 0; peer < size(); ++peer) mailbox_.consume(channel, peer);
+}
+
+void Collective::wait_for_all(FunctionRef<bool(int)> arrived) {
+  int next = 0;
+  const auto all_arrived = [&] {
+    while (next < size() && arrived(next)) ++next;
+    return next == size();
+  };
+  const auto awaited = [&](int peer) { return !arrived(peer); };
+  const Seconds timeout = group_.timeout();
+  if (job().wait(all_arrived, {name_, group_.pes(), awaited, timeout.count() == 0 ? Deadline::kNever : timeout}))
+    return;
+
+  std::vector<int> missing;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (awaited(peer)) missing.push_back(group_.pes()[peer]);
+  }
+  if (missing.empty()) return;
+  job().fail({ErrorCode::kTimeout,
+              fmt::format("{}: timed out after {} s waiting for {}", name_, timeout.count(), name_pes(missing)),
+              missing.front()});
+}
+
+void Collective::check_peers() {
+  job().check_usable();
+  if (job().presence_check_due()) job().check_presence({name_, group_.pes(), [](int /*peer*/) { return true; }});
+}
+
+std::unique_ptr<Segment> Collective::make_segment(int64_t bytes, std::string_view purpose) {
+  std::vector<int> everyone(size());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  return job().make_segment(*this, everyone, group_.pes(), bytes, purpose);
+}
+
+Address Collective::workspace(int64_t bytes) {
+  std::unique_ptr<Segment>& segment = group_.workspace_;
+  if (!segment || segment->size() < bytes) {
+    job().quiet();
+    segment.reset();
+    const auto doubled = static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(std::max(bytes, kMiB))));
+    segment = make_segment(std::min(doubled, group_.workspace_limit()), "the team's workspace");
+  }
+  return {segment.get(), 0};
+}
+
+}  // namespace symfuse::detail

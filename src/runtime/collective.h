@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstring>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "base/function_ref.h"
+#include "runtime/bootstrap/bootstrap.h"
+#include "runtime/group.h"
+#include "runtime/signature.h"
+
+namespace symfuse::detail {
+
+/// One collective call on a team, from its first check to its last wait.
+///
+/// An error raised by `open`, `together` or `refuse` is agreed: every PE throws it, and the team stays usable. Any
+/// other exception would leave the peers waiting, so it fails the job.
+class Collective final : public Bootstrap {
+ public:
+  static void run(Group& group, std::string_view name, FunctionRef<void(Collective&)> body);
+
+  Group& group() const { return group_; }
+  Job& job() const { return group_.job(); }
+
+  /// Every collective starts here. `check` tests this PE's arguments, records those that must be equal on all PEs, and
+  /// may fill `payload`. Then one exchange is the verdict, a barrier, and an all-gather of the payloads.
+  void open(FunctionRef<void(Signature&)> check, std::span<const std::byte> payload = {});
+
+  /// Throws an error that every PE has derived alike from what they exchanged. It counts as agreed.
+  [[noreturn]] void refuse(const Error& error);
+
+  /// What `rank` sent in the latest exchange.
+  const std::byte* payload(int rank) const { return mailbox_.payload(rank); }
+
+  template <class T>
+  T payload_as(int rank) const {
+    T value;
+    std::memcpy(&value, payload(rank), sizeof value);
+    return value;
+  }
+
+  void together(FunctionRef<void()> step) override;
+  void all_gather_bytes(std::span<std::byte> all, std::span<const std::byte> mine) override;
+  void barrier() { exchange(0, {}); }
+
+  /// Signals every rank, this one too, after all that has been sent to it.
+  void signal_all(Channel channel);
+  /// Consumes one signal from every rank.
+  void await_all(Channel channel);
+
+  /// For long computations that every rank is waiting on: throws if the job has failed or one of them is gone.
+  void check_peers();
+
+  /// Collective.
+  std::unique_ptr<Segment> make_segment(int64_t bytes, std::string_view purpose);
+
+  /// Collective. The team's symmetric workspace, grown to at least `bytes`, which is within the team's limit. No peer
+  /// touches it between the end of one call and the `open` of the next.
+  Address workspace(int64_t bytes);
+
+  /// A `T` that belongs to the team, for an operator to keep its buffers in from call to call.
+  template <class T>
+  T& state() {
+    std::shared_ptr<void>& slot = group_.operator_state_[typeid(T)];
+    if (!slot) slot = std::make_shared<T>();
+    return *static_cast<T*>(slot.get());
+  }
+
+ private:
+  Collective(Group& group, std::string_view name);
+
+  void exchange(std::uint64_t tag, std::span<const std::byte> payload);
+  void wait_for_all(FunctionRef<bool(int rank)> arrived);
+  [[noreturn]] void throw_verdict(const Signature& signature, const std::optional<Error>& error);
+
+  Group& group_;
+  Mailbox& mailbox_;
+  const std::string_view name_;
+  bool agreed_ = false;
+};
+
+}  // namespace symfuse::detail

@@ -1,0 +1,38 @@
+#include "runtime/group.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace symfuse::detail {
+
+Team Group::make_team(std::shared_ptr<Job> job, std::vector<int> pes, std::unique_ptr<Segment> control, Limits limits,
+                      bool is_world) {
+  // A forked child has copies of the handles, but it is not the PE: it must not say goodbye in its name, and it has
+  // none of the threads that a destructor would join.
+  const auto destroy = [owner = ::getpid()](Group* group) {
+    if (::getpid() == owner) delete group;
+  };
+  return Team({new Group(std::move(job), std::move(pes), std::move(control), limits, is_world), destroy});
+}
+
+Group::Group(std::shared_ptr<Job> job, std::vector<int> pes, std::unique_ptr<Segment> control, Limits limits,
+             bool is_world)
+    : job_(std::move(job)),
+      pes_(std::move(pes)),
+      rank_(static_cast<int>(std::find(pes_.begin(), pes_.end(), job_->pe()) - pes_.begin())),
+      is_world_(is_world),
+      workspace_limit_(limits.workspace_bytes),
+      timeout_(limits.timeout),
+      mailbox_(job_->transport(), std::move(control), pes_, rank_) {}
+
+Group::~Group() { job_->quiet(); }  // Queued transfers refer to the segments.
+
+void Group::close() {
+  job_->quiet();
+  closed_ = true;
+  workspace_.reset();
+  operator_state_.clear();
+  if (is_world_) job_->close();
+}
+
+}  // namespace symfuse::detail

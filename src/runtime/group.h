@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <span>
+#include <typeindex>
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/heap.h"
+#include "runtime/job.h"
+#include "runtime/mailbox.h"
+#include "symfuse/team.h"
+
+namespace symfuse::detail {
+
+/// What stands behind a `Team`. A *rank* is a PE's number in the team.
+class Group {
+ public:
+  struct Limits {
+    int64_t workspace_bytes;
+    Seconds timeout;
+  };
+
+  /// `pes` are the members' numbers in the job, and `control` holds their `Mailbox`es.
+  static Team make_team(std::shared_ptr<Job> job, std::vector<int> pes, std::unique_ptr<Segment> control, Limits limits,
+                        bool is_world);
+  static Group& of(const Team& team) { return team.group(); }
+
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+
+  Job& job() const { return *job_; }
+  const std::shared_ptr<Job>& shared_job() const { return job_; }
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(pes_.size()); }
+  std::span<const int> pes() const { return pes_; }
+  Heap& heap() { return heap_; }
+
+  Seconds timeout() const { return timeout_.load(std::memory_order_relaxed); }
+  void set_timeout(Seconds timeout) { timeout_.store(timeout, std::memory_order_relaxed); }
+  int64_t workspace_limit() const { return workspace_limit_; }
+
+  /// Throws if the job has failed, or it or the team has been closed.
+  void check_usable() const {
+    job_->check_usable();
+    if (closed_.load(std::memory_order_relaxed)) throw Error(ErrorCode::kClosed, "the team has been closed");
+  }
+
+  void close();
+
+ private:
+  friend class Collective;
+
+  Group(std::shared_ptr<Job> job, std::vector<int> pes, std::unique_ptr<Segment> control, Limits limits, bool is_world);
+  ~Group();
+
+  const std::shared_ptr<Job> job_;
+  const std::vector<int> pes_;
+  const int rank_;
+  const bool is_world_;
+  const int64_t workspace_limit_;
+  std::atomic<Seconds> timeout_;
+  std::atomic<bool> closed_{false};
+  Heap heap_;
+
+  // The collective under way has the use of everything below.
+  std::atomic<bool> busy_{false};
+  Mailbox mailbox_;
+  std::unique_ptr<Segment> workspace_;
+  std::unordered_map<std::type_index, std::shared_ptr<void>> operator_state_;
+};
+
+}  // namespace symfuse::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "runtime/transport/transport.h"
+
+namespace symfuse::detail {
+
+class Collective;
+
+/// A team's symmetric arrays. Every PE makes the same decisions in the same collective calls, so an array has the same
+/// segment and offset on all of them.
+class Heap {
+ public:
+  struct Block {
+    std::uint64_t id;
+    Address address;
+  };
+
+  /// Collective. Reclaims what all PEs have dropped, and returns zeroed memory that peers may use at once.
+  Block allocate(Collective& call, int64_t bytes);
+
+  /// Marks a block as dropped by this PE. Any thread may call it, at any time.
+  void drop(std::uint64_t id);
+
+ private:
+  struct Arena {
+    std::unique_ptr<Segment> segment;
+    std::map<int64_t, int64_t> holes;  ///< Offset to length. No two touch.
+
+    std::optional<int64_t> take(int64_t bytes);
+    void give_back(Range range);
+    bool unused() const { return holes.size() == 1 && holes.begin()->second == segment->size(); }
+  };
+
+  struct Entry {
+    Arena* arena;
+    Range range;
+  };
+
+  void reclaim(Collective& call);
+  Arena& grow(Collective& call, int64_t bytes);
+
+  std::list<Arena> arenas_;
+  std::map<std::uint64_t, Entry> entries_;
+  std::uint64_t next_id_ = 0;
+  std::mutex dropped_mutex_;
+  std::vector<std::uint64_t> dropped_;
+};
+
+}  // namespace symfuse::detail

@@ -1,0 +1,130 @@
+#include "runtime/job.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/resources.h"
+#include "kernels/cpu/isa.h"
+
+namespace symfuse::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// PEs that were given the same CPUs share them out. One that its launcher placed apart keeps what it has.
+Seat take_seat(Bootstrap& peers, const Tuning& tuning) {
+  const CpuSet allowed = CpuSet::of_thread();
+  const std::vector<CpuSet> all_allowed = peers.all_gather(allowed);
+  const auto parts = static_cast<int>(std::count(all_allowed.begin(), all_allowed.end(), allowed));
+  const auto turn = static_cast<int>(std::count(all_allowed.begin(), all_allowed.begin() + peers.rank(), allowed));
+
+  Seat seat;
+  peers.together(
+      [&] { seat.share = Topology(allowed).share(tuning.core_share.value_or(turn) % parts, parts, peers.size()); });
+  seat.threads = tuning.threads.value_or(seat.share.threads);
+  seat.bind = tuning.bind;
+
+  struct Claim {
+    CpuSet cpus;
+    int threads;
+  };
+  int rivals = 0;
+  int everyone = 0;
+  for (const Claim& claim : peers.all_gather(Claim{seat.share.cpus, seat.threads})) {
+    rivals += claim.cpus.intersects(seat.share.cpus) ? claim.threads : 0;
+    everyone += claim.threads;
+  }
+  const bool has_room = rivals <= std::ssize(seat.share.cores) && everyone <= cpu_quota().value_or(everyone);
+  seat.spin = has_room ? Spin::kOwnCore : Spin::kSharedCore;
+  return seat;
+}
+
+/// A worker gets a core of its own only if the PE fills its share. Otherwise two jobs would pick the same cores.
+void place_worker(const Seat& seat, int index) {
+  if (!seat.bind) return;
+  const bool pin = seat.spin == Spin::kOwnCore && seat.threads == std::ssize(seat.share.cores);
+  (pin && index > 0 ? seat.share.cores[index] : seat.share.cpus).bind();
+}
+
+std::unique_ptr<Transport> make_transport(const Tuning& tuning, Board& board) {
+  std::unique_ptr<Transport> shm = make_shm_transport(board);
+  return tuning.transport == "delayed" ? make_delayed_transport(std::move(shm), board.pe()) : std::move(shm);
+}
+
+const char* describe(Presence absence) {
+  if (absence == Presence::kDied) return "died";
+  return absence == Presence::kUnwound ? "left the job because of an exception" : "left the job";
+}
+
+}  // namespace
+
+Job::Job(Bootstrap& peers, const Tuning& tuning, std::shared_ptr<Mapper> mapper)
+    : mapper_(std::move(mapper)),
+      kernels_(select_kernels(tuning.isa)),
+      seat_(take_seat(peers, tuning)),
+      binding_(seat_.bind ? std::make_optional<ScopedBinding>(seat_.share.cpus) : std::nullopt),
+      board_(peers, *mapper_),
+      transport_(make_transport(tuning, board_)),
+      copy_engine_(*transport_, [this] { place_worker(seat_, 0); }),
+      pool_(seat_.threads, seat_.spin, [this](int index) { place_worker(seat_, index); }) {}
+
+Job::~Job() {
+  if (!closed_) close(std::uncaught_exceptions() > exceptions_at_start_ ? Presence::kUnwound : Presence::kLeft);
+}
+
+std::unique_ptr<Segment> Job::make_segment(Bootstrap& peers, std::span<const int> members, std::span<const int> pes,
+                                           int64_t bytes, std::string_view purpose) {
+  SharedSlices slices = share_memory(peers, members, bytes, purpose, *mapper_);
+  return members.empty() ? nullptr : std::make_unique<Segment>(std::move(slices), pes, board_);
+}
+
+bool Job::sleep_until(FunctionRef<bool()> ready, const Wait& wait) {
+  const Deadline deadline(wait.timeout);
+  // Signals and failures ring the doorbell. The naps are for what does not: plain stores, and deaths.
+  for (auto nap = 1ms; !ready(); nap = std::min(2 * nap, 32ms)) {
+    check_usable();
+    check_presence(wait);
+    if (deadline.passed()) return ready();
+    board_.doorbell(pe()).sleep([&] { return ready() || board_.failed(); }, deadline.left(nap));
+  }
+  return true;
+}
+
+void Job::check_presence(const Wait& wait) {
+  for (int index = 0; index < std::ssize(wait.pes); ++index) {
+    const int peer = wait.pes[index];
+    if (peer == pe() || !wait.awaited(index)) continue;
+    const Presence presence = board_.presence(peer);
+    // It may have sent what we wait for just before it went, so look again.
+    if (presence == Presence::kPresent || !wait.awaited(index)) continue;
+    fail({ErrorCode::kPeerLost, fmt::format("{}: PE {} {}", wait.call, peer, describe(presence)), peer});
+  }
+}
+
+bool Job::presence_check_due() {
+  const Clock::time_point now = Clock::now();
+  if (now < next_presence_check_.load(std::memory_order_relaxed)) return false;
+  next_presence_check_.store(now + 20ms, std::memory_order_relaxed);
+  return true;
+}
+
+void Job::fail(const Error& error) {
+  board_.fail(error);
+  throw_unusable();
+}
+
+void Job::throw_unusable() {
+  quiet();  // The caller's buffers may not outlive the exception.
+  if (closed_) throw Error(ErrorCode::kClosed, "the job has been closed");
+  throw board_.failure();
+}
+
+void Job::close(Presence how) {
+  quiet();
+  closed_ = true;
+  board_.leave(how);
+  binding_.reset();
+}
+
+}  // namespace symfuse::detail

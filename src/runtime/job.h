@@ -1,0 +1,104 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "base/deadline.h"
+#include "base/settings.h"
+#include "base/thread_pool.h"
+#include "base/topology.h"
+#include "kernels/cpu/kernel_table.h"
+#include "runtime/copy_engine.h"
+#include "runtime/transport/board.h"
+#include "runtime/transport/transport.h"
+
+namespace symfuse::detail {
+
+/// Where this PE runs among the others.
+struct Seat {
+  Share share;
+  int threads = 1;
+  bool bind = true;
+  Spin spin = Spin::kSharedCore;
+};
+
+/// What a wait needs to know to end in an error.
+struct Wait {
+  std::string_view call;
+  /// The PEs that could make the condition true, and whether the one at an index still has to.
+  std::span<const int> pes;
+  FunctionRef<bool(int index)> awaited;
+  /// Counts from when the wait begins to sleep.
+  Seconds timeout = Deadline::kNever;
+};
+
+/// One PE's part of a job: what all of its teams share.
+class Job {
+ public:
+  /// Collective over `peers`.
+  Job(Bootstrap& peers, const Tuning& tuning, std::shared_ptr<Mapper> mapper);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  /// Never waits for a peer.
+  ~Job();
+
+  int pe() const { return board_.pe(); }
+  Board& board() { return board_; }
+  Transport& transport() { return *transport_; }
+  CopyEngine& copy_engine() { return copy_engine_; }
+  ThreadPool& pool() { return pool_; }
+  const KernelTable& kernels() const { return kernels_; }
+
+  /// `share_memory`, for the ranks `members` of `peers`, which are the job's PEs `pes`. Null without members.
+  std::unique_ptr<Segment> make_segment(Bootstrap& peers, std::span<const int> members, std::span<const int> pes,
+                                        int64_t bytes, std::string_view purpose);
+
+  /// Completes every transfer that this PE has started.
+  void quiet() {
+    copy_engine_.drain();
+    transport_->quiet();
+  }
+
+  /// Throws if the job has failed or been closed.
+  void check_usable() {
+    if (board_.failed() || closed_.load(std::memory_order_relaxed)) throw_unusable();
+  }
+
+  /// Returns true once `ready` does, and false at the timeout. Throws if the job fails or an awaited PE is lost.
+  bool wait(FunctionRef<bool()> ready, const Wait& wait) {
+    return spin_until(ready, seat_.spin) || sleep_until(ready, wait);
+  }
+
+  /// Fails the job if an awaited PE is lost.
+  void check_presence(const Wait& wait);
+
+  /// True at most once in 20 ms, for callers that poll and cannot afford `check_presence` every time.
+  bool presence_check_due();
+
+  /// Fails the job, lets queued copies end, and throws the first cause.
+  [[noreturn]] void fail(const Error& error);
+
+  /// Says goodbye. Later calls throw.
+  void close(Presence how = Presence::kLeft);
+
+ private:
+  bool sleep_until(FunctionRef<bool()> ready, const Wait& wait);
+  [[noreturn]] void throw_unusable();
+
+  const std::shared_ptr<Mapper> mapper_;
+  const KernelTable& kernels_;
+  const Seat seat_;
+  std::optional<ScopedBinding> binding_;
+  Board board_;
+  const std::unique_ptr<Transport> transport_;
+  CopyEngine copy_engine_;
+  ThreadPool pool_;
+  std::atomic<bool> closed_{false};
+  std::atomic<Clock::time_point> next_presence_check_{};
+  const int exceptions_at_start_ = std::uncaught_exceptions();
+};
+
+}  // namespace symfuse::detail

@@ -1,0 +1,40 @@
+#include "runtime/mailbox.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace symfuse::detail {
+
+int64_t Mailbox::bytes_for(int64_t members) { return members * int64_t{sizeof(Inbox)}; }
+
+Mailbox::Mailbox(Transport& transport, std::unique_ptr<Segment> segment, std::span<const int> pes, int rank)
+    : transport_(transport), segment_(std::move(segment)), pes_(pes), rank_(rank), consumed_(pes.size()) {}
+
+Address Mailbox::address_of(const void* local) const {
+  return {segment_.get(), static_cast<const std::byte*>(local) - segment_->local()};
+}
+
+void Mailbox::broadcast(std::uint64_t tag, std::span<const std::byte> payload) {
+  ++sequence_;
+  Slot& mine = const_cast<Slot&>(slot(rank_));
+  mine.tag = tag;
+  std::copy(payload.begin(), payload.end(), mine.payload.begin());
+  mine.sequence = sequence_;
+  const std::span message(reinterpret_cast<const std::byte*>(&mine.tag), sizeof tag + payload.size());
+  for (std::size_t step = 1; step < pes_.size(); ++step) {
+    const int pe = pes_[(rank_ + step) % pes_.size()];
+    transport_.put(pe, address_of(&mine.tag), message);
+    transport_.signal(pe, address_of(&mine.sequence), sequence_, SignalOp::kSet);
+  }
+}
+
+void Mailbox::signal(Channel channel, int rank) {
+  transport_.signal(pes_[rank], address_of(&inbox(rank_).counters[static_cast<int>(channel)]), 1, SignalOp::kAdd);
+}
+
+bool Mailbox::signalled(Channel channel, int rank) const {
+  const auto index = static_cast<int>(channel);
+  return load_flag(&inbox(rank).counters[index]) > consumed_[rank][index];
+}
+
+}  // namespace symfuse::detail

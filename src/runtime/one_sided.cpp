@@ -1,0 +1,210 @@
+// A team's one-sided calls: they check their arguments and hand them to the transport or the copy engine.
+
+#include "base/errors.h"
+#include "runtime/group.h"
+#include "symfuse/team.h"
+
+namespace symfuse {
+namespace detail {
+namespace {
+
+/// The checks of one call. A refusal leaves the job usable.
+class Access {
+ public:
+  Access(Group& group, std::string_view call) : group_(group), job_(group.job()), call_(call) { group.check_usable(); }
+
+  Job& job() const { return job_; }
+  Transport& transport() const { return job_.transport(); }
+
+  template <class... Args>
+  void require(bool condition, fmt::format_string<Args...> format, Args&&... args) const {
+    if (__builtin_expect(!condition, 0)) refuse(format, fmt::make_format_args(args...));
+  }
+
+  /// Checks that `rank` has the first `bytes` of `region`, and returns its number in the job.
+  int target(int rank, const Region& region, int64_t bytes) const {
+    require(rank >= 0 && rank < group_.size(), "PE {} is out of range in a team of {}", rank, group_.size());
+    require(bytes <= region.bytes, "{} bytes do not fit the symmetric span of {}", bytes, region.bytes);
+    const int pe = group_.pes()[rank];
+    if (region.segment == nullptr) return pe;
+    require(&region.segment->board() == &job_.board(), "the array belongs to another job");
+    require(region.segment->base(pe) != nullptr, "the array belongs to a team without PE {}", pe);
+    return pe;
+  }
+
+  /// `target`, for a region that must be one element.
+  int word_target(int rank, const Region& region, int width) const {
+    require(region.bytes == width, "expected one element, not {}; pick it with at()", region.bytes / width);
+    return target(rank, region, width);
+  }
+
+  /// The bytes from the start of the first block to the end of the last.
+  int64_t extent(const Strided& layout, int64_t stride, int64_t element_size) const {
+    require(layout.count >= 0 && layout.block >= 0 && stride >= 0,
+            "the count {}, block {} and stride {} cannot be negative", layout.count, layout.block, stride);
+    if (layout.count == 0 || layout.block == 0) return 0;
+    int64_t bytes = 0;
+    const bool overflows = __builtin_mul_overflow(layout.count - 1, stride, &bytes) ||
+                           __builtin_add_overflow(bytes, layout.block, &bytes) ||
+                           __builtin_mul_overflow(bytes, element_size, &bytes);
+    require(!overflows, "{} blocks at a stride of {} overflow 64 bits", layout.count, stride);
+    return bytes;
+  }
+
+ private:
+  [[noreturn]] void refuse(fmt::string_view format, fmt::format_args args) const {
+    job_.quiet();  // The caller's buffers may not outlive the exception.
+    fail(ErrorCode::kInvalidArgument, "{}: {}", call_, fmt::vformat(format, args));
+  }
+
+  Group& group_;
+  Job& job_;
+  std::string_view call_;
+};
+
+Address address_of(const Region& region) { return {region.segment, region.offset}; }
+
+/// The flag's value, extended to 64 bits as the condition's is.
+std::uint64_t read_flag(const Region& flag, const Condition& condition) {
+  if (condition.width == 8) return load_flag(flag.local);
+  return condition.is_signed ? static_cast<std::uint64_t>(load_flag<std::int32_t>(flag.local))
+                             : load_flag<std::uint32_t>(flag.local);
+}
+
+bool satisfies(std::uint64_t value, const Condition& condition) {
+  const std::uint64_t flip = condition.is_signed ? std::uint64_t{1} << 63 : 0;  // Then unsigned order is signed order.
+  const std::uint64_t left = value ^ flip;
+  const std::uint64_t right = condition.value ^ flip;
+  switch (condition.compare) {
+    case Compare::kEqual:
+      return left == right;
+    case Compare::kNotEqual:
+      return left != right;
+    case Compare::kLess:
+      return left < right;
+    case Compare::kLessEqual:
+      return left <= right;
+    case Compare::kGreater:
+      return left > right;
+    case Compare::kGreaterEqual:
+      return left >= right;
+  }
+  fail(ErrorCode::kInvalidArgument, "{} is not a comparison", static_cast<int>(condition.compare));
+}
+
+}  // namespace
+
+Region slice(const Region& region, int64_t first, int64_t count, int64_t element_size) {
+  const int64_t size = region.bytes / element_size;
+  require(first >= 0 && count >= 0 && first <= size && count <= size - first,
+          "slice: {} elements from {} are out of range in a span of {}", count, first, size);
+  const int64_t skipped = first * element_size;
+  return {region.segment, region.offset + skipped, count * element_size,
+          static_cast<std::byte*>(region.local) + skipped};
+}
+
+}  // namespace detail
+
+using detail::Access;
+using detail::address_of;
+using detail::read_flag;
+using detail::satisfies;
+
+void Team::put_bytes(const Region& dest, Bytes source, int pe, Mode mode) const {
+  const Access access(group(), mode == Mode::kAsync ? "put_async" : "put");
+  const int target = access.target(pe, dest, std::ssize(source));
+  if (source.empty()) return;
+  if (mode == Mode::kAsync) return access.job().copy_engine().put(target, address_of(dest), source);
+  access.transport().put(target, address_of(dest), source);
+}
+
+void Team::get_bytes(std::span<std::byte> dest, const Region& source, int pe, Mode mode) const {
+  const Access access(group(), mode == Mode::kAsync ? "get_async" : "get");
+  const int target = access.target(pe, source, std::ssize(dest));
+  if (dest.empty()) return;
+  if (mode == Mode::kAsync) return access.job().copy_engine().get(target, dest, address_of(source));
+  access.transport().get(target, dest, address_of(source));
+}
+
+void Team::put_blocks(const Region& dest, Bytes source, const Strided& layout, std::int64_t element_size,
+                      int pe) const {
+  const Access access(group(), "put_strided");
+  const std::int64_t local = access.extent(layout, layout.source_stride, element_size);
+  access.require(local <= std::ssize(source), "{} bytes do not fit the source of {}", local, source.size());
+  const int target = access.target(pe, dest, access.extent(layout, layout.dest_stride, element_size));
+  for (std::int64_t i = 0; local > 0 && i < layout.count; ++i) {
+    access.transport().put(target, address_of(dest) + i * layout.dest_stride * element_size,
+                           source.subspan(i * layout.source_stride * element_size, layout.block * element_size));
+  }
+}
+
+void Team::get_blocks(std::span<std::byte> dest, const Region& source, const Strided& layout, std::int64_t element_size,
+                      int pe) const {
+  const Access access(group(), "get_strided");
+  const std::int64_t local = access.extent(layout, layout.dest_stride, element_size);
+  access.require(local <= std::ssize(dest), "{} bytes do not fit the destination of {}", local, dest.size());
+  const int target = access.target(pe, source, access.extent(layout, layout.source_stride, element_size));
+  for (std::int64_t i = 0; local > 0 && i < layout.count; ++i) {
+    access.transport().get(target, dest.subspan(i * layout.dest_stride * element_size, layout.block * element_size),
+                           address_of(source) + i * layout.source_stride * element_size);
+  }
+}
+
+void Team::signal(const SymmetricSpan<std::uint64_t>& flag, std::uint64_t value, SignalOp op, int pe) const {
+  put_signal_bytes({}, {}, flag.region_, value, op, pe);
+}
+
+void Team::put_signal_bytes(const Region& dest, Bytes source, const Region& flag, std::uint64_t value, SignalOp op,
+                            int pe) const {
+  const Access access(group(), "signal");
+  access.target(pe, dest, std::ssize(source));
+  const int target = access.word_target(pe, flag, sizeof value);
+  if (!source.empty()) access.transport().put(target, address_of(dest), source);
+  access.job().copy_engine().drain();
+  access.transport().signal(target, address_of(flag), value, op);
+}
+
+void Team::fence() const {
+  const Access access(group(), "fence");
+  access.job().copy_engine().drain();
+  access.transport().fence();
+}
+
+void Team::quiet() const { Access(group(), "quiet").job().quiet(); }
+
+std::uint64_t Team::atomic_bits(const Region& word, detail::AtomicOp op, int width, std::uint64_t value,
+                                std::uint64_t expected, int pe) const {
+  const Access access(group(), "atomic");
+  return access.transport().atomic(access.word_target(pe, word, width), address_of(word), {op, width, value, expected});
+}
+
+std::uint64_t Team::wait_for(const Region& flag, const detail::Condition& condition, const WaitOptions& options) const {
+  const Access access(group(), "wait_until");
+  access.word_target(pe(), flag, condition.width);
+  const Seconds timeout = options.timeout.value_or(detail::Deadline::kNever);
+  access.require(timeout.count() >= 0, "the timeout is {} s, expected 0 or more", timeout.count());
+  std::uint64_t value = 0;
+  const auto ready = [&] { return satisfies(value = read_flag(flag, condition), condition); };
+  // Any member may be the one that was to set the flag.
+  if (access.job().wait(ready, {"wait_until", group_->pes(), [&](int) { return !ready(); }, timeout})) return value;
+  access.job().quiet();
+  detail::fail(ErrorCode::kTimeout, "wait_until: timed out after {} s; the flag is {}", timeout.count(),
+               condition.is_signed ? std::to_string(static_cast<std::int64_t>(value)) : std::to_string(value));
+}
+
+bool Team::holds(const Region& flag, const detail::Condition& condition) const {
+  const Access access(group(), "test");
+  access.word_target(pe(), flag, condition.width);
+  const auto pending = [&](int /*rank*/) { return !satisfies(read_flag(flag, condition), condition); };
+  if (!pending(0)) return true;
+  if (access.job().presence_check_due()) access.job().check_presence({"test", group_->pes(), pending});
+  return false;
+}
+
+void* Team::mapped(const Region& region, int pe) const {
+  const Access access(group(), "peer_pointer");
+  const int target = access.target(pe, region, 0);
+  return region.segment == nullptr ? nullptr : access.transport().peer_pointer(target, address_of(region));
+}
+
+}  // namespace symfuse

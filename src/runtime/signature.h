@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/arithmetic.h"
+
+namespace symfuse::detail {
+
+/// The arguments of a collective call that must be equal on all PEs. They compare a hash of it, and turn it into words
+/// only if that differs.
+class Signature {
+ public:
+  explicit Signature(std::string_view call) : call_(call) { mix(call); }
+
+  Signature& add(std::string_view label, int64_t value) {
+    mix(value);
+    arguments_.at(count_++) = {label.data(), nullptr, value};
+    return *this;
+  }
+
+  /// Labels and texts are string literals.
+  Signature& add(std::string_view label, std::string_view text) {
+    mix(text);
+    arguments_.at(count_++) = {label.data(), text.data(), 0};
+    return *this;
+  }
+
+  std::string_view call() const { return call_; }
+  std::uint64_t hash() const { return hash_; }
+
+  /// "alloc(count=10, type=floats)".
+  std::string to_string() const;
+
+  /// Hashes the value without listing it.
+  void mix(int64_t value) {
+    hash_ = (hash_ ^ static_cast<std::uint64_t>(value)) * 0x9e3779b97f4a7c15;
+    hash_ ^= hash_ >> 32;
+  }
+
+ private:
+  struct Argument {
+    const char* label;
+    const char* text;
+    int64_t value;
+  };
+
+  void mix(std::string_view text) {
+    std::uint64_t word = 0;
+    for (const char letter : text) word = word * 131 + letter;
+    mix(static_cast<int64_t>(word));
+  }
+
+  std::string_view call_;
+  std::uint64_t hash_ = 0;
+  std::size_t count_ = 0;
+  std::array<Argument, 10> arguments_;
+};
+
+}  // namespace symfuse::detail

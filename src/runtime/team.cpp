@@ -1,0 +1,116 @@
+// A team's queries and its collective calls.
+
+#include "symfuse/team.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "runtime/collective.h"
+
+namespace symfuse {
+
+using detail::Collective;
+using detail::fail;
+using detail::Group;
+using detail::require;
+using detail::Signature;
+
+Group& Team::group() const {
+  require(group_ != nullptr, "this Team has been moved from");
+  return *group_;
+}
+
+int Team::pe() const { return group().rank(); }
+int Team::size() const { return group().size(); }
+int Team::threads() const { return group().job().pool().threads(); }
+std::string_view Team::isa() const { return group().job().kernels().isa; }
+Seconds Team::timeout() const { return group().timeout(); }
+
+int Team::job_pe(int pe) const {
+  require(pe >= 0 && pe < size(), "PE {} is out of range in a team of {}", pe, size());
+  return group_->pes()[pe];
+}
+
+void Team::set_timeout(Seconds timeout) const {
+  detail::check_timeout(timeout);
+  group().set_timeout(timeout);
+}
+
+std::shared_ptr<const detail::Region> Team::allocate(std::int64_t count, std::int64_t element_size,
+                                                     std::string_view tag) const {
+  detail::Heap::Block block{};
+  Collective::run(group(), "alloc", [&](Collective& call) {
+    call.open([&](Signature& signature) {
+      require(count >= 0, "the count is {}, expected 0 or more", count);
+      if (count > (std::int64_t{1} << 62) / element_size) {
+        fail(ErrorCode::kOutOfMemory, "out of memory: {} elements of {} bytes overflow the address space", count,
+             element_size);
+      }
+      signature.add("count", count).add("element bytes", element_size).add("elements", tag);
+    });
+    block = group_->heap().allocate(call, count * element_size);
+  });
+  const auto drop = [group = group_, id = block.id](const Region* region) {
+    group->heap().drop(id);
+    delete region;
+  };
+  return {new Region{block.address.segment, block.address.offset, count * element_size, block.address.local()}, drop};
+}
+
+void Team::barrier() const {
+  Collective::run(group(), "barrier", [](Collective& call) {
+    call.job().quiet();
+    call.together([] {});
+  });
+}
+
+std::optional<Team> Team::split(int color, int key, const TeamOptions& options) const {
+  struct Wish {
+    int color;
+    int key;
+    Group::Limits limits;
+  };
+  const Wish mine{
+      color, key, {options.workspace_bytes.value_or(group().workspace_limit()), options.timeout.value_or(timeout())}};
+  std::optional<Team> team;
+  Collective::run(group(), "split", [&](Collective& call) {
+    call.together([&] {
+      detail::check_workspace(mine.limits.workspace_bytes);
+      detail::check_timeout(mine.limits.timeout);
+    });
+    const std::vector<Wish> wishes = call.all_gather(mine);
+    std::vector<int> members;
+    for (int rank = 0; rank < size(); ++rank) {
+      if (color >= 0 && wishes[rank].color == color) members.push_back(rank);
+    }
+    std::stable_sort(members.begin(), members.end(), [&](int a, int b) { return wishes[a].key < wishes[b].key; });
+    std::vector<int> pes(members.size());
+    std::transform(members.begin(), members.end(), pes.begin(), [&](int rank) { return job_pe(rank); });
+    call.together([&] {
+      const std::int64_t first =
+          members.empty() ? mine.limits.workspace_bytes : wishes[members[0]].limits.workspace_bytes;
+      if (first == mine.limits.workspace_bytes) return;
+      fail(ErrorCode::kMismatch, "its workspace is {} bytes, and PE {}'s is {}", mine.limits.workspace_bytes, pes[0],
+           first);
+    });
+    auto control = call.job().make_segment(call, members, pes, detail::Mailbox::bytes_for(std::ssize(pes)), "a team");
+    if (control) team = Group::make_team(group_->shared_job(), std::move(pes), std::move(control), mine.limits, false);
+  });
+  return team;
+}
+
+void Team::close() const {
+  Collective::run(group(), "close", [](Collective& call) {
+    call.job().quiet();
+    call.together([] {});
+    call.group().close();
+  });
+}
+
+void Team::abort(const std::string& reason) const {
+  detail::Job& job = group().job();
+  job.board().fail({ErrorCode::kAborted, fmt::format("PE {} aborted the job: {}", job.pe(), reason), job.pe()});
+  job.quiet();
+}
+
+}  // namespace symfuse
