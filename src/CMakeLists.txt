@@ -1,0 +1,44 @@
+include(kernels/kernels.cmake)
+
+add_library(symfuse_core OBJECT
+  base/settings.cpp
+  base/topology.cpp
+  runtime/bootstrap/bootstrap.cpp
+  runtime/bootstrap/frames.cpp
+  runtime/bootstrap/rendezvous.cpp
+  runtime/bootstrap/tcp.cpp
+  runtime/transport/board.cpp
+  runtime/transport/delayed_transport.cpp
+  runtime/transport/shared_memory.cpp
+  runtime/transport/shm_transport.cpp
+  runtime/collective.cpp
+  runtime/copy_engine.cpp
+  runtime/group.cpp
+  runtime/heap.cpp
+  runtime/info.cpp
+  runtime/init.cpp
+  runtime/job.cpp
+  runtime/mailbox.cpp
+  runtime/one_sided.cpp
+  runtime/run_threads.cpp
+  runtime/signature.cpp
+  runtime/team.cpp
+  ops/moe/check.cpp
+  ops/moe/experts.cpp
+  ops/moe/forward.cpp
+  ops/moe/layer.cpp
+  ops/moe/placement.cpp
+  ops/moe/routing_plan.cpp
+  ops/moe/schedule.cpp)
+target_link_libraries(symfuse_core PUBLIC symfuse_kernels PkgConfig::hwloc)
+set_source_files_properties(runtime/info.cpp PROPERTIES COMPILE_DEFINITIONS SYMFUSE_VERSION="${PROJECT_VERSION}")
+
+add_library(symfuse SHARED)
+add_library(symfuse::symfuse ALIAS symfuse)
+target_link_libraries(symfuse PRIVATE symfuse_core symfuse_kernels)
+target_include_directories(symfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                          $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(symfuse PUBLIC cxx_std_20)
+# Releases keep source compatibility, not the ABI.
+set_target_properties(symfuse PROPERTIES VERSION ${PROJECT_VERSION}
+                                         SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

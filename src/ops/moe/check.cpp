@@ -1,0 +1,86 @@
+#include "ops/moe/check.h"
+
+#include "base/errors.h"
+#include "base/tensors.h"
+#include "kernels/cpu/packed_weights.h"
+
+namespace symfuse::detail {
+namespace {
+
+Arithmetic check_weight(const std::string& name, const MoeConfig& config, const Weight& weight, const Dims& shape) {
+  check_shape(name, weight.data, shape);
+  const DType type = weight.data.dtype();
+  if (type == DType::kInt8) {
+    check_shape(name + ".scales", weight.scales, {shape[0], shape[1]});
+    check_dtype(name + ".scales", weight.scales, DType::kFloat32);
+    return Arithmetic::kInt8;
+  }
+  require(weight.scales.rank() == 0, "{} is {} and has scales, which only int8 weights take", name, name_of(type));
+  if (config.quantize == Quantization::kInt8) {
+    check_compute_float(name, type);
+    return Arithmetic::kInt8;
+  }
+  require(type == config.dtype, "{} is {}, expected the layer's {} or int8", name, name_of(type),
+          name_of(config.dtype));
+  return Arithmetic::kFloat;
+}
+
+void check_ids(const ConstTensorView& ids, int64_t tokens, int64_t num_experts) {
+  check_view("expert_ids", ids, 2);
+  require(ids.dtype() == DType::kInt32 || ids.dtype() == DType::kInt64, "expert_ids is {}, expected int32 or int64",
+          name_of(ids.dtype()));
+  require(ids.size(0) == tokens, "expert_ids has {} rows, and x has {}", ids.size(0), tokens);
+  require(ids.size(1) <= kMaxSlots, "a token has {} slots, and the limit is {}", ids.size(1), kMaxSlots);
+  for (int64_t token = 0; token < tokens; ++token) {
+    for (int64_t slot = 0; slot < ids.size(1); ++slot) {
+      const int64_t id = expert_id(ids, token, slot);
+      require(id >= -1 && id < num_experts,
+              "token {}: expert id {} is out of range ({} experts; -1 marks an empty slot)", token, id, num_experts);
+    }
+  }
+}
+
+}  // namespace
+
+void check_config(const MoeConfig& config) {
+  check_compute_float("dtype", config.dtype);
+  require(config.hidden_size >= 1 && config.hidden_size <= kMaxWidth, "hidden_size is {}, expected 1 to {}",
+          config.hidden_size, kMaxWidth);
+  require(config.intermediate_size >= 1 && config.intermediate_size <= kMaxWidth,
+          "intermediate_size is {}, expected 1 to {}", config.intermediate_size, kMaxWidth);
+  require(config.quantize == Quantization::kNone || config.quantize == Quantization::kInt8, "{} is not a quantization",
+          static_cast<int>(config.quantize));
+}
+
+Arithmetic check_weights(const MoeConfig& config, const MoeWeights& weights, int64_t local_experts) {
+  if (local_experts == 0 && weights.gate_up.data.rank() == 0 && weights.down.data.rank() == 0)
+    return Arithmetic::kUnknown;
+  const int64_t hidden = config.hidden_size;
+  const int64_t intermediate = config.intermediate_size;
+  const Arithmetic arithmetic =
+      check_weight("gate_up", config, weights.gate_up, {local_experts, 2 * intermediate, hidden});
+  require(check_weight("down", config, weights.down, {local_experts, hidden, intermediate}) == arithmetic,
+          "gate_up is {} and down is {}: both or neither must be int8", name_of(weights.gate_up.data.dtype()),
+          name_of(weights.down.data.dtype()));
+  require(arithmetic != Arithmetic::kInt8 || (hidden <= kMaxInt8Depth && intermediate <= kMaxInt8Depth),
+          "hidden_size is {} and intermediate_size is {}, but int8 sums are exact only up to {}", hidden, intermediate,
+          kMaxInt8Depth);
+  return arithmetic;
+}
+
+void check_batch(const MoeConfig& config, const Batch& batch, const MoeOptions& options) {
+  check_view("x", batch.x, 2);
+  check_shape("x", batch.x, {batch.tokens(), config.hidden_size});
+  check_dtype("x", batch.x, config.dtype);
+  check_rows_contiguous("x", batch.x);
+  check_shape("out", batch.out, batch.x.shape());
+  check_dtype("out", batch.out, config.dtype);
+  check_rows_contiguous("out", batch.out);
+  check_rows_disjoint("out", batch.out);
+  check_ids(batch.expert_ids, batch.tokens(), config.num_experts);
+  check_shape("expert_weights", batch.expert_weights, batch.expert_ids.shape());
+  check_compute_float("expert_weights", batch.expert_weights.dtype());
+  require(options.capacity >= 0, "the capacity is {}, expected 0 (for none) or more", options.capacity);
+}
+
+}  // namespace symfuse::detail
