@@ -1,0 +1,23 @@
+find_package(CLI11 2.1 REQUIRED)
+find_package(nlohmann_json 3 REQUIRED)
+
+add_executable(symfuse_cli
+  options.cpp
+  array.cpp
+  info_command.cpp
+  launcher.cpp
+  main.cpp
+  raw_files.cpp
+  report.cpp
+  run_command.cpp
+  workload.cpp
+  compat/moe_files.cpp
+  compat/spellings.cpp
+  moe/command.cpp
+  moe/inputs.cpp
+  moe/verify.cpp)
+set_target_properties(symfuse_cli PROPERTIES OUTPUT_NAME symfuse)
+target_include_directories(symfuse_cli PRIVATE .)
+target_link_libraries(symfuse_cli PRIVATE symfuse::symfuse CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+# Optimizing the parser and the JSON writer would only lengthen the first build.
+set_source_files_properties(options.cpp info_command.cpp report.cpp PROPERTIES COMPILE_OPTIONS -O0)

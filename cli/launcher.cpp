@@ -1,0 +1,158 @@
+#include "launcher.h"
+
+#include <netinet/in.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <random>
+#include <system_error>
+
+#include <fmt/core.h>
+
+namespace symfuse::cli {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+/// Peers notice a lost PE within a fraction of this, and have the rest to say so.
+constexpr auto kTimeToReport = 2s;
+constexpr auto kTimeToTerminate = 1s;
+
+[[noreturn]] void fail(const char* action) { throw std::system_error(errno, std::generic_category(), action); }
+
+/// The children of one job. The signals that concern them are blocked, and taken one at a time.
+class Supervisor {
+ public:
+  Supervisor() {
+    std::signal(SIGCHLD, SIG_DFL);  // If our parent ignored it, we would get no exit statuses.
+    sigemptyset(&watched_);
+    for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
+      struct sigaction action {};
+      ::sigaction(signal, nullptr, &action);
+      if (action.sa_handler != SIG_IGN || signal == SIGINT) sigaddset(&watched_, signal);  // Respects nohup.
+    }
+    ::sigprocmask(SIG_BLOCK, &watched_, &before_);
+  }
+
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
+
+  ~Supervisor() {
+    send_all(SIGKILL);
+    for (const auto& [pid, pe] : running_) ::waitpid(pid, nullptr, 0);
+    ::sigprocmask(SIG_SETMASK, &before_, nullptr);
+  }
+
+  void start(int pe, const std::function<int(int)>& body) {
+    const pid_t parent = ::getpid();
+    std::fflush(nullptr);
+    const pid_t pid = ::fork();
+    if (pid < 0) fail("cannot start a PE");
+    if (pid > 0) {
+      running_[pid] = pe;
+      return;
+    }
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (::getppid() != parent) ::_exit(1);
+    ::sigprocmask(SIG_SETMASK, &before_, nullptr);
+    std::exit([&]() noexcept { return body(pe); }());
+  }
+
+  Ending wait() {
+    while (!running_.empty()) {
+      siginfo_t info{};
+      const timespec tick{0, 50'000'000};
+      const int signal = ::sigtimedwait(&watched_, &info, &tick);
+      if (signal > 0 && signal != SIGCHLD) pass_on(info);
+      if (signal == SIGCHLD) reap(info.si_pid);  // The first to end, if several have.
+      reap(-1);
+      if (Clock::now() < escalate_at_) continue;
+      send_all(escalation_);
+      escalation_ = SIGKILL;
+      escalate_at_ = Clock::now() + kTimeToTerminate;
+    }
+    return first_failure_;
+  }
+
+ private:
+  void send_all(int signal) const {
+    for (const auto& [pid, pe] : running_) ::kill(pid, signal);
+  }
+
+  void pass_on(const siginfo_t& info) {
+    interrupted_ = info.si_signo;
+    // A key at the terminal has reached the children already, since they share our process group.
+    const bool from_keyboard = info.si_code == SI_KERNEL && info.si_signo != SIGHUP;
+    if (!from_keyboard) send_all(info.si_signo);
+    if (info.si_signo != SIGUSR1 && info.si_signo != SIGUSR2) send_all(SIGCONT);  // A stopped PE must hear it too.
+  }
+
+  void reap(pid_t which) {
+    int status = 0;
+    for (pid_t pid = 0; (pid = ::waitpid(which, &status, WNOHANG)) > 0;) {
+      const auto child = running_.extract(pid);
+      const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+      if (child.empty() || status == 0 || first_failure_.status != 0) continue;
+      first_failure_ = {child.mapped(), signal != 0 ? 128 + signal : WEXITSTATUS(status), signal,
+                        signal != 0 && signal == interrupted_};
+      escalate_at_ = Clock::now() + kTimeToReport;
+      if (signal != 0 && !first_failure_.interrupted) {
+        fmt::print(stderr, "symfuse: PE {} was killed by signal {} ({})\n", child.mapped(), signal,
+                   ::strsignal(signal));
+      }
+    }
+  }
+
+  sigset_t watched_{};
+  sigset_t before_{};
+  std::map<pid_t, int> running_;
+  Ending first_failure_;
+  int interrupted_ = 0;
+  Clock::time_point escalate_at_ = Clock::time_point::max();
+  int escalation_ = SIGTERM;
+};
+
+}  // namespace
+
+PrivateRendezvous::PrivateRendezvous() : socket_(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+  // A bound socket that does not listen keeps the kernel from handing out its port, and SO_REUSEADDR lets PE 0 have it.
+  sockaddr_in address{};
+  address.sin_family = AF_INET;
+  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  socklen_t length = sizeof address;
+  const int on = 1;
+  if (::bind(socket_, reinterpret_cast<sockaddr*>(&address), length) != 0 ||
+      ::setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+      ::getsockname(socket_, reinterpret_cast<sockaddr*>(&address), &length) != 0) {
+    fail("cannot find a free port on loopback");
+  }
+  url_ = fmt::format("tcp://127.0.0.1:{}", ntohs(address.sin_port));
+  std::random_device entropy;
+  token_ = fmt::format("{:08x}{:08x}{:08x}{:08x}", entropy(), entropy(), entropy(), entropy());
+}
+
+PrivateRendezvous::~PrivateRendezvous() { ::close(socket_); }
+
+void export_identity(int pe, int pes, const std::string& rendezvous, const std::optional<std::string>& token) {
+  ::setenv("SYMFUSE_PE", std::to_string(pe).c_str(), 1);
+  ::setenv("SYMFUSE_PES", std::to_string(pes).c_str(), 1);
+  ::setenv("SYMFUSE_RENDEZVOUS", rendezvous.c_str(), 1);
+  if (token) ::setenv("SYMFUSE_TOKEN", token->c_str(), 1);
+}
+
+Ending launch(int first_pe, int count, const std::function<int(int)>& body) {
+  Supervisor supervisor;
+  for (int pe = first_pe; pe < first_pe + count; ++pe) supervisor.start(pe, body);
+  return supervisor.wait();
+}
+
+}  // namespace symfuse::cli

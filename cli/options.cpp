@@ -1,0 +1,183 @@
+#include "options.h"
+
+#include <charconv>
+#include <iostream>
+#include <limits>
+
+#include <CLI/CLI.hpp>
+
+#include <symfuse/info.h>
+#include <symfuse/init.h>
+
+#include "compat/spellings.h"
+#include "usage_error.h"
+
+namespace symfuse::cli {
+namespace {
+
+constexpr const char* kExamples = R"(Examples:
+  symfuse moe                                 run, time and check the reference MoE layer on 2 PEs
+  symfuse moe --pes 4 -M 256 --data-type bf16
+  symfuse run -n 4 ./my_program --its-flags   start a program as 4 PEs
+  symfuse info --pes 2                        show where 2 PEs would run
+
+Exit status: 0; 1 if a check or a PE failed; 2 for bad flags or files.)";
+
+constexpr const char* kMoeExamples = R"(Examples:
+  symfuse moe -M 256 -K 2048 --intermediate 768 --experts-per-pe 64 --data-type bf16
+  symfuse moe --data inputs --out outputs --json)";
+
+constexpr int64_t kLargest = int64_t{1} << 40;
+
+/// A decimal number from `least` to `most`. CLI11 alone would read 064 as octal.
+CLI::Validator whole(int64_t least, int64_t most = kLargest) {
+  const auto check = [=](std::string& text) -> std::string {
+    int64_t value = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc{} || *end != '\0' || value < least || value > most) {
+      return fmt::format("\"{}\" is not a whole number from {} to {}", text, least, most);
+    }
+    text = std::to_string(value);
+    return {};
+  };
+  return {check, ""};
+}
+
+/// Takes one of `names` or its index, and leaves the index.
+CLI::Validator numbered(const std::vector<std::string>& names) {
+  std::string list;
+  for (std::size_t i = 0; i < names.size(); ++i) list += fmt::format("{}{} or {}", i == 0 ? "" : "; ", i, names[i]);
+  const auto check = [=](std::string& text) -> std::string {
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (CLI::detail::to_lower(text) != names[i] && text != std::to_string(i)) continue;
+      text = std::to_string(i);
+      return {};
+    }
+    return fmt::format("\"{}\" is none of: {}", text, list);
+  };
+  return {check, ""};
+}
+
+template <class T>
+CLI::Option* add_number(CLI::App& app, const std::string& name, T& value, const std::string& help,
+                        CLI::Validator range) {
+  return app.add_option(name, value, help)->transform(std::move(range))->type_name("N");
+}
+
+void add_switch(CLI::App& app, const std::string& name, bool& value, const std::string& help) {
+  app.add_option(name, value, help)->transform(whole(0, 1))->type_name("0|1");
+}
+
+void add_path(CLI::App& app, const std::string& name, std::optional<std::filesystem::path>& path,
+              const std::string& help) {
+  app.add_option_function<std::string>(
+         name, [&path](const std::string& text) { path = text; }, help)
+      ->type_name("DIR");
+}
+
+void add_job_flags(CLI::App& app, JobFlags& flags) {
+  constexpr int64_t kAnyInt = std::numeric_limits<int>::max() / 2;
+  add_number(app, "--pes", flags.pes, "PEs in the job (2)", whole(1, kMaxPes));
+  add_number(app, "--threads", flags.threads, "Threads per PE (the usable cores, shared out)", whole(1, kMaxThreads));
+  add_path(app, "--data", flags.data, "Read the inputs there, and compare with its golden files");
+  add_path(app, "--out", flags.out, "Write the outputs there");
+  add_number(app, "--repeat", flags.repeat, "Timed calls, after a warm-up (5)", whole(1, 10000000));
+  add_number(app, "--seed", flags.seed, "Of the random inputs (1)", whole(0, std::numeric_limits<int64_t>::max()));
+  app.add_flag("--no-verify", flags.no_verify, "Do not check the result");
+  app.add_flag("--json", flags.json, "Print one JSON object for each case");
+  app.add_option("--device", flags.device, "Where to compute (cpu)")->check(CLI::IsMember({"cpu", "cuda"}));
+  add_number(app, "--first-device", flags.first_device, "The first local PE's share of the cores", whole(0, kAnyInt));
+  add_number(app, "--devices", flags.devices, "One such number per local PE, as in 0,1", whole(0, kAnyInt))
+      ->delimiter(',')
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  app.add_option("--rendezvous", flags.rendezvous, "Where the PEs meet (a free loopback port)")
+      ->type_name("tcp://HOST:PORT");
+  add_number(app, "--local-pes", flags.local_pes, "Start only this many PEs; other commands start the rest",
+             whole(1, kAnyInt));
+  add_number(app, "--first-pe", flags.first_pe, "The first PE that this command starts (0)", whole(0, kMaxPes - 1));
+}
+
+CLI::App* add_moe(CLI::App& app, MoeFlags& flags) {
+  CLI::App& moe = *app.add_subcommand("moe", "Run the expert-parallel MoE layer")->footer(kMoeExamples);
+  add_number(moe, "-M,--tokens", flags.tokens, "Tokens on each PE (64)", whole(0));
+  add_number(moe, "-K,--hidden", flags.hidden, "The width of a token (7168)", whole(1));
+  const auto set_columns = [&flags](int64_t columns) {
+    if (columns % 2 != 0)
+      throw CLI::ValidationError("-N", fmt::format("{} is odd, but gate and up take half each", columns));
+    flags.intermediate = columns / 2;
+  };
+  CLI::Option* columns = moe.add_option_function<int64_t>("-N", set_columns, "Columns of the first matrix (4096)");
+  columns->transform(whole(2))->type_name("N");
+  add_number(moe, "--intermediate", flags.intermediate, "Half of -N", whole(1))->excludes(columns);
+  add_number(moe, "--experts-per-pe", flags.experts_per_pe, "Experts on each PE (2)", whole(1));
+  add_number(moe, "--top-k", flags.top_k, "Experts that each token names (8)", whole(1));
+  moe.add_option("--data-type", flags.data_type,
+                 "0 or fp16; 1 or bf16; 2 or int8-fp16 (the default); 3 or int8-bf16; 4 or fp32")
+      ->transform(numbered({std::begin(MoeFlags::kTypeNames), std::end(MoeFlags::kTypeNames)}))
+      ->type_name("TYPE");
+  add_switch(moe, "--trans-b", flags.trans_b, "Weight files hold each matrix transposed (0)");
+  add_switch(moe, "--weight-nz", flags.weight_nz, "Weight files hold padded column panels (1)");
+  add_number(moe, "--max-rows", flags.max_rows, "A PE serves only this many slots (0, no limit)", whole(0));
+  add_job_flags(moe, flags.job);
+  return &moe;
+}
+
+CLI::App* add_run(CLI::App& app, RunFlags& flags) {
+  CLI::App& run = *app.add_subcommand("run", "Start a program as several PEs: run -n N PROGRAM [ARGUMENT...]");
+  run.footer("The first PE to fail ends the job, and its exit status is this command's.");
+  add_number(run, "-n,--pes", flags.pes, "PEs in the job (2); also spelled -np", whole(1, kMaxPes));
+  return &run;
+}
+
+CLI::App* add_info(CLI::App& app, InfoFlags& flags) {
+  CLI::App& info = *app.add_subcommand("info", "Show the topology, the instruction set and the settings");
+  add_number(info, "-n,--pes", flags.pes, "Show where this many PEs would run (1)", whole(1, kMaxPes));
+  info.add_flag("--json", flags.json, "Print one JSON object");
+  return &info;
+}
+
+/// Takes the program and its arguments off the end of `run`'s words, untouched: they may look like flags of ours.
+std::vector<std::string> split_off_program(std::vector<std::string>& words) {
+  auto word = words.begin() + 1;
+  while (word != words.end() && word->starts_with('-') && *word != "--") {
+    const bool takes_value = *word == "-n" || *word == "-np" || *word == "--pes" || *word == "-pes";
+    word += takes_value && word + 1 != words.end() ? 2 : 1;
+  }
+  std::vector<std::string> program(word != words.end() && *word == "--" ? word + 1 : word, words.end());
+  words.erase(word, words.end());
+  return program;
+}
+
+}  // namespace
+
+Command parse_command_line(std::vector<std::string> words) {
+  CLI::App app("symfuse: fused compute and communication on symmetric memory", "symfuse");
+  app.footer(kExamples)->require_subcommand(0, 1)->set_version_flag("--version", fmt::format("symfuse {}", version()));
+  app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  app.get_formatter()->column_width(32);
+  MoeFlags moe;
+  RunFlags run;
+  InfoFlags info;
+  const CLI::App* moe_app = add_moe(app, moe);
+  const CLI::App* run_app = add_run(app, run);
+  const CLI::App* info_app = add_info(app, info);
+  app.get_subcommand("info")->footer("");
+
+  if (!words.empty() && words[0] == "run") run.command = split_off_program(words);
+  respell(words);
+  std::reverse(words.begin(), words.end());
+  try {
+    app.parse(words);
+  } catch (const CLI::Success& request) {
+    return Answered{app.exit(request)};
+  } catch (const CLI::ParseError& error) {
+    throw UsageError("{} (see --help)", error.what());
+  }
+  if (moe_app->parsed()) return moe;
+  if (run_app->parsed()) return run;
+  if (info_app->parsed()) return info;
+  std::cerr << app.help();
+  return Answered{kBadInput};
+}
+
+}  // namespace symfuse::cli

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <symfuse/dtype.h>
+
+namespace symfuse::cli {
+
+using std::int64_t;
+
+/// The flags that all workloads take.
+struct JobFlags {
+  std::optional<int> pes;
+  std::optional<int> threads;
+  std::string device = "cpu";
+  std::optional<int> first_device;
+  std::vector<int> devices;
+  std::optional<std::string> rendezvous;
+  std::optional<int> local_pes;
+  int first_pe = 0;
+  std::optional<std::filesystem::path> data;
+  std::optional<std::filesystem::path> out;
+  int repeat = 5;
+  std::uint64_t seed = 1;
+  bool no_verify = false;
+  bool json = false;
+};
+
+struct MoeFlags {
+  JobFlags job;
+  int64_t tokens = 64;
+  int64_t hidden = 7168;
+  int64_t intermediate = 2048;
+  int64_t experts_per_pe = 2;
+  int64_t top_k = 8;
+  int data_type = 2;
+  bool trans_b = false;
+  bool weight_nz = true;
+  int64_t max_rows = 0;
+
+  /// By `data_type`.
+  static constexpr const char* kTypeNames[] = {"fp16", "bf16", "int8-fp16", "int8-bf16", "fp32"};
+
+  bool int8() const { return data_type == 2 || data_type == 3; }
+  DType dtype() const {
+    return data_type == 4 ? DType::kFloat32 : data_type % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
+  }
+  DType weight_type() const { return int8() ? DType::kInt8 : dtype(); }
+};
+
+struct RunFlags {
+  int pes = 2;
+  std::vector<std::string> command;
+};
+
+struct InfoFlags {
+  int pes = 1;
+  bool json = false;
+};
+
+/// The command line asked for help or the version, or was wrong, and has been answered.
+struct Answered {
+  int status;
+};
+
+using Command = std::variant<Answered, MoeFlags, RunFlags, InfoFlags>;
+
+Command parse_command_line(std::vector<std::string> words);
+
+int execute(const MoeFlags& flags);
+int execute(const RunFlags& flags);
+int execute(const InfoFlags& flags);
+inline int execute(const Answered& answered) { return answered.status; }
+
+}  // namespace symfuse::cli

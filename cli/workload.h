@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include <symfuse/team.h>
+
+#include "options.h"
+#include "report.h"
+
+namespace symfuse::cli {
+
+/// Which PEs a job has, and which of them this command starts.
+struct JobLayout {
+  /// Throws `UsageError` if the flags contradict each other. Under a launcher the command is one PE of its job.
+  explicit JobLayout(const JobFlags& flags, int default_pes = 2);
+
+  int pes;
+  int first_pe;
+  int local_pes;
+  bool launched = false;
+};
+
+/// What a workload's code sees on one PE.
+class Pe {
+ public:
+  Pe(Team world, const JobFlags& flags, bool speaks) : world_(std::move(world)), flags_(flags), speaks_(speaks) {}
+
+  const Team& world() const { return world_; }
+
+  void progress(std::string_view text) const;
+
+  /// Collective. Fails unless all PEs pass the same words: they may come from different commands.
+  void agree_on(const std::string& description) const;
+
+  /// Collective. Calls `operation` once to warm up and then --repeat times, and notes the timing in `report`.
+  void time(Report& report, const std::function<void()>& operation) const;
+
+  /// Collective. Each PE's `mine`, which have one size, one after another.
+  template <class T>
+  std::vector<T> all_gather(std::span<const T> mine) const {
+    const auto count = std::ssize(mine);
+    const Symmetric<T> all = world_.alloc<T>(count * world_.size());
+    for (int pe = 0; pe < world_.size(); ++pe) world_.put(all.slice(world_.pe() * count, count), mine, pe);
+    world_.barrier();
+    return {all.begin(), all.end()};
+  }
+
+  /// Prints `report`, once for each command, and returns whether it passed.
+  bool publish(const Report& report) const;
+
+ private:
+  Team world_;
+  const JobFlags& flags_;
+  bool speaks_;
+};
+
+/// Starts this command's PEs and runs `body`, which returns whether its checks passed, on each. Returns the exit
+/// status.
+int run_job(const JobFlags& flags, const JobLayout& layout, const std::function<bool(const Pe&)>& body);
+
+}  // namespace symfuse::cli
