@@ -1,0 +1,132 @@
+#include "harness.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <iostream>
+#include <random>
+#include <thread>
+
+#include <nlohmann/json.hpp>
+
+namespace bench {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Samples = std::vector<double>;
+
+double quantile(Samples values, double fraction) {
+  std::sort(values.begin(), values.end());
+  return values[static_cast<std::size_t>(fraction * static_cast<double>(values.size() - 1))];
+}
+
+int rounds() {
+  const char* text = std::getenv("BENCH_ROUNDS");
+  return text != nullptr ? std::max(1, std::stoi(text)) : 21;
+}
+
+double sample_rate(const symfuse::Team& world, const symfuse::Symmetric<double>& times, const Contender& contender) {
+  // Lets the last contender's threads stop spinning.
+  if (world.threads() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(30));
+  world.barrier();
+  const Clock::time_point start = Clock::now();
+  const double work = contender.run();
+  const double seconds = symfuse::Seconds(Clock::now() - start).count();
+  for (int pe = 0; pe < world.size(); ++pe) world.put(times.at(world.pe()), {&seconds, 1}, pe);
+  world.barrier();
+  return work / *std::max_element(times.begin(), times.end());
+}
+
+template <class T>
+void fill_normal(T* data, int64_t count, std::uint64_t seed, float deviation) {
+  std::mt19937_64 random(seed);
+  std::normal_distribution<float> normal(0, deviation);
+  constexpr int64_t kPeriod = 4000037;  // Gigabytes of weights repeat a prime number of values.
+  for (int64_t i = 0; i < count; ++i) data[i] = i < kPeriod ? static_cast<T>(normal(random)) : data[i - kPeriod];
+}
+
+}  // namespace
+
+Buffer::Buffer(int64_t bytes) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  const std::size_t padded = (bytes / kHugePage + 1) * kHugePage;
+  data_.reset(std::aligned_alloc(kHugePage, padded));
+  if (!data_) throw std::bad_alloc();
+  ::madvise(data_.get(), padded, MADV_HUGEPAGE);
+  std::memset(data_.get(), 1, padded);  // Pages that were never written all read from one page of zeros.
+}
+
+Buffer Buffer::random(symfuse::DType type, int64_t count, std::uint64_t seed, float deviation) {
+  using symfuse::DType;
+  Buffer buffer(count * size_of(type) + 8);
+  if (type == DType::kFloat32) {
+    fill_normal(buffer.data<float>(), count, seed, deviation);
+  } else if (type == DType::kFloat16) {
+    fill_normal(buffer.data<symfuse::Float16>(), count, seed, deviation);
+  } else if (type == DType::kBFloat16) {
+    fill_normal(buffer.data<symfuse::BFloat16>(), count, seed, deviation);
+  } else {
+    std::generate_n(buffer.data<std::uint64_t>(), count * size_of(type) / 8 + 1, std::mt19937_64(seed));
+  }
+  return buffer;
+}
+
+void measure(const symfuse::Team& world, const Case& contest) {
+  const auto times = world.alloc<double>(world.size());
+  std::vector<const Contender*> contenders = {&contest.ours};
+  for (const Case::Comparison& comparison : contest.comparisons) {
+    for (const Contender& peer : comparison.peers) contenders.push_back(&peer);
+  }
+  std::vector<Samples> rates(contenders.size());
+  for (int round = -1; round < rounds(); ++round) {  // The first is a warm-up.
+    for (std::size_t turn = 0; turn < contenders.size(); ++turn) {
+      const std::size_t i = round % 2 == 0 ? turn : contenders.size() - 1 - turn;
+      const double rate = sample_rate(world, times, *contenders[i]);
+      if (round >= 0) rates[i].push_back(rate);
+    }
+  }
+  if (world.pe() != 0) return;
+
+  const auto shown = [&](const Samples& samples) {
+    return contest.unit == "us" ? 1e6 / quantile(samples, 0.5) : quantile(samples, 0.5);
+  };
+  auto first = rates.begin() + 1;
+  for (const Case::Comparison& comparison : contest.comparisons) {
+    const auto last = first + std::ssize(comparison.peers);
+    const auto best =
+        std::max_element(first, last, [](auto& a, auto& b) { return quantile(a, 0.5) < quantile(b, 0.5); });
+    Samples ratios(best->size());
+    std::transform(rates[0].begin(), rates[0].end(), best->begin(), ratios.begin(), std::divides());
+    const nlohmann::ordered_json line = {{"case", contest.name},
+                                         {"pes", world.size()},
+                                         {"threads", world.threads()},
+                                         {"isa", world.isa()},
+                                         {"unit", contest.unit},
+                                         {"ours", shown(rates[0])},
+                                         {"peer", contenders[best - rates.begin()]->name},
+                                         {"theirs", shown(*best)},
+                                         {"ratio", quantile(ratios, 0.5)},
+                                         {"quartiles", {quantile(ratios, 0.25), quantile(ratios, 0.75)}},
+                                         {"target", comparison.target}};
+    std::cout << line << std::endl;
+    first = last;
+  }
+}
+
+int guarded(const std::function<void()>& body) {
+  try {
+    body();
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}
+
+bool wanted(int argc, char** argv, const std::string& group) {
+  return argc == 1 || std::find(argv + 1, argv + argc, group) != argv + argc;
+}
+
+}  // namespace bench

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <symfuse/symfuse.h>
+
+namespace bench {
+
+using std::int64_t;
+
+/// Memory on huge pages, as the library's weights are, so that peers and ceilings get the same.
+class Buffer {
+ public:
+  explicit Buffer(int64_t bytes);
+
+  /// Normal values with this deviation; int8 is uniform over its whole range.
+  static Buffer random(symfuse::DType type, int64_t count, std::uint64_t seed, float deviation = 1);
+
+  template <class T = std::byte>
+  T* data() const {
+    return static_cast<T*>(data_.get());
+  }
+
+ private:
+  std::unique_ptr<void, decltype(&std::free)> data_{nullptr, std::free};
+};
+
+struct Contender {
+  std::string name;
+  /// One timed sample. Returns the work that it did, in a unit that all contenders of the case share.
+  std::function<double()> run;
+};
+
+struct Case {
+  std::string name;
+  std::string unit;  ///< Of work per second. "us" shows the time for one unit of work instead.
+  Contender ours;
+  /// Each comparison is with the fastest of its peers, and has the ratio of rates that we aim for.
+  struct Comparison {
+    std::vector<Contender> peers;
+    double target;
+  };
+  std::vector<Comparison> comparisons;
+};
+
+/// Runs the contenders in turn, round after round, on all PEs at once. A sample takes as long as its slowest PE. PE 0
+/// prints a line of JSON for each comparison, with the median over rounds of the ratio of rates.
+void measure(const symfuse::Team& world, const Case& contest);
+
+/// Runs `body`, turning an exception into a message and an exit status.
+int guarded(const std::function<void()>& body);
+
+/// Whether the command line, which lists groups of cases or nothing for all, asks for `group`.
+bool wanted(int argc, char** argv, const std::string& group);
+
+}  // namespace bench

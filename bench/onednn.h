@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+
+#include "harness.h"
+
+namespace bench {
+
+/// Gives oneDNN this PE's threads and instruction set. Call it before anything else here.
+void configure_onednn(const symfuse::Team& world);
+
+/// Two ways to ask oneDNN for a GEMM. On AVX2 only the second keeps its weights packed, and it is often the faster.
+enum class Primitive { kMatmul, kConvolution };
+
+/// A [rows, depth] by [depth, columns] product on random data, with the weights in the layout that oneDNN prefers.
+/// `type` is fp32, or int8 for u8 x s8 with int32 sums.
+std::function<void()> onednn_gemm(Primitive primitive, symfuse::DType type, int64_t rows, int64_t depth,
+                                  int64_t columns);
+
+}  // namespace bench
