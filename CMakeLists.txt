@@ -26,6 +26,7 @@ endif()
 if(SYMFUSE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(examples EXCLUDE_FROM_ALL)  # For clang-tidy; a test builds them against the installed package.
 endif()
 if(SYMFUSE_BUILD_BENCH)
   add_subdirectory(bench)

@@ -1,0 +1,154 @@
+// How much memory the library takes, and what happens past 32 bits. These tests replace `operator new` and use
+// gigabytes, so they have a program of their own and do not run under the sanitizers.
+
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/mount.h>
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <fstream>
+
+#include "ops/moe_model.h"
+#include "support/jobs.h"
+
+namespace {
+std::atomic<std::int64_t> allocations = 0;
+}
+
+void* operator new(std::size_t bytes) {
+  ++allocations;
+  if (void* memory = std::malloc(bytes + 1)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace symfuse::test {
+namespace {
+
+constexpr int64_t kMiB = 1 << 20;
+
+int64_t proportional_set_size() {
+  std::ifstream file("/proc/self/smaps_rollup");
+  std::string word;
+  while (file >> word && word != "Pss:") continue;
+  int64_t kibibytes = 0;
+  EXPECT_TRUE(file >> kibibytes);
+  return kibibytes * 1024;
+}
+
+TEST(Memory, APeTakesItsWeightsItsTensorsAndAtMost256MiB) {
+  run_job(2, [](Team& world) {
+    constexpr int64_t kHidden = 7168;
+    constexpr int64_t kIntermediate = 2048;
+    const std::int8_t weight = 3;
+    const float scale = 1e-3;
+    const auto stack = [&](int64_t outputs, int64_t inputs) {
+      return Weight{{&weight, {2, outputs, inputs}, {0, 0, 0}}, {&scale, {2, outputs}, {0, 0}}};
+    };
+    std::vector<MoeLayer> layers;
+    for (int i = 0; i < 3; ++i) {
+      layers.emplace_back(world, MoeConfig{4, kHidden, kIntermediate, DType::kFloat16},
+                          MoeWeights{stack(2 * kIntermediate, kHidden), stack(kHidden, kIntermediate)});
+    }
+    // The reference batch, ten times that, and one that takes several rounds and goes to one expert.
+    for (const int64_t count : {64, 640, 2500}) {
+      std::mt19937_64 random(1);
+      Tokens tokens{Values::random(DType::kFloat16, {count, kHidden}, random), std::vector<int64_t>(count * 8),
+                    Values(DType::kFloat32, {count, 8})};
+      for (int64_t& id : tokens.ids) id = count == 2500 ? 0 : static_cast<int64_t>(random() % 4);
+      const Values out = forward(layers[count % 3], tokens);
+      // The library frees nothing during a call but a workspace that it replaces, so this is its peak.
+      const int64_t extra = proportional_set_size() - 3 * layers[0].weight_bytes() - 2 * std::ssize(out.bytes());
+      EXPECT_LE(extra, 256 * kMiB);
+      std::cout << "PE " << world.pe() << ", " << count << " tokens: " << extra / kMiB
+                << " MiB beyond weights and tensors\n";
+    }
+    EXPECT_LT(layers[0].weight_bytes(), 6 * kHidden * kIntermediate * 101 / 100);
+  });
+}
+
+TEST(Memory, SteadyCallsAllocateNothing) {
+  const Model model({16, 64, 32, DType::kBFloat16}, true);
+  const auto body = [&](Team& world) {
+    MoeLayer layer = model.layer(world);
+    const auto inbox = world.alloc<char>(kMiB);
+    const std::vector<char> large(kMiB);
+    for (int call = 0; call < 20; ++call) {
+      Tokens tokens = model.tokens(100, 4, call);
+      const int64_t before = allocations;
+      layer.forward(tokens.x.view(), tokens.x.view(), tokens.id_view(), tokens.weights.view());
+      world.put_async(inbox, large, 1 - world.pe());
+      world.barrier();
+      EXPECT_EQ(allocations == before, call > 0);
+    }
+  };
+  run_job(2, body, {.threads = 2, .workspace_bytes = 40000});
+}
+
+TEST(Memory, DroppedArraysGoBackToTheSystem) {
+  run_job(2, [](Team& world) {
+    const int64_t before = proportional_set_size();
+    for (int64_t size = 1; size <= 8; ++size) world.alloc<char>(size * 16 * kMiB);
+    EXPECT_GT(proportional_set_size() - before, 100 * kMiB);
+    world.alloc<char>(1);
+    EXPECT_LT(proportional_set_size() - before, 8 * kMiB);
+  });
+}
+
+TEST(Memory, TransfersPassOffset2To31) {
+  constexpr int64_t kBeyond = int64_t{1} << 31;
+  run_job(2, [](Team& world) {
+    const auto array = world.alloc<char>(kBeyond + 8);
+    world.put(array.at(kBeyond), std::array{'a'}, 1 - world.pe());
+    world.put_strided(array.slice(1, kBeyond + 1), std::array{'b', 'c'}, {2, 1, kBeyond, 1}, 1 - world.pe());
+    world.barrier();
+    EXPECT_EQ((std::string{array[kBeyond], array[1], array[kBeyond + 1]}), "abc");
+    if (world.pe() == 1) return;
+    const auto copy = std::make_unique_for_overwrite<char[]>(array.size());
+    world.get_async({copy.get(), static_cast<std::size_t>(array.size())}, array, 1);
+    world.quiet();
+    EXPECT_EQ((std::string{copy[kBeyond], copy[1], copy[kBeyond + 1]}), "abc");
+  });
+}
+
+TEST(Memory, TheLayerReachesElementsPast2To31) {
+  constexpr int64_t kStride = (int64_t{1} << 31) + 5;
+  void* sparse =
+      ::mmap(nullptr, 5 * kStride, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  ASSERT_NE(sparse, MAP_FAILED);
+  const Model model({1, 16, 8, DType::kFloat16}, true);
+  Tokens tokens = model.tokens(3, 1);
+  tokens.ids = {0, 0, 0};
+  const auto row = [&](int64_t token) { return static_cast<std::byte*>(sparse) + 2 * token * kStride; };
+  for (int64_t token = 0; token < 3; ++token) std::copy_n(tokens.x.at(16 * token), 32, row(token));
+  const TensorView view(sparse, DType::kFloat16, {3, 16}, {kStride, 1});
+  model.layer(init({.pes = 1})).forward(view, view, tokens.id_view(), tokens.weights.view());
+  EXPECT_EQ(std::vector(row(2), row(2) + 32), model.reference(tokens).take({2}).bytes());
+  ::munmap(sparse, 5 * kStride);
+}
+
+TEST(Memory, ASmallDevShmDoesNotMatter) {
+  constexpr int kNoRights = 77;
+  const std::vector<int> statuses = run_processes(1, [](const InitOptions& /*options*/) {
+    if (::unshare(CLONE_NEWNS) != 0 || ::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
+        ::mount("tmpfs", "/dev/shm", "tmpfs", 0, "size=64m") != 0) {
+      std::_Exit(kNoRights);
+    }
+    run_job(2, [](Team& world) {
+      const auto array = world.alloc<char>(1024 * kMiB);
+      std::fill(array.begin(), array.end(), static_cast<char>(world.pe()));
+      world.barrier();
+      std::array<char, 1> last{9};
+      world.get(last, array.at(array.size() - 1), 1 - world.pe());
+      EXPECT_EQ(last[0], 1 - world.pe());
+    });
+  });
+  if (statuses[0] == kNoRights) GTEST_SKIP() << "needs the right to make a mount namespace";
+  EXPECT_EQ(statuses[0], 0);
+}
+
+}  // namespace
+}  // namespace symfuse::test

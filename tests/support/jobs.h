@@ -1,0 +1,62 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <symfuse/symfuse.h>
+
+namespace symfuse::test {
+
+using std::int64_t;
+using namespace std::chrono_literals;
+
+/// `tcp://127.0.0.1:port`, with a port that was free a moment ago.
+std::string free_rendezvous();
+
+/// Forks a process for each PE and gives it the options to join with. Returns the exit statuses as a shell shows them:
+/// 0, 1 if an expectation failed there or an exception escaped, or 128 + a signal. A PE that has stopped itself is
+/// killed once the others have ended.
+std::vector<int> run_processes(int pes, const std::function<void(InitOptions)>& body);
+
+/// `run_processes` for PEs that join, run `body`, and must all succeed.
+void run_job(int pes, const std::function<void(Team&)>& body, const InitOptions& options = {});
+
+inline constexpr int kKilled = 128 + 9;
+
+/// Expects `call` to throw an `Error` with this code, this PE at fault, and all of `phrases` in its message.
+void expect_error(const std::function<void()>& call, ErrorCode code, std::optional<int> pe,
+                  const std::vector<std::string>& phrases);
+
+/// Expects `call` to report the loss of `pe` within two seconds.
+void expect_lost(const std::function<void()>& call, int pe);
+
+/// Tests that run on PEs that are threads, once for each transport.
+class OnEachTransport : public testing::TestWithParam<const char*> {
+ protected:
+  static void run(int pes, const std::function<void(Team&)>& body, InitOptions options = {}) {
+    options.transport = GetParam();
+    options.timeout = 120s;
+    run_threads(pes, body, options);
+  }
+};
+
+#define SYMFUSE_ON_EACH_TRANSPORT(Suite)                               \
+  using Suite = OnEachTransport;                                       \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("shm", "delayed"), \
+                           [](const auto& test) { return std::string(test.param); })
+
+/// Sanitizers slow a program down, so long loops shrink under them.
+#ifdef SYMFUSE_SANITIZED
+inline constexpr int kSlowdown = 20;
+#else
+inline constexpr int kSlowdown = 1;
+#endif
+
+}  // namespace symfuse::test
