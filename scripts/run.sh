@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds the program, and runs it: `symfuse moe`, or the subcommand given.
+set -euo pipefail
+# shellcheck source=scripts/setup.sh
+source "$(dirname "$0")/setup.sh"
+
+# shellcheck disable=SC2119
+need_build_packages
+build release symfuse_cli
+case ${1-} in
+  -h | --help | --version) ;;
+  "" | -*) set -- moe "$@" ;;
+esac
+exec "$root/build/bin/symfuse" "$@"

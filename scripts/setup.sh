@@ -1,0 +1,65 @@
+# shellcheck shell=bash
+# What the other scripts share: finding the checkout, installing what is missing, and building.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/build-venv
+
+say() { printf '%s\n' "$*" >&2; }
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    say "This system has no dpkg. The build needs its equivalents of: $*"
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  say "Installing missing packages: ${missing[*]}"
+  if ((EUID != 0)); then
+    as_root=(sudo)
+    if ! command -v sudo >/dev/null || ! { sudo -n true 2>/dev/null || { [[ -t 0 ]] && sudo -v; }; }; then
+      say "That needs root. Run this as root, and then try again:"
+      say "  apt-get update && apt-get install --no-install-recommends ${missing[*]}"
+      exit 1
+    fi
+  fi
+  "${as_root[@]}" apt-get update -qq >&2 || say "Going on with the package lists that are here."
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Installs the packages that the library and the program need, and any others named.
+need_build_packages() {
+  need_packages g++ cmake ninja-build pkgconf libfmt-dev libhwloc-dev libcli11-dev nlohmann-json3-dev "$@"
+}
+
+need_test_packages() {
+  need_build_packages libgtest-dev libgmock-dev librapidcheck-dev libsimde-dev python3-venv "$@"
+}
+
+need_bench_packages() {
+  need_build_packages libdnnl-dev python3-venv "$@"
+}
+
+# Installs a requirements file into the checkout's own virtual environment, unless it has not changed since last time.
+need_python() {
+  local installed
+  installed=$venv/installed-$(basename "$(dirname "$1")").txt
+  cmp -s "$1" "$installed" && return
+  say "Installing $1 into $venv"
+  [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+  "$venv/bin/pip" install --quiet --requirement "$1" >&2
+  cp "$1" "$installed"
+}
+
+# Configures a preset and builds the named targets, or all. Progress goes to standard error.
+build() {
+  local preset=$1 folder=$root/build
+  shift
+  [[ $preset == *san ]] && folder=$root/build-$preset
+  cmake -S "$root" --preset "$preset" --log-level=WARNING >/dev/null
+  ninja -C "$folder" -j "$(nproc)" "$@" >&2
+}
