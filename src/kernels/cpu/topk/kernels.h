@@ -1,0 +1,26 @@
+#pragma once
+
+// Fills the table for one instruction set. Beyond `Vectors`, an `Isa` provides:
+//
+//   sign_extend(v)               16-bit or 32-bit lanes as 32-bit ones
+//   with_sign(magnitude, bits)   -magnitude where `bits` is negative, else magnitude, which is 0 where `bits` is
+//   lane_bits(comparison)        bit i set if the comparison holds in lane i
+
+#include "kernels/cpu/topk/scoring.h"
+#include "kernels/cpu/topk/select.h"
+
+namespace symfuse::detail {
+namespace {
+
+template <class Isa>
+constexpr TopkKernels topk_table() {
+  static_assert(Network<typename Isa::I32>::kMinVectors * Isa::kLanes <= SelectArrays::kMinCapacity);
+  return {.make_keys = {make_keys<Isa, std::int32_t, 0x7f800000>, make_keys<Isa, std::int16_t, 0x7c00>,
+                        make_keys<Isa, std::int16_t, 0x7f80>},
+          .select = select<Isa>,
+          .softmax = softmax<Isa>,
+          .sigmoid = sigmoid<Isa>};
+}
+
+}  // namespace
+}  // namespace symfuse::detail

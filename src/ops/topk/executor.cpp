@@ -1,0 +1,48 @@
+#include "ops/topk/executor.h"
+
+#include <new>
+
+#include "base/errors.h"
+#include "base/settings.h"
+#include "kernels/cpu/isa.h"
+#include "runtime/group.h"
+
+namespace symfuse::detail {
+namespace {
+
+/// Chosen once, since asking the CPU for its features can take longer than a whole call.
+const KernelTable& default_kernels() {
+  static const KernelTable& kernels = select_kernels(read_tuning({}).isa);
+  return kernels;
+}
+
+}  // namespace
+
+LocalBuffer::LocalBuffer(int64_t bytes) {
+  if (bytes <= int64_t{sizeof local_}) return;
+  heap_.reset(new (std::nothrow) Line[ceil_div(bytes, kCacheLine)]);
+  if (!heap_) fail(ErrorCode::kOutOfMemory, "cannot allocate {} bytes of scratch memory", bytes);
+}
+
+Executor::Executor(const std::optional<Team>& team) {
+  if (!team) {
+    kernels_ = &default_kernels();
+    return;
+  }
+  const Group& group = Group::of(*team);
+  group.check_usable();
+  kernels_ = &group.job().kernels();
+  pool_ = &group.job().pool();
+}
+
+void Executor::run(int64_t count, int64_t elements, int64_t scratch_bytes, Body body) const {
+  const auto with_own_scratch = [&](Range items, std::byte*) {
+    LocalBuffer scratch(scratch_bytes);
+    body(items, scratch.data());
+  };
+  if (pool_ == nullptr) return with_own_scratch({0, count}, nullptr);
+  const bool fits = scratch_bytes <= ThreadPool::kScratchBytes;
+  pool_->parallel_ranges(count, ceil_div(kGrainElements, elements), fits ? body : Body(with_own_scratch));
+}
+
+}  // namespace symfuse::detail
