@@ -8,41 +8,62 @@
 namespace symfuse::detail {
 namespace {
 
+/// The hardware's prefetcher stops at the end of each page.
+constexpr int64_t kPrefetchBytes = 2048;
+
 /// `Bits` is the signed integer of a float's width, and `kInfinity` is its bits for infinity.
 template <class Isa, class Bits, int32_t kInfinity>
 void make_keys(int32_t* keys, const std::byte* values, int count, bool largest) {
   using I32 = typename Isa::I32;
+  constexpr int kLanes = Isa::kLanes;
   constexpr int64_t kBytes = sizeof(Bits);
   constexpr int32_t kMagnitude = (1U << (8 * kBytes - 1)) - 1;
   const int32_t flip = largest ? -1 : 0;
-  for_each_vector<Isa::kLanes>(count, [=](int64_t i, int64_t lanes) {
-    const I32 bits = Isa::sign_extend(load_first<Vector<Bits, Isa::kLanes>>(values + i * kBytes, lanes * kBytes));
+  const auto convert = [=](int64_t first, int64_t lanes) {
+    const I32 bits = Isa::sign_extend(load_first<Vector<Bits, kLanes>>(values + first * kBytes, lanes * kBytes));
     const I32 magnitude = bits & kMagnitude;
-    store(keys + i, (magnitude > kInfinity ? splat<I32>(kInfinity + 1) : Isa::with_sign(magnitude, bits)) ^ flip);
-  });
-  for (int i = count; i < ((count + kKeyBlock - 1) & -kKeyBlock); i += Isa::kLanes)
-    store(keys + i, splat<I32>(kLastKey));
+    store(keys + first, (magnitude > kInfinity ? splat<I32>(kInfinity + 1) : Isa::with_sign(magnitude, bits)) ^ flip);
+  };
+  if (count < kLanes) {
+    convert(0, count);
+  } else {
+    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(values) + kPrefetchBytes;  // May pass the row's end.
+    for (int64_t i = 0; i < count - kLanes; i += kLanes) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + i * kBytes));
+      convert(i, kLanes);
+    }
+    convert(count - kLanes, kLanes);  // Overlapping the last vector is much faster than a partial load.
+  }
+  const int padded = (count + kKeyBlock - 1) & -kKeyBlock;
+  for (int i = count; i < padded; i += kLanes) store(keys + i, splat<I32>(kLastKey));
 }
 
 /// A cache line of keys.
 constexpr int kMinGroups = 16;
+
+/// How many keys a group takes at a time. Few enough that the walk over memory stays nearly in order.
+constexpr int64_t kStripDepth = 8;
 
 /// A key that at least `k` keys do not exceed. Key i belongs to group i % groups, and the bound is the k-th lowest of
 /// the groups' minima. With 2k groups, about 2k ln 2 = 1.4k random keys are within it, and just k sorted ones.
 template <class Isa>
 int32_t bound_of_kth(const SelectArrays& arrays, int count, int k, int groups) {
   using I32 = typename Isa::I32;
-  constexpr int kVectors = kMinGroups / Isa::kLanes;
+  constexpr int kLanes = Isa::kLanes;
+  constexpr int kVectors = kMinGroups / kLanes;
   const int32_t* const keys = arrays.keys;
   int32_t* const minima = arrays.candidate_keys;
-  for (int group = 0; group < groups; group += kMinGroups) {
-    I32 lowest[kVectors];
-    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) lowest[v] = splat<I32>(kLastKey);
-    for (int64_t i = group; i < count; i += groups) {
-      SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) lowest[v] =
-          min(lowest[v], load<I32>(keys + i + v * Isa::kLanes));
+  for (int group = 0; group < groups; group += kLanes) store(minima + group, splat<I32>(kLastKey));
+  for (int64_t strip = 0; strip < count; strip += kStripDepth * groups) {
+    const int64_t end = min<int64_t>(strip + kStripDepth * groups, count);
+    for (int64_t group = 0; group < groups; group += kMinGroups) {
+      I32 lowest[kVectors];
+      SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) lowest[v] = load<I32>(minima + group + v * kLanes);
+      for (int64_t i = strip + group; i < end; i += groups) {
+        SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) lowest[v] = min(lowest[v], load<I32>(keys + i + v * kLanes));
+      }
+      SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) store(minima + group + v * kLanes, lowest[v]);
     }
-    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) store(minima + group + v * Isa::kLanes, lowest[v]);
   }
   sort_keys<Isa>(arrays, minima, groups, k);
   return minima[arrays.order[k - 1]];
