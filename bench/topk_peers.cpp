@@ -1,10 +1,8 @@
 // What topk.py loads through ctypes: symfuse::topk, and the same job done with Highway's VQSort.
 
-#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <iostream>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -56,6 +54,15 @@ void sort_keys(std::vector<uint64_t>& keys) {
 #endif
 }
 
+void vqsort_row(const Problem& problem, int64_t row, std::vector<uint64_t>& keys) {
+  const auto [scores, values, indices, rows, cols, stride, k] = problem;
+  const float* const in = scores + row * stride;
+  for (int64_t col = 0; col < cols; ++col) keys[col] = key_of(in[col], static_cast<uint32_t>(col));
+  sort_keys(keys);
+  for (int64_t i = 0; i < k; ++i) indices[row * k + i] = static_cast<uint32_t>(keys[i]);
+  for (int64_t i = 0; i < k; ++i) values[row * k + i] = in[static_cast<uint32_t>(keys[i])];
+}
+
 }  // namespace
 
 /// Null, after a message, if the job cannot start.
@@ -81,15 +88,8 @@ EXPORTED void symfuse_topk(const Session* session, const Problem* problem) {
 EXPORTED void vqsort_topk(const Session* session, const Problem* problem) {
 #pragma omp parallel num_threads(session->team.threads())
   {
-    const auto [scores, values, indices, rows, cols, stride, k] = *problem;
-    std::vector<uint64_t> keys(cols);
+    std::vector<uint64_t> keys(problem->cols);
 #pragma omp for schedule(dynamic, 16)
-    for (int64_t row = 0; row < rows; ++row) {
-      const float* const in = scores + row * stride;
-      for (int64_t col = 0; col < cols; ++col) keys[col] = key_of(in[col], static_cast<uint32_t>(col));
-      sort_keys(keys);
-      for (int64_t i = 0; i < k; ++i) indices[row * k + i] = static_cast<uint32_t>(keys[i]);
-      for (int64_t i = 0; i < k; ++i) values[row * k + i] = in[static_cast<uint32_t>(keys[i])];
-    }
+    for (int64_t row = 0; row < problem->rows; ++row) vqsort_row(*problem, row, keys);
   }
 }

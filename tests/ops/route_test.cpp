@@ -4,9 +4,9 @@
 #include <numeric>
 #include <random>
 
-#include "topk_support.h"
+#include "ops/topk_support.h"
 
-namespace symfuse::topk_testing {
+namespace symfuse::test::selection {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -86,24 +86,23 @@ TEST(Route, AnyGateMatchesAReferenceInFp64) {
   int64_t compared = 0;
   int64_t skipped = 0;
   check_property(400, [&] {
-    const int64_t tokens = draw("tokens", 0, 6);
-    const int64_t size = draw("experts in a group", 2, 40);
-    const int64_t count = draw("groups", 1, 9);
-    const ExpertGroups groups{count, draw("kept groups", 1, count),
-                              draw_from<GroupScore>("group score", {GroupScore::kTopTwoSum, GroupScore::kMax})};
-    const int64_t k = draw("k", 0, std::min<int64_t>(groups.keep * size, 40));
-    const int64_t seed = draw("seed", 0, 1 << 30);
-    const Matrix logits = random_matrix(draw_from("logit type", kFloatTypes), tokens, count * size, 1.5, seed);
-    const Matrix bias = random_matrix(draw_from("bias type", kFloatTypes), 1, count * size, 0.3, seed + 1);
-    const bool has_bias = draw("has bias", 0, 1) == 1;
-    const RouteOptions options{.scoring = draw_from<Scoring>("scoring", {Scoring::kSoftmax, Scoring::kSigmoid}),
+    const int64_t tokens = draw(0, 6);
+    const int64_t size = draw(2, 40);
+    const int64_t count = draw(1, 9);
+    const ExpertGroups groups{count, draw(1, count), draw_from<GroupScore>({GroupScore::kTopTwoSum, GroupScore::kMax})};
+    const int64_t k = draw(0, std::min<int64_t>(groups.keep * size, 40));
+    const int64_t seed = draw(0, 1 << 30);
+    const Matrix logits = random_matrix(draw_from(kFloatTypes), tokens, count * size, 1.5, seed);
+    const Matrix bias = random_matrix(draw_from(kFloatTypes), 1, count * size, 0.3, seed + 1);
+    const bool has_bias = draw(0, 1) == 1;
+    const RouteOptions options{.scoring = draw_from<Scoring>({Scoring::kSoftmax, Scoring::kSigmoid}),
                                .bias = has_bias ? bias.first_row() : ConstTensorView{},
                                .groups = groups,
-                               .renormalize = draw("renormalize", 0, 1) == 1,
-                               .scale = draw_from<float>("scale", {1, 2.5}),
-                               .team = draw_from("team", teams)};
-    const Matrix ids(draw_from<DType>("id type", {DType::kInt32, DType::kInt64}), tokens, k, k + 1, 1);
-    const Matrix weights(draw_from("weight type", kFloatTypes), tokens, k, k + 2, 1);
+                               .renormalize = draw(0, 1) == 1,
+                               .scale = draw_from<float>({1, 2.5}),
+                               .team = draw_from(teams)};
+    const Matrix ids(draw_from<DType>({DType::kInt32, DType::kInt64}), tokens, k, k + 1, 1);
+    const Matrix weights(draw_from(kFloatTypes), tokens, k, k + 2, 1);
     route(ids.view(), weights.view(), logits.view(), k, options);
 
     for (int64_t token = 0; token < tokens; ++token) {
@@ -239,4 +238,4 @@ TEST(RouteErrors, RefuseBadViews) {
 }
 
 }  // namespace
-}  // namespace symfuse::topk_testing
+}  // namespace symfuse::test::selection

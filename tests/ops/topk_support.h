@@ -8,18 +8,16 @@
 #include <cstring>
 #include <functional>
 #include <optional>
-#include <sstream>
 #include <string>
 #include <vector>
 
 #include <gtest/gtest.h>
-#include <rapidcheck.h>
 
 #include <symfuse/symfuse.h>
 
-namespace symfuse::topk_testing {
+#include "support/properties.h"
 
-using std::int64_t;
+namespace symfuse::test::selection {
 
 inline const std::vector<DType> kFloatTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
@@ -86,30 +84,6 @@ inline std::string describe(const std::optional<Team>& team) {
   return team ? std::string(team->isa()) + " on " + std::to_string(team->threads()) + " threads" : "no team";
 }
 
-/// Any of [first, last], from the first case on.
-inline int64_t draw(const std::string& name, int64_t first, int64_t last) {
-  return *rc::gen::resize(rc::kNominalSize, rc::gen::inRange(first, last + 1)).as(name);
-}
-
-template <class T>
-const T& draw_from(const std::string& name, const std::vector<T>& choices) {
-  return choices[draw(name, 0, std::ssize(choices) - 1)];
-}
-
-/// Checks `property` on the same cases in every run, unless RC_PARAMS asks for others.
-template <class Property>
-void check_property(int cases, const Property& property) {
-  rc::detail::TestParams params = rc::detail::configuration().testParams;
-  if (std::getenv("RC_PARAMS") == nullptr) {
-    params.seed = 1;
-    params.maxSuccess = cases;
-  }
-  const rc::detail::TestResult result = rc::detail::checkTestable(property, rc::detail::TestMetadata{}, params);
-  std::ostringstream message;
-  rc::detail::printResultMessage(result, message);
-  EXPECT_TRUE(result.is<rc::detail::SuccessResult>()) << message.str();
-}
-
 /// The message of the kInvalidArgument that `call` throws.
 inline std::string refusal(const std::function<void()>& call) {
   try {
@@ -121,4 +95,4 @@ inline std::string refusal(const std::function<void()>& call) {
   return "accepted";
 }
 
-}  // namespace symfuse::topk_testing
+}  // namespace symfuse::test::selection

@@ -6,9 +6,9 @@
 #include <random>
 #include <thread>
 
-#include "topk_support.h"
+#include "ops/topk_support.h"
 
-namespace symfuse::topk_testing {
+namespace symfuse::test::selection {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -171,35 +171,36 @@ TEST_F(Topk, OrdersNansZerosAndTiesAsDocumented) {
 
 TEST_F(Topk, AnyShapeLayoutAndTypeMatchesAStableSort) {
   check_property(600, [&] {
-    const int64_t rows = draw("rows", 0, 5);
-    const int64_t cols = draw("cols", 0, int64_t{1} << draw("log2 of the most cols", 2, 12));
-    const int64_t k = draw("k", 0, cols) >> draw("halvings of k", 0, 4);
-    const int64_t step = draw_from<int64_t>("column stride", {1, 1, 1, 3, -1, 0});
-    const int64_t pitch =
-        (cols * std::abs(step) + draw("padding", 0, 9)) * draw_from<int64_t>("row step", {1, 1, -1, 0});
-    const DType type = draw_from("type", kFloatTypes);
-    Matrix scores =
-        draw("transposed", 0, 7) == 7 ? Matrix(type, rows, cols, 1, rows) : Matrix(type, rows, cols, pitch, step);
-    const Input& input = draw_from("input", kInputs);
-    fill(scores, input, draw("seed", 0, 1 << 30));
-    const Outputs outputs{draw_from<DType>("index type", {DType::kInt32, DType::kUInt32, DType::kInt64}),
-                          draw("gap", 0, 2), draw("labelled", 0, 1) == 1};
-    RC_ASSERT(difference(scores, {k}, draw("largest", 0, 1) == 1, outputs) == "");
+    const int64_t rows = draw(0, 5);
+    const int64_t cols = draw(0, int64_t{1} << draw(2, 12));
+    const int64_t k = draw(0, cols) >> draw(0, 4);
+    const int64_t step = draw_from<int64_t>({1, 1, 1, 3, -1, 0});
+    const int64_t pitch = (cols * std::abs(step) + draw(0, 9)) * draw_from<int64_t>({1, 1, -1, 0});
+    const DType type = draw_from(kFloatTypes);
+    Matrix scores = draw(0, 7) == 7 ? Matrix(type, rows, cols, 1, rows) : Matrix(type, rows, cols, pitch, step);
+    const Input& input = draw_from(kInputs);
+    fill(scores, input, draw(0, 1 << 30));
+    const Outputs outputs{.index_type = draw_from<DType>({DType::kInt32, DType::kUInt32, DType::kInt64}),
+                          .gap = draw(0, 2),
+                          .labelled = draw(0, 1) == 1};
+    const bool largest = draw(0, 1) == 1;
+    RC_ASSERT(difference(scores, {k}, largest, outputs) == "");
   });
 }
 
 TEST_F(Topk, LongRowsMatchAStableSort) {
   check_property(12, [&] {
-    const int64_t rows = draw("rows", 1, 4);
-    const int64_t cols = draw("cols", 16000, 70000);
-    const int64_t step = draw_from<int64_t>("column stride", {1, -2});
-    Matrix scores(draw_from("type", kFloatTypes), rows, cols, 2 * cols, step);
-    const Input& input = draw_from("input", kInputs);
-    fill(scores, input, draw("seed", 0, 1 << 30));
-    const int64_t k = cols >> draw("halvings of k", 0, 12);
-    const Outputs outputs{draw_from<DType>("index type", {DType::kUInt32, DType::kInt64}), 1,
-                          draw("labelled", 0, 1) == 1};
-    RC_ASSERT(difference(scores, {k}, draw("largest", 0, 1) == 1, outputs) == "");
+    const int64_t rows = draw(1, 4);
+    const int64_t cols = draw(16000, 70000);
+    const int64_t step = draw_from<int64_t>({1, -2});
+    Matrix scores(draw_from(kFloatTypes), rows, cols, 2 * cols, step);
+    const Input& input = draw_from(kInputs);
+    fill(scores, input, draw(0, 1 << 30));
+    const int64_t k = cols >> draw(0, 12);
+    const Outputs outputs{
+        .index_type = draw_from<DType>({DType::kUInt32, DType::kInt64}), .gap = 1, .labelled = draw(0, 1) == 1};
+    const bool largest = draw(0, 1) == 1;
+    RC_ASSERT(difference(scores, {k}, largest, outputs) == "");
   });
 }
 
@@ -290,4 +291,4 @@ TEST(TopkErrors, AClosedTeamIsRefused) {
 }
 
 }  // namespace
-}  // namespace symfuse::topk_testing
+}  // namespace symfuse::test::selection

@@ -9,7 +9,7 @@ namespace symfuse::detail {
 namespace {
 
 /// The hardware's prefetcher stops at the end of each page.
-constexpr int64_t kPrefetchBytes = 2048;
+inline constexpr int64_t kPrefetchBytes = 2048;
 
 /// `Bits` is the signed integer of a float's width, and `kInfinity` is its bits for infinity.
 template <class Isa, class Bits, int32_t kInfinity>
@@ -39,10 +39,10 @@ void make_keys(int32_t* keys, const std::byte* values, int count, bool largest) 
 }
 
 /// A cache line of keys.
-constexpr int kMinGroups = 16;
+inline constexpr int kMinGroups = 16;
 
 /// How many keys a group takes at a time. Few enough that the walk over memory stays nearly in order.
-constexpr int64_t kStripDepth = 8;
+inline constexpr int64_t kStripDepth = 8;
 
 /// A key that at least `k` keys do not exceed. Key i belongs to group i % groups, and the bound is the k-th lowest of
 /// the groups' minima. With 2k groups, about 2k ln 2 = 1.4k random keys are within it, and just k sorted ones.
@@ -55,7 +55,7 @@ int32_t bound_of_kth(const SelectArrays& arrays, int count, int k, int groups) {
   int32_t* const minima = arrays.candidate_keys;
   for (int group = 0; group < groups; group += kLanes) store(minima + group, splat<I32>(kLastKey));
   for (int64_t strip = 0; strip < count; strip += kStripDepth * groups) {
-    const int64_t end = min<int64_t>(strip + kStripDepth * groups, count);
+    const auto end = min<int64_t>(strip + kStripDepth * groups, count);
     for (int64_t group = 0; group < groups; group += kMinGroups) {
       I32 lowest[kVectors];
       SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) lowest[v] = load<I32>(minima + group + v * kLanes);

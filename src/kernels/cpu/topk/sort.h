@@ -9,7 +9,7 @@ namespace symfuse::detail {
 namespace {
 
 /// Up to here, comparing all pairs costs less than the smallest network.
-constexpr int kMaxCounted = 32;
+inline constexpr int kMaxCounted = 32;
 
 /// The bits that it takes to write `value`.
 SYMFUSE_INLINE int bit_width(std::uint32_t value) { return value == 0 ? 0 : 32 - __builtin_clz(value); }
