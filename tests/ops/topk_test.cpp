@@ -174,7 +174,7 @@ TEST_F(Topk, AnyShapeLayoutAndTypeMatchesAStableSort) {
     const int64_t rows = draw(0, 5);
     const int64_t cols = draw(0, int64_t{1} << draw(2, 12));
     const int64_t k = draw(0, cols) >> draw(0, 4);
-    const int64_t step = draw_from<int64_t>({1, 1, 1, 3, -1, 0});
+    const auto step = draw_from<int64_t>({1, 1, 1, 3, -1, 0});
     const int64_t pitch = (cols * std::abs(step) + draw(0, 9)) * draw_from<int64_t>({1, 1, -1, 0});
     const DType type = draw_from(kFloatTypes);
     Matrix scores = draw(0, 7) == 7 ? Matrix(type, rows, cols, 1, rows) : Matrix(type, rows, cols, pitch, step);
@@ -192,7 +192,7 @@ TEST_F(Topk, LongRowsMatchAStableSort) {
   check_property(12, [&] {
     const int64_t rows = draw(1, 4);
     const int64_t cols = draw(16000, 70000);
-    const int64_t step = draw_from<int64_t>({1, -2});
+    const auto step = draw_from<int64_t>({1, -2});
     Matrix scores(draw_from(kFloatTypes), rows, cols, 2 * cols, step);
     const Input& input = draw_from(kInputs);
     fill(scores, input, draw(0, 1 << 30));
