@@ -1,8 +1,10 @@
 include(kernels/kernels.cmake)
 
 add_library(symfuse_core OBJECT
+  base/copy.cpp
   base/settings.cpp
   base/topology.cpp
+  base/trace.cpp
   runtime/bootstrap/bootstrap.cpp
   runtime/bootstrap/frames.cpp
   runtime/bootstrap/rendezvous.cpp
@@ -23,13 +25,27 @@ add_library(symfuse_core OBJECT
   runtime/run_threads.cpp
   runtime/signature.cpp
   runtime/team.cpp
+  collectives/arguments.cpp
+  collectives/copies.cpp
+  collectives/gatherer.cpp
+  collectives/reductions.cpp
+  ops/matmul/gather.cpp
+  ops/matmul/product.cpp
+  ops/matmul/reduce.cpp
   ops/moe/check.cpp
+  ops/moe/dispatcher.cpp
+  ops/moe/exchange.cpp
   ops/moe/experts.cpp
   ops/moe/forward.cpp
   ops/moe/layer.cpp
   ops/moe/placement.cpp
   ops/moe/routing_plan.cpp
-  ops/moe/schedule.cpp)
+  ops/moe/schedule.cpp
+  ops/topk/check.cpp
+  ops/topk/executor.cpp
+  ops/topk/route.cpp
+  ops/topk/segments.cpp
+  ops/topk/topk.cpp)
 target_link_libraries(symfuse_core PUBLIC symfuse_kernels PkgConfig::hwloc)
 set_source_files_properties(runtime/info.cpp PROPERTIES COMPILE_DEFINITIONS SYMFUSE_VERSION="${PROJECT_VERSION}")
 
@@ -38,6 +54,7 @@ add_library(symfuse::symfuse ALIAS symfuse)
 target_link_libraries(symfuse PRIVATE symfuse_core symfuse_kernels)
 target_include_directories(symfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_options(symfuse PRIVATE LINKER:-Bsymbolic-functions)
 target_compile_features(symfuse PUBLIC cxx_std_20)
 # Releases keep source compatibility, not the ABI.
 set_target_properties(symfuse PROPERTIES VERSION ${PROJECT_VERSION}

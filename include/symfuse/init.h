@@ -37,6 +37,8 @@ struct InitOptions {
   std::optional<std::string> isa{};
   /// "auto", "shm", or "delayed", which maps no peer and delivers late and out of order, to test protocols.
   std::optional<std::string> transport{};
+  /// A file for the job's timeline, which Perfetto opens. Each PE adds its part when it closes or leaves the job.
+  std::optional<std::string> trace{};
 
   /// See `TeamOptions`. The timeout also bounds the rendezvous.
   std::optional<std::int64_t> workspace_bytes{};

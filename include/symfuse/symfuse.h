@@ -1,10 +1,15 @@
 #pragma once
 
+#include "symfuse/collectives.h"
+#include "symfuse/dispatch.h"
 #include "symfuse/dtype.h"
 #include "symfuse/error.h"
 #include "symfuse/info.h"
 #include "symfuse/init.h"
+#include "symfuse/matmul.h"
 #include "symfuse/moe.h"
+#include "symfuse/route.h"
 #include "symfuse/symmetric.h"
 #include "symfuse/team.h"
 #include "symfuse/tensor.h"
+#include "symfuse/topk.h"

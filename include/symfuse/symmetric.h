@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <utility>
 
 #include "symfuse/export.h"
@@ -86,3 +87,7 @@ class Symmetric : public SymmetricSpan<T> {
 };
 
 }  // namespace symfuse
+
+/// So that a temporary slice converts to a `std::span`.
+template <class T>
+inline constexpr bool std::ranges::enable_borrowed_range<symfuse::SymmetricSpan<T>> = true;

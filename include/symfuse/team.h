@@ -11,9 +11,11 @@
 #include <string_view>
 #include <type_traits>
 
+#include "symfuse/collectives.h"
 #include "symfuse/error.h"
 #include "symfuse/export.h"
 #include "symfuse/symmetric.h"
+#include "symfuse/tensor.h"
 
 namespace symfuse {
 
@@ -103,6 +105,25 @@ class SYMFUSE_API Team {
 
   /// PEs with the same `color` form a team, ordered by `key` and then by PE. A negative color joins none.
   std::optional<Team> split(int color, int key = 0, const TeamOptions& options = {}) const;
+
+  // The next six take contiguous arrays of any shape and element type, in ordinary or symmetric memory. `out` and `in`
+  // may overlap. Reductions go in PE order, 16-bit floats in fp32, so every PE and every run gets the same bits.
+
+  /// `out` is every PE's `in`, in PE order.
+  void all_gather(const TensorView& out, const ConstTensorView& in, const AllGatherOptions& options = {}) const;
+
+  /// Part q of PE p's `in` becomes part p of PE q's `out`.
+  void all_to_all(const TensorView& out, const ConstTensorView& in, const AllToAllOptions& options = {}) const;
+
+  void broadcast(const TensorView& data, int root, const BroadcastOptions& options = {}) const;
+
+  /// `out` is this PE's part of the reduction of every PE's `in`.
+  void reduce_scatter(const TensorView& out, const ConstTensorView& in, const ReduceScatterOptions& options = {}) const;
+
+  void all_reduce(const TensorView& out, const ConstTensorView& in, const ReduceOptions& options = {}) const;
+
+  /// Only the root's `out` is used.
+  void reduce(const TensorView& out, const ConstTensorView& in, int root, const ReduceOptions& options = {}) const;
 
   /// Ends the team; on the team that `init` returned, the job. Arrays stay readable until they are dropped.
   void close() const;

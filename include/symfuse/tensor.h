@@ -33,7 +33,7 @@ class Dims {
   std::int64_t& operator[](int axis) { return values_[axis]; }
   const std::int64_t* begin() const { return values_.data(); }
   const std::int64_t* end() const { return values_.data() + rank_; }
-  bool operator==(const Dims&) const = default;
+  bool operator==(const Dims& other) const = default;
 
  private:
   std::array<std::int64_t, kMaxRank> values_{};
@@ -48,12 +48,24 @@ class BasicTensorView {
   BasicTensorView() = default;
   BasicTensorView(Void* data, DType dtype, const Dims& shape, const Dims& strides)
       : data_(data), dtype_(dtype), shape_(shape), strides_(strides) {}
-  BasicTensorView(Void* data, DType dtype, const Dims& shape) : BasicTensorView(data, dtype, shape, row_major(shape)) {}
+  BasicTensorView(Void* data, DType dtype, const Dims& shape) : BasicTensorView(data, dtype, shape, shape) {
+    std::uint64_t stride = 1;  // Unsigned: an absurd shape wraps here, and the operator refuses it.
+    for (int axis = rank() - 1; axis >= 0; stride *= static_cast<std::uint64_t>(shape[axis--])) {
+      strides_[axis] = static_cast<std::int64_t>(stride);
+    }
+  }
 
   template <class T, DType kType = dtype_of<std::remove_const_t<T>>()>
   BasicTensorView(T* data, const Dims& shape) : BasicTensorView(data, kType, shape) {}
   template <class T, DType kType = dtype_of<std::remove_const_t<T>>()>
   BasicTensorView(T* data, const Dims& shape, const Dims& strides) : BasicTensorView(data, kType, shape, strides) {}
+
+  /// One axis over a vector, a span, a symmetric array or the like.
+  template <class Range, class T = std::remove_pointer_t<decltype(std::declval<Range&>().data())>,
+            DType kType = dtype_of<std::remove_const_t<T>>(),
+            class = std::enable_if_t<std::is_convertible_v<T*, Void*>>>
+  BasicTensorView(Range&& range)  // NOLINT(bugprone-forwarding-reference-overload): a view's data() has no type.
+      : BasicTensorView(range.data(), kType, {static_cast<std::int64_t>(range.size())}) {}
 
   /// A writable view converts to a read-only one.
   template <class Other, class = std::enable_if_t<std::is_convertible_v<Other*, Void*>>>
@@ -79,14 +91,6 @@ class BasicTensorView {
   }
 
  private:
-  static Dims row_major(Dims shape) {
-    std::uint64_t stride = 1;  // Unsigned: an absurd shape wraps here, and the operator refuses it.
-    for (int axis = shape.rank() - 1; axis >= 0; --axis) {
-      stride *= static_cast<std::uint64_t>(std::exchange(shape[axis], static_cast<std::int64_t>(stride)));
-    }
-    return shape;
-  }
-
   Void* data_ = nullptr;
   DType dtype_ = DType::kFloat32;
   Dims shape_;

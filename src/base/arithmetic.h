@@ -19,6 +19,12 @@ struct Range {
   int64_t count = 0;
 
   constexpr int64_t end() const { return first + count; }
+
+  /// At most `length` of it, from `offset` on. Past its end that is nothing.
+  constexpr Range part(int64_t offset, int64_t length) const {
+    const int64_t skipped = offset < count ? offset : count;
+    return {first + skipped, length < count - skipped ? length : count - skipped};
+  }
 };
 
 /// Part `index` of [0, total) cut into `parts` runs whose lengths differ by at most one, the longer ones first.

@@ -12,7 +12,6 @@ void Unmap::operator()(std::byte* data) const { ::munmap(data, bytes); }
 Pages::Pages(int64_t bytes, std::string_view purpose) : size_(bytes) {
   if (bytes == 0) return;
   check_memory(purpose, bytes);
-  constexpr int64_t kHugePage = 2 * kMiB;
   const bool huge = bytes >= kHugePage;
   const std::size_t mapped = bytes + (huge ? kHugePage : 0);  // Room to align; the spare part is never touched.
   void* start = ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -20,7 +19,7 @@ Pages::Pages(int64_t bytes, std::string_view purpose) : size_(bytes) {
   mapping_ = {static_cast<std::byte*>(start), Unmap{mapped}};
   data_ = mapping_.get();
   if (!huge) return;
-  data_ += -reinterpret_cast<std::uintptr_t>(start) % kHugePage;
+  data_ = next_huge_page(data_);
   ::madvise(data_, bytes, MADV_HUGEPAGE);  // Only a hint: small pages work too.
 }
 

@@ -8,6 +8,12 @@
 
 namespace symfuse::detail {
 
+inline constexpr int64_t kHugePage = 2 * kMiB;
+
+inline std::byte* next_huge_page(std::byte* pointer) {
+  return pointer + -reinterpret_cast<std::uintptr_t>(pointer) % kHugePage;
+}
+
 struct Unmap {
   std::size_t bytes;
   void operator()(std::byte* data) const;
@@ -23,6 +29,11 @@ class Pages {
 
   std::byte* data() const { return data_; }
   int64_t size() const { return size_; }
+
+  bool contains(const void* pointer) const {
+    return reinterpret_cast<std::uintptr_t>(pointer) - reinterpret_cast<std::uintptr_t>(data_) <
+           static_cast<std::uintptr_t>(size_);
+  }
 
   /// Makes room for `bytes`. Growing loses the contents.
   void reserve(int64_t bytes, std::string_view purpose);

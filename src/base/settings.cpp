@@ -30,8 +30,9 @@ constexpr Variable kBind{"SYMFUSE_BIND", "1", "0 leaves threads where the schedu
 constexpr Variable kIsa{"SYMFUSE_ISA", "auto", "caps the instruction set: portable, avx2, avx512 or neon"};
 constexpr Variable kTransport{"SYMFUSE_TRANSPORT", "auto", "shm, or delayed to test protocols"};
 constexpr Variable kWorkspace{"SYMFUSE_WORKSPACE", "128M", "the most that a team's operators use on a PE; K, M or G"};
-constexpr std::array kVariables = {&kPe,      &kPes,  &kRendezvous, &kToken,     &kTimeout,
-                                   &kThreads, &kBind, &kIsa,        &kTransport, &kWorkspace};
+constexpr Variable kTrace{"SYMFUSE_TRACE", "none", "a JSON file for the job's timeline, which Perfetto opens"};
+constexpr std::array kVariables = {&kPe,   &kPes, &kRendezvous, &kToken,     &kTimeout, &kThreads,
+                                   &kBind, &kIsa, &kTransport,  &kWorkspace, &kTrace};
 
 /// The value without the blanks that an edited file leaves around it. An empty one counts as not set.
 std::optional<std::string> lookup(const Variable& variable) {
@@ -117,6 +118,7 @@ Tuning read_tuning(const InitOptions& options) {
   require(tuning.core_share.value_or(0) >= 0, "core_share is {}, expected 0 or more", tuning.core_share.value_or(0));
   tuning.isa = choice(options.isa, kIsa, {"auto", "portable", "avx2", "avx512", "neon"});
   tuning.transport = choice(options.transport, kTransport, {"auto", "shm", "delayed"});
+  tuning.trace = options.trace.value_or(lookup(kTrace).value_or(""));
   tuning.workspace_bytes = options.workspace_bytes ? *options.workspace_bytes : byte_count(kWorkspace);
   check_workspace(tuning.workspace_bytes);
   return tuning;

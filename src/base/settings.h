@@ -24,6 +24,7 @@ struct Tuning {
   std::optional<int> core_share;
   std::string isa;
   std::string transport;
+  std::string trace;
   int64_t workspace_bytes = 0;
 };
 

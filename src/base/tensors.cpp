@@ -2,15 +2,51 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 
 #include "base/errors.h"
 
 namespace symfuse::detail {
+namespace {
+
+/// In square tiles, so that a transposition uses up the cache lines on both sides.
+template <class T>
+void copy_elements(const TensorView& dest, const ConstTensorView& source) {
+  constexpr int64_t kTile = 32;
+  const Range columns{0, dest.size(1)};
+  const int64_t to_step = dest.stride(1);
+  const int64_t from_step = source.stride(1);
+  for (int64_t top = 0; top < dest.size(0); top += kTile) {
+    for (int64_t left = 0; left < columns.count; left += kTile) {
+      const Range part = columns.part(left, kTile);
+      for (int64_t row = top; row < std::min(top + kTile, dest.size(0)); ++row) {
+        T* to = static_cast<T*>(dest.data()) + row * dest.stride(0);
+        const T* from = static_cast<const T*>(source.data()) + row * source.stride(0);
+        for (int64_t i = part.first; i < part.end(); ++i)
+          std::memcpy(to + i * to_step, from + i * from_step, sizeof(T));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void copy_matrix(const TensorView& dest, const ConstTensorView& source) {
+  const int64_t size = size_of(dest.dtype());
+  if (dest.stride(1) == 1 && source.stride(1) == 1 && dest.size(1) > 0) {
+    for (int64_t row = 0; row < dest.size(0); ++row)
+      std::memcpy(row_of(dest, row), row_of(source, row), dest.size(1) * size);
+  } else if (size == 1) {
+    copy_elements<std::uint8_t>(dest, source);
+  } else {
+    size == 2 ? copy_elements<std::uint16_t>(dest, source) : copy_elements<std::uint32_t>(dest, source);
+  }
+}
 
 std::string to_string(const Dims& dims) {
   std::string text;
   for (const int64_t value : dims) text += fmt::format("{}{}", text.empty() ? "" : ", ", value);
-  return "[" + text + "]";
+  return fmt::format("[{}]", text);
 }
 
 void check_view(std::string_view name, const ConstTensorView& view, int rank) {
@@ -27,7 +63,7 @@ void check_view(std::string_view name, const ConstTensorView& view, int rank) {
   }
   if (bytes == 0) return;
   if (view.data() == nullptr) refuse("its pointer is null");
-  if (reinterpret_cast<std::uintptr_t>(view.data()) % element_size != 0) {
+  if ((reinterpret_cast<std::uintptr_t>(view.data()) & (element_size - 1)) != 0) {
     refuse(fmt::format("its pointer is not aligned to {} bytes", element_size));
   }
 }

@@ -40,6 +40,16 @@ auto* row_of(const BasicTensorView<Void>& view, int64_t index) {
   return static_cast<Byte*>(view.data()) + index * view.stride(0) * size_of(view.dtype());
 }
 
+/// These rows of a matrix.
+template <class Void>
+BasicTensorView<Void> rows_of(const BasicTensorView<Void>& view, Range rows) {
+  const bool empty = rows.count == 0 || view.size(1) == 0;
+  return {empty ? view.data() : row_of(view, rows.first), view.dtype(), {rows.count, view.size(1)}, view.strides()};
+}
+
+/// Copies between matrices of one shape and type, of at most 4 bytes, with any strides.
+void copy_matrix(const TensorView& dest, const ConstTensorView& source);
+
 /// Element `offset` of an fp32, fp16 or bf16 array.
 inline float load_float(const void* data, DType type, int64_t offset) {
   if (type == DType::kFloat32) return static_cast<const float*>(data)[offset];

@@ -11,7 +11,7 @@
 
 namespace symfuse::detail {
 
-std::thread start_thread(std::function<void()> body) {
+std::thread start_thread(const char* name, std::function<void()> body) {
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
@@ -20,7 +20,10 @@ std::thread start_thread(std::function<void()> body) {
   std::thread thread;
   int error = 0;
   try {
-    thread = std::thread(std::move(body));
+    thread = std::thread([name, body = std::move(body)] {
+      pthread_setname_np(pthread_self(), name);
+      body();
+    });
   } catch (const std::system_error& refusal) {
     error = refusal.code().value();
   }
@@ -45,7 +48,7 @@ void ThreadPool::parallel_for(int64_t count, Body body) {
     return;
   }
   for (int index = static_cast<int>(workers_.size()) + 1; index < threads_; ++index) {
-    workers_.push_back(start_thread([this, index] { work(index); }));
+    workers_.push_back(start_thread("symfuse-worker", [this, index] { work(index); }));
   }
   body_ = &body;
   count_ = count;

@@ -16,7 +16,7 @@
 namespace symfuse::detail {
 
 /// Starts a thread with all signals blocked, so that they keep going to the program's own threads.
-std::thread start_thread(std::function<void()> body);
+std::thread start_thread(const char* name, std::function<void()> body);
 
 /// Runs loops on a fixed number of threads, of which the caller is one. Workers start with the first loop that needs
 /// them, and sleep soon after the last.

@@ -35,3 +35,5 @@ add_library(symfuse_kernels OBJECT
   ${isa_sources})
 target_include_directories(symfuse_kernels PUBLIC ${src} ${src}/../include)
 target_link_libraries(symfuse_kernels PUBLIC fmt::fmt Threads::Threads)
+
+include(${cpu}/topk/kernels.cmake)

@@ -23,6 +23,7 @@ void Collective::run(Group& group, std::string_view name, FunctionRef<void(Colle
           "{}: another thread is in a collective call on this team; give each thread its own, from split()", name);
   const auto release = [](Group* held) { held->busy_.store(false, std::memory_order_release); };
   const std::unique_ptr<Group, decltype(release)> turn(&group, release);
+  const Traced traced(group.job().trace(), Activity::kCall, name);
   Collective call(group, name);
   try {
     body(call);
@@ -33,7 +34,7 @@ void Collective::run(Group& group, std::string_view name, FunctionRef<void(Colle
   }
 }
 
-void Collective::open(FunctionRef<void(Signature&)> check, std::span<const std::byte> payload) {
+void Collective::open(FunctionRef<void(Signature&)> check) {
   Signature signature(name_);
   std::optional<Error> error;
   try {
@@ -42,7 +43,7 @@ void Collective::open(FunctionRef<void(Signature&)> check, std::span<const std::
     error = attribute(current_error(), name_, job().pe());
   }
   const std::uint64_t tag = error ? kRefused : signature.hash() | 1;
-  exchange(tag, payload);
+  exchange(tag, signature.payload());
   for (int peer = 0; peer < size(); ++peer) {
     if (error || mailbox_.tag(peer) != tag) throw_verdict(signature, error);
   }
@@ -127,6 +128,15 @@ std::unique_ptr<Segment> Collective::make_segment(int64_t bytes, std::string_vie
   std::vector<int> everyone(size());
   std::iota(everyone.begin(), everyone.end(), 0);
   return job().make_segment(*this, everyone, group_.pes(), bytes, purpose);
+}
+
+int64_t Collective::workspace_room(int64_t least) {
+  const int64_t limit = group_.workspace_limit();
+  if (least <= limit) return limit;
+  refuse(
+      {ErrorCode::kInvalidArgument,
+       fmt::format("{}: its smallest round needs {} bytes of workspace, and the team has {}; raise SYMFUSE_WORKSPACE",
+                   name_, least, limit)});
 }
 
 Address Collective::workspace(int64_t bytes) {

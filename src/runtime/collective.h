@@ -24,8 +24,8 @@ class Collective final : public Bootstrap {
   Job& job() const { return group_.job(); }
 
   /// Every collective starts here. `check` tests this PE's arguments, records those that must be equal on all PEs, and
-  /// may fill `payload`. Then one exchange is the verdict, a barrier, and an all-gather of the payloads.
-  void open(FunctionRef<void(Signature&)> check, std::span<const std::byte> payload = {});
+  /// may add a payload. Then one exchange is the verdict, a barrier, and an all-gather of the payloads.
+  void open(FunctionRef<void(Signature&)> check);
 
   /// Throws an error that every PE has derived alike from what they exchanged. It counts as agreed.
   [[noreturn]] void refuse(const Error& error);
@@ -55,16 +55,21 @@ class Collective final : public Bootstrap {
   /// Collective.
   std::unique_ptr<Segment> make_segment(int64_t bytes, std::string_view purpose);
 
-  /// Collective. The team's symmetric workspace, grown to at least `bytes`, which is within the team's limit. No peer
-  /// touches it between the end of one call and the `open` of the next.
+  /// The team's limit on the workspace. Throws, as agreed, if that is less than `least`, which all PEs pass alike.
+  int64_t workspace_room(int64_t least);
+
+  /// Collective. The team's symmetric workspace, grown to at least `bytes`, which is within the team's limit. Peers may
+  /// still read it when a call ends, so nobody writes it before the next one is open.
   Address workspace(int64_t bytes);
 
   /// A `T` that belongs to the team, for an operator to keep its buffers in from call to call.
   template <class T>
   T& state() {
-    std::shared_ptr<void>& slot = group_.operator_state_[typeid(T)];
-    if (!slot) slot = std::make_shared<T>();
-    return *static_cast<T*>(slot.get());
+    static char key = 0;  // Only its address counts: one for each type.
+    for (const auto& [known, state] : group_.operator_state_) {
+      if (known == &key) return *static_cast<T*>(state.get());
+    }
+    return *static_cast<T*>(group_.operator_state_.emplace_back(&key, std::make_shared<T>()).second.get());
   }
 
  private:

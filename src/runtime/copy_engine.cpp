@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/thread_pool.h"
 
 namespace symfuse::detail {
@@ -12,12 +13,12 @@ namespace {
 constexpr int64_t kSmallestQueued = 64 * kKiB;
 
 /// What a thread takes at a time, so that `drain` can share a large transfer with the engine.
-constexpr int64_t kChunk = 2 * kMiB;
+constexpr int64_t kChunk = kStreamingBytes;
 
 }  // namespace
 
-CopyEngine::CopyEngine(Transport& transport, std::function<void()> on_start)
-    : transport_(transport), on_start_(std::move(on_start)) {}
+CopyEngine::CopyEngine(Transport& transport, Trace* trace, std::function<void()> on_start)
+    : transport_(transport), trace_(trace), on_start_(std::move(on_start)) {}
 
 CopyEngine::~CopyEngine() {
   {
@@ -40,7 +41,7 @@ void CopyEngine::submit(const Transfer& transfer) {
   if (transfer.bytes < kSmallestQueued) return execute(transfer);
   {
     const std::lock_guard lock(mutex_);
-    if (!thread_.joinable()) thread_ = start_thread([this] { run(); });
+    if (!thread_.joinable()) thread_ = start_thread("symfuse-copy", [this] { run(); });
     queue_.push_back(transfer);
     submitted_ += transfer.bytes;
     unfinished_ += transfer.bytes;
@@ -49,6 +50,7 @@ void CopyEngine::submit(const Transfer& transfer) {
 }
 
 void CopyEngine::execute(const Transfer& transfer) {
+  const Traced traced(trace_, Activity::kTransfer, transfer.source != nullptr ? "put_async" : "get_async");
   const auto bytes = static_cast<std::size_t>(transfer.bytes);
   if (transfer.source != nullptr) {
     transport_.put(transfer.pe, transfer.remote, {transfer.source, bytes});

@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/trace.h"
 #include "runtime/transport/transport.h"
 
 namespace symfuse::detail {
@@ -17,7 +18,7 @@ namespace symfuse::detail {
 class CopyEngine {
  public:
   /// The thread calls `on_start` first.
-  CopyEngine(Transport& transport, std::function<void()> on_start);
+  CopyEngine(Transport& transport, Trace* trace, std::function<void()> on_start);
   CopyEngine(const CopyEngine&) = delete;
   CopyEngine& operator=(const CopyEngine&) = delete;
   ~CopyEngine();
@@ -47,6 +48,7 @@ class CopyEngine {
   void run();
 
   Transport& transport_;
+  Trace* const trace_;
   const std::function<void()> on_start_;
   std::mutex mutex_;
   std::condition_variable queued_;

@@ -3,8 +3,7 @@
 #include <atomic>
 #include <memory>
 #include <span>
-#include <typeindex>
-#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "runtime/heap.h"
@@ -68,7 +67,7 @@ class Group {
   std::atomic<bool> busy_{false};
   Mailbox mailbox_;
   std::unique_ptr<Segment> workspace_;
-  std::unordered_map<std::type_index, std::shared_ptr<void>> operator_state_;
+  std::vector<std::pair<const void*, std::shared_ptr<void>>> operator_state_;
 };
 
 }  // namespace symfuse::detail

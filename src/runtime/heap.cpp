@@ -55,6 +55,23 @@ Heap::Block Heap::allocate(Collective& call, int64_t bytes) {
   return {next_id_++, {entry.arena->segment.get(), entry.range.first}};
 }
 
+Heap::Location Heap::locate(std::span<const std::byte> bytes) const {
+  int64_t index = 0;
+  for (const Arena& arena : arenas_) {
+    if (bytes.empty()) return {index, 0};
+    const std::uintptr_t offset =
+        reinterpret_cast<std::uintptr_t>(bytes.data()) - reinterpret_cast<std::uintptr_t>(arena.segment->local());
+    const auto size = static_cast<std::uintptr_t>(arena.segment->size());
+    if (offset < size && bytes.size() <= size - offset) return {index, static_cast<int64_t>(offset)};
+    ++index;
+  }
+  return {};
+}
+
+Address Heap::address_of(Location location) const {
+  return {std::next(arenas_.begin(), location.arena)->segment.get(), location.offset};
+}
+
 void Heap::drop(std::uint64_t id) {
   const std::lock_guard lock(dropped_mutex_);
   dropped_.push_back(id);

@@ -23,6 +23,18 @@ class Heap {
     Address address;
   };
 
+  /// An address in words that every PE understands, until the next `allocate`.
+  struct Location {
+    int64_t arena = -1;
+    int64_t offset = 0;
+
+    bool found() const { return arena >= 0; }
+  };
+
+  /// Where these bytes lie, if they are in this heap. No bytes at all are anywhere.
+  Location locate(std::span<const std::byte> bytes) const;
+  Address address_of(Location location) const;
+
   /// Collective. Reclaims what all PEs have dropped, and returns zeroed memory that peers may use at once.
   Block allocate(Collective& call, int64_t bytes);
 

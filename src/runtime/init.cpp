@@ -1,5 +1,6 @@
 #include "runtime/init.h"
 
+#include <array>
 #include <numeric>
 #include <utility>
 
@@ -8,20 +9,30 @@
 
 namespace symfuse {
 namespace detail {
+namespace {
+
+void agree_on(Bootstrap& peers, std::string_view setting, std::string_view value) {
+  std::array<char, 32> mine{};
+  value.copy(mine.data(), mine.size() - 1);
+  const auto all = peers.all_gather(mine);
+  for (int pe = 1; pe < peers.size(); ++pe) {
+    if (all[pe] == all[0]) continue;
+    throw Error(ErrorCode::kMismatch,
+                fmt::format("init: PEs disagree: {} is {} on PE 0, and {} on PE {}", setting, all[0].data(),
+                            all[pe].data(), pe),
+                pe);
+  }
+}
+
+}  // namespace
 
 Team init(const InitOptions& options, std::shared_ptr<Mapper> mapper) {
   const Identity identity = read_identity(options);
   const std::unique_ptr<Bootstrap> peers = make_bootstrap(identity, options);
   Tuning tuning;
   peers->together([&] { tuning = read_tuning(options); });
-  const std::vector<int64_t> workspaces = peers->all_gather(tuning.workspace_bytes);
-  for (int pe = 1; pe < identity.pes; ++pe) {
-    if (workspaces[pe] == workspaces[0]) continue;
-    throw Error(ErrorCode::kMismatch,
-                fmt::format("init: PEs disagree: the workspace is {} bytes on PE 0, and {} on PE {}", workspaces[0],
-                            workspaces[pe], pe),
-                pe);
-  }
+  agree_on(*peers, "the workspace's size", std::to_string(tuning.workspace_bytes));
+  agree_on(*peers, "the transport", tuning.transport == "auto" ? "shm" : tuning.transport);
 
   auto job = std::make_shared<Job>(*peers, tuning, std::move(mapper));
   std::vector<int> pes(identity.pes);

@@ -52,6 +52,14 @@ std::unique_ptr<Transport> make_transport(const Tuning& tuning, Board& board) {
   return tuning.transport == "delayed" ? make_delayed_transport(std::move(shm), board.pe()) : std::move(shm);
 }
 
+std::unique_ptr<Trace> open_trace(Bootstrap& peers, const Tuning& tuning) {
+  std::unique_ptr<Trace> trace;
+  peers.together([&] {
+    if (!tuning.trace.empty()) trace = std::make_unique<Trace>(tuning.trace, peers.rank());
+  });
+  return trace;
+}
+
 const char* describe(Presence absence) {
   if (absence == Presence::kDied) return "died";
   return absence == Presence::kUnwound ? "left the job because of an exception" : "left the job";
@@ -62,11 +70,12 @@ const char* describe(Presence absence) {
 Job::Job(Bootstrap& peers, const Tuning& tuning, std::shared_ptr<Mapper> mapper)
     : mapper_(std::move(mapper)),
       kernels_(select_kernels(tuning.isa)),
+      trace_(open_trace(peers, tuning)),
       seat_(take_seat(peers, tuning)),
       binding_(seat_.bind ? std::make_optional<ScopedBinding>(seat_.share.cpus) : std::nullopt),
       board_(peers, *mapper_),
       transport_(make_transport(tuning, board_)),
-      copy_engine_(*transport_, [this] { place_worker(seat_, 0); }),
+      copy_engine_(*transport_, trace_.get(), [this] { place_worker(seat_, 0); }),
       pool_(seat_.threads, seat_.spin, [this](int index) { place_worker(seat_, index); }) {}
 
 Job::~Job() {
@@ -125,6 +134,7 @@ void Job::close(Presence how) {
   closed_ = true;
   board_.leave(how);
   binding_.reset();
+  if (trace_) trace_->append_to_file();
 }
 
 }  // namespace symfuse::detail

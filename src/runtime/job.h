@@ -50,6 +50,7 @@ class Job {
   Transport& transport() { return *transport_; }
   CopyEngine& copy_engine() { return copy_engine_; }
   ThreadPool& pool() { return pool_; }
+  Trace* trace() const { return trace_.get(); }  ///< Null unless the job is traced.
   const KernelTable& kernels() const { return kernels_; }
 
   /// `share_memory`, for the ranks `members` of `peers`, which are the job's PEs `pes`. Null without members.
@@ -69,6 +70,7 @@ class Job {
 
   /// Returns true once `ready` does, and false at the timeout. Throws if the job fails or an awaited PE is lost.
   bool wait(FunctionRef<bool()> ready, const Wait& wait) {
+    const Traced traced(trace(), Activity::kWait, "wait");
     return spin_until(ready, seat_.spin) || sleep_until(ready, wait);
   }
 
@@ -90,6 +92,7 @@ class Job {
 
   const std::shared_ptr<Mapper> mapper_;
   const KernelTable& kernels_;
+  const std::unique_ptr<Trace> trace_;
   const Seat seat_;
   std::optional<ScopedBinding> binding_;
   Board board_;

@@ -23,8 +23,7 @@ void Mailbox::broadcast(std::uint64_t tag, std::span<const std::byte> payload) {
   const std::span message(reinterpret_cast<const std::byte*>(&mine.tag), sizeof tag + payload.size());
   for (std::size_t step = 1; step < pes_.size(); ++step) {
     const int pe = pes_[(rank_ + step) % pes_.size()];
-    transport_.put(pe, address_of(&mine.tag), message);
-    transport_.signal(pe, address_of(&mine.sequence), sequence_, SignalOp::kSet);
+    transport_.put_signal(pe, address_of(&mine.tag), message, address_of(&mine.sequence), sequence_, SignalOp::kSet);
   }
 }
 

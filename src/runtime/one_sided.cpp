@@ -115,6 +115,7 @@ void Team::put_bytes(const Region& dest, Bytes source, int pe, Mode mode) const 
   const int target = access.target(pe, dest, std::ssize(source));
   if (source.empty()) return;
   if (mode == Mode::kAsync) return access.job().copy_engine().put(target, address_of(dest), source);
+  const detail::Traced traced(access.job().trace(), detail::Activity::kTransfer, "put");
   access.transport().put(target, address_of(dest), source);
 }
 
@@ -123,6 +124,7 @@ void Team::get_bytes(std::span<std::byte> dest, const Region& source, int pe, Mo
   const int target = access.target(pe, source, std::ssize(dest));
   if (dest.empty()) return;
   if (mode == Mode::kAsync) return access.job().copy_engine().get(target, dest, address_of(source));
+  const detail::Traced traced(access.job().trace(), detail::Activity::kTransfer, "get");
   access.transport().get(target, dest, address_of(source));
 }
 

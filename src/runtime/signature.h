@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -17,35 +18,45 @@ class Signature {
 
   Signature& add(std::string_view label, int64_t value) {
     mix(value);
-    arguments_.at(count_++) = {label.data(), nullptr, value};
+    arguments_.at(count_++) = {label.data(), nullptr, value, nullptr};
     return *this;
   }
 
   /// Labels and texts are string literals.
   Signature& add(std::string_view label, std::string_view text) {
     mix(text);
-    arguments_.at(count_++) = {label.data(), text.data(), 0};
+    arguments_.at(count_++) = {label.data(), text.data(), 0, nullptr};
     return *this;
   }
 
-  std::string_view call() const { return call_; }
+  Signature& add(std::string_view label, std::span<const int64_t> list) {
+    if (list.empty()) return *this;
+    for (const int64_t value : list) mix(value);
+    arguments_.at(count_++) = {label.data(), nullptr, std::ssize(list), list.data()};
+    return *this;
+  }
+
+  /// Sends `payload` along to every PE. It may differ between them, and must live until the call is open.
+  void carry(std::span<const std::byte> payload) { payload_ = payload; }
+
+  std::span<const std::byte> payload() const { return payload_; }
   std::uint64_t hash() const { return hash_; }
 
   /// "alloc(count=10, type=floats)".
   std::string to_string() const;
 
-  /// Hashes the value without listing it.
-  void mix(int64_t value) {
-    hash_ = (hash_ ^ static_cast<std::uint64_t>(value)) * 0x9e3779b97f4a7c15;
-    hash_ ^= hash_ >> 32;
-  }
-
  private:
   struct Argument {
     const char* label;
     const char* text;
-    int64_t value;
+    int64_t value;  ///< Or the length of the list.
+    const int64_t* list;
   };
+
+  void mix(int64_t value) {
+    hash_ = (hash_ ^ static_cast<std::uint64_t>(value)) * 0x9e3779b97f4a7c15;
+    hash_ ^= hash_ >> 32;
+  }
 
   void mix(std::string_view text) {
     std::uint64_t word = 0;
@@ -54,6 +65,7 @@ class Signature {
   }
 
   std::string_view call_;
+  std::span<const std::byte> payload_;
   std::uint64_t hash_ = 0;
   std::size_t count_ = 0;
   std::array<Argument, 10> arguments_;

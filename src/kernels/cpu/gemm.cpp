@@ -15,12 +15,13 @@ constexpr int64_t packed_stride(int64_t depth) {
   return round_up(kPackedBytesPerDepth * depth, 2 * kCacheLine) + kPackedRowSlack;
 }
 
-/// How much of the depth one pass covers: as much as keeps the packed rows in half of a small L2 cache. Every pass
-/// loads and stores the sums once more.
-int64_t pass_depth(const PackedMatrix& b, int64_t rows) {
-  constexpr int64_t kRowBudget = 256 * kKiB;
-  static_assert(kPackedBytesPerDepth * kRowBudget + kBlockRows * kPackedRowSlack <= kPackedBytes);
-  const int64_t longest = kRowBudget / (rows * (b.element_size == 1 ? 1 : 4)) / 64 * 64;
+/// How much of the depth one pass covers. Every pass loads and stores the sums once more, so passes are as long as
+/// keeps the packed rows in or near L2.
+int64_t pass_depth(const PackedPanels& b, int64_t rows) {
+  constexpr int64_t kFloatElements = 144 * kKiB;
+  constexpr int64_t kInt8Elements = 256 * kKiB;
+  static_assert(kPackedBytesPerDepth * kInt8Elements + kBlockRows * kPackedRowSlack <= kPackedBytes);
+  const int64_t longest = (b.element_size == 1 ? kInt8Elements : kFloatElements) / rows / 64 * 64;
   return round_up(ceil_div(b.depth, ceil_div(b.depth, longest)), 64);
 }
 
@@ -32,14 +33,29 @@ void next_panels(TileArgs& args, int64_t panels, int64_t panel_columns) {
   args.sums += panels * panel_columns * 4;
 }
 
+/// The sums of a block outgrow L2, so a tile fetches those that it will need for the next panel.
+void prefetch_sums(const TileArgs& tile, int64_t rows, int64_t panel_columns) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t byte = 0; byte < 4 * panel_columns; byte += kCacheLine) {
+      __builtin_prefetch(tile.sums + row * tile.sums_stride + 4 * panel_columns + byte, 1, 2);
+    }
+  }
+}
+
 /// One pass of a single tile. It is bound by memory, and reads several panels at once if it has the registers.
-void stream_panels(TileArgs args, const PackedMatrix& b, int64_t rows, int64_t panels) {
+void stream_panels(TileArgs args, const PackedPanels& b, int64_t rows, int64_t panels) {
   constexpr int64_t kAhead = 512;
   args.prefetch_step = kCacheLine;
   while (panels > 0) {
     const TileKernel& wide = b.kernel->wide[rows - 1];
     const TileKernel& kernel = panels >= wide.panels ? wide : b.kernel->tile[rows - 1];
     args.prefetch = address(args.b) + kAhead;
+    // The kernel's own prefetches leave out the start of the panels that come next.
+    for (int64_t next = kernel.panels; next < 2 * kernel.panels; ++next) {
+      for (int64_t byte = 0; byte < kAhead; byte += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(address(args.b) + next * args.panel_stride + byte), 0, 2);
+      }
+    }
     kernel.run(args);
     next_panels(args, kernel.panels, b.panel_columns);
     panels -= kernel.panels;
@@ -47,7 +63,7 @@ void stream_panels(TileArgs args, const PackedMatrix& b, int64_t rows, int64_t p
 }
 
 /// One pass of several tiles. While they work on one panel, each prefetches its share of the next, or of `after`.
-void sweep_panels(TileArgs args, const PackedMatrix& b, int64_t rows, int64_t panels, std::uintptr_t after) {
+void sweep_panels(TileArgs args, const PackedPanels& b, int64_t rows, int64_t panels, std::uintptr_t after) {
   const int64_t tiles = ceil_div(rows, b.kernel->rows);
   const int64_t height = rows / tiles;
   const int64_t taller = rows % tiles;
@@ -58,6 +74,7 @@ void sweep_panels(TileArgs args, const PackedMatrix& b, int64_t rows, int64_t pa
     tile.prefetch = panels > 1 ? address(args.b) + args.panel_stride : after;
     for (int64_t index = 0; index < tiles; ++index) {
       const int64_t tile_rows = height + (index < taller ? 1 : 0);
+      prefetch_sums(tile, tile_rows, b.panel_columns);
       b.kernel->tile[tile_rows - 1].run(tile);
       tile.a += tile_rows * tile.a_stride;
       tile.start += tile_rows * tile.start_stride;
@@ -86,14 +103,16 @@ void for_each_task(ThreadPool& pool, int64_t blocks, int64_t columns, GemmTask t
   });
 }
 
-Sums multiply_block(std::span<const std::byte* const> rows, const PackedMatrix& b, Range columns, std::byte* scratch) {
+Sums multiply_block(std::span<const std::byte* const> rows, const PackedPanels& b, Range columns, std::byte* scratch) {
   const auto height = static_cast<int64_t>(rows.size());
   const int64_t panels = columns.count / b.panel_columns;
-  const int64_t pass = pass_depth(b, height);
+  const int64_t pass = b.depth > 0 ? pass_depth(b, height) : 0;
   const int64_t pass_bytes = pass * b.panel_columns * b.element_size;
   const Sums sums{scratch, round_up(4 * columns.count, 2 * kCacheLine) + kCacheLine};
   std::byte* const packed = scratch + height * sums.stride;
   const std::byte* const first_panel = b.panels + columns.first / b.panel_columns * b.panel_bytes;
+
+  if (b.depth == 0) std::fill(sums.data, packed, std::byte{0});
 
   TileArgs args{};
   args.a = packed;

@@ -29,6 +29,6 @@ void for_each_task(ThreadPool& pool, int64_t blocks, int64_t columns, GemmTask t
 
 /// Multiplies `rows`, each of `b.depth` elements of B's type, by whole panels of `b`. The result lies in `scratch`,
 /// which is a thread pool's, for the caller to finish and store.
-Sums multiply_block(std::span<const std::byte* const> rows, const PackedMatrix& b, Range columns, std::byte* scratch);
+Sums multiply_block(std::span<const std::byte* const> rows, const PackedPanels& b, Range columns, std::byte* scratch);
 
 }  // namespace symfuse::detail

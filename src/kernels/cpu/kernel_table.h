@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "symfuse/collectives.h"
+
 namespace symfuse::detail {
 
 using std::int64_t;
@@ -53,10 +55,22 @@ struct GemmKernel {
   TileKernel wide[kMaxRows];  ///< The same over as many panels as the registers hold.
 };
 
+/// out = arrays[0] op arrays[1] op ..., from the left. `out` may be one of them.
+using Reduce = void (*)(std::byte* out, const std::byte* const* arrays, int64_t terms, int64_t count);
+
+struct Reductions {
+  Reduce by_op[4];
+};
+
+struct ReduceKernels {
+  Reductions by_type[12];
+};
+
 /// Operations on one row of fp32, fp16 or bf16.
 struct FloatKernels {
   GemmKernel gemm;
   void (*widen)(float* out, const std::byte* in, int64_t count);
+  Reduce sum_floats;  ///< Adds fp32 arrays, and rounds once to this type.
   void (*narrow)(std::byte* out, const float* in, int64_t count);
   /// out = in / scale, rounded to nearest even. Returns the scale: max |in| / 127, or 1 if that is 0.
   /// `out` may be `in`.
@@ -78,6 +92,7 @@ struct KernelTable {
   Dequantize dequantize_round11;  ///< Rounds to 11 significant bits between the two scales.
   /// Each panel of `row` holds gates and then as many ups. Leaves silu(gate) * up in the first `count / 2` floats.
   void (*swiglu)(float* row, int64_t count);
+  ReduceKernels reduce;
 };
 
 extern const KernelTable kPortableKernels;

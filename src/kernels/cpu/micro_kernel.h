@@ -6,6 +6,7 @@
 // A `Product` says how one type of weights is multiplied. A *step* is 32 bits of every column of a panel, and has
 // `kParts` parts, each of which meets one 32-bit word of A.
 
+#include "kernels/cpu/reduce_kernels.h"
 #include "kernels/cpu/row_kernels.h"
 #include "kernels/cpu/simd.h"
 
@@ -134,8 +135,8 @@ constexpr GemmKernel gemm_kernel() {
 
 template <class Isa, class Format, class Product = FloatProduct<Isa, Format>>
 constexpr FloatKernels float_kernels() {
-  return {gemm_kernel<Isa, Product>(), widen<Isa, Format>, narrow<Isa, Format>, quantize<Isa, Format>,
-          weighted_sum<Isa, Format>};
+  return {gemm_kernel<Isa, Product>(), widen<Isa, Format>,    reduce<Fp32<Isa>, Format, ReduceOp::kSum>,
+          narrow<Isa, Format>,         quantize<Isa, Format>, weighted_sum<Isa, Format>};
 }
 
 template <class Isa, class Int8>
@@ -147,7 +148,8 @@ constexpr KernelTable kernel_table(const char* name) {
           gemm_kernel<Isa, Int8>(),
           dequantize<Isa, false>,
           dequantize<Isa, true>,
-          swiglu<Isa>};
+          swiglu<Isa>,
+          reduce_kernels<Isa>()};
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <type_traits>
 
 #include "base/errors.h"
 #include "base/tensors.h"
@@ -23,6 +24,27 @@ struct Columns {
   int64_t depth = 0;
 };
 
+bool are_adjacent(const Columns& columns, int64_t element_size) {
+  for (int64_t i = 0; i < columns.count; ++i) {
+    if (columns.data[i] == nullptr || columns.data[i] != columns.data[0] + i * element_size) return false;
+  }
+  return true;
+}
+
+/// `count` is a multiple of 8, as every panel's width is.
+template <int kBytes, int kGroup>
+void interleave_step(std::byte* __restrict to, const std::byte* __restrict from, int64_t stride, int64_t count) {
+  using Word =
+      std::conditional_t<kBytes == 1, std::uint8_t, std::conditional_t<kBytes == 2, std::uint16_t, std::uint32_t>>;
+  for (int64_t first = 0; first < count; first += 8) {
+    Word rows[kGroup][8];
+    Word groups[8][kGroup];
+    for (int k = 0; k < kGroup; ++k) std::memcpy(rows[k], from + k * stride + first * kBytes, sizeof rows[k]);
+    for (int i = 0; i < 8 * kGroup; ++i) groups[i / kGroup][i % kGroup] = rows[i % kGroup][i / kGroup];
+    std::memcpy(to + first * kGroup * kBytes, groups, sizeof groups);
+  }
+}
+
 /// Writes [depth / kGroup][column][kGroup] over zeroed memory. It takes a cache line's worth of depth at a time, so
 /// that whichever way the source is laid out, its lines are used up while they are in the cache.
 template <int kBytes, int kGroup>
@@ -31,7 +53,14 @@ void interleave(std::byte* panel, const Columns& columns) {
   constexpr int64_t kGroupBytes = int64_t{kBytes} * kGroup;
   const int64_t stride = columns.stride;
   const int64_t step_bytes = columns.count * kGroupBytes;
-  for (int64_t first = 0; first < columns.depth; first += kRun) {
+  int64_t first = 0;
+  // Neighbouring columns that are neighbours in the source too move a vector at a time.
+  for (const int64_t end = are_adjacent(columns, kBytes) ? columns.depth - kGroup : -1; first <= end; first += kGroup) {
+    const std::byte* from = columns.data[0] + first * stride;
+    __builtin_prefetch(from + 16 * stride);
+    interleave_step<kBytes, kGroup>(panel + first / kGroup * step_bytes, from, stride, columns.count);
+  }
+  for (; first < columns.depth; first += kRun) {
     const int64_t run = std::min(kRun, columns.depth - first);
     for (int64_t column = 0; column < columns.count; ++column) {
       if (columns.data[column] == nullptr) continue;
@@ -49,7 +78,7 @@ void interleave(std::byte* panel, const Columns& columns) {
   }
 }
 
-void interleave(std::byte* panel, const Columns& columns, const PackedMatrix& layout) {
+void interleave(std::byte* panel, const Columns& columns, const PackedPanels& layout) {
   if (layout.element_size == 1) return interleave<1, 4>(panel, columns);
   if (layout.element_size == 4) return interleave<4, 1>(panel, columns);
   return layout.kernel->group == 2 ? interleave<2, 2>(panel, columns) : interleave<2, 1>(panel, columns);
@@ -94,7 +123,7 @@ void quantize_panel(std::byte* panel, float* scales, const Columns& columns, con
 }
 
 /// Sets each sum's start to cancel the offset that the kernel adds to A.
-void cancel_offset(std::uint32_t* start, const std::byte* panel, const PackedMatrix& layout) {
+void cancel_offset(std::uint32_t* start, const std::byte* panel, const PackedPanels& layout) {
   std::array<std::int32_t, 4 * kMaxPanelColumns> sums{};
   const int64_t step_bytes = 4 * layout.panel_columns;
   for (int64_t step = 0; step < layout.panel_bytes; step += step_bytes) {
@@ -106,8 +135,8 @@ void cancel_offset(std::uint32_t* start, const std::byte* panel, const PackedMat
 
 }  // namespace
 
-PackedWeights::PackedWeights(const KernelTable& table, ThreadPool& pool, const ConstTensorView& source,
-                             const ConstTensorView& scales, PackOptions options) {
+void PackedWeights::pack(const KernelTable& table, ThreadPool& pool, const ConstTensorView& source,
+                         const ConstTensorView& scales, PackMode options) {
   const DType type = source.dtype();
   const bool int8 = type == DType::kInt8 || options.quantize;
   const int64_t width = table.panel_columns;
@@ -122,7 +151,7 @@ PackedWeights::PackedWeights(const KernelTable& table, ThreadPool& pool, const C
   if (static_cast<double>(all_panels) * static_cast<double>(first_.panel_bytes + 8 * width) > 0x1p62) {
     fail(ErrorCode::kOutOfMemory, "out of memory: weights of shape {} overflow 64 bits", to_string(source.shape()));
   }
-  memory_ = Pages(all_panels * (first_.panel_bytes + 8 * width), "packed weights");
+  memory_.reserve(all_panels * (first_.panel_bytes + 8 * width), "packed weights");
   auto* const starts = reinterpret_cast<std::uint32_t*>(memory_.data() + all_panels * first_.panel_bytes);
   auto* const column_scales = reinterpret_cast<float*>(starts + all_panels * width);
   first_.panels = memory_.data();
@@ -140,6 +169,10 @@ PackedWeights::PackedWeights(const KernelTable& table, ThreadPool& pool, const C
       if (type != DType::kInt8) continue;
       column_scales[index * width + j] = load_float(row_of(scales, matrix), DType::kFloat32, column * scales.stride(1));
     }
+    const bool padded =
+        first_.depth % kDepthStep != 0 || std::count(&columns.data[0], &columns.data[0] + width, nullptr) > 0;
+    if (padded) std::fill_n(panel, first_.panel_bytes, std::byte{0});
+    std::fill_n(starts + index * width, width, 0);
     if (int8 && type != DType::kInt8) {
       quantize_panel(panel, column_scales + index * width, columns, table, type, scratch);
     } else {
@@ -152,8 +185,8 @@ PackedWeights::PackedWeights(const KernelTable& table, ThreadPool& pool, const C
   });
 }
 
-PackedMatrix PackedWeights::matrix(int64_t index) const {
-  PackedMatrix matrix = first_;
+PackedPanels PackedWeights::matrix(int64_t index) const {
+  PackedPanels matrix = first_;
   matrix.panels += index * panels_ * matrix.panel_bytes;
   matrix.start += index * columns() * 4;
   matrix.scales += index * columns();

@@ -14,7 +14,7 @@ namespace symfuse::detail {
 inline constexpr int64_t kMaxInt8Depth = 131071;
 
 /// One packed matrix, as the GEMM reads it.
-struct PackedMatrix {
+struct PackedPanels {
   const GemmKernel* kernel;
   int64_t panel_columns;
   int64_t element_size;  ///< Of B, and of the rows of A.
@@ -25,7 +25,7 @@ struct PackedMatrix {
   const float* scales;     ///< int8: each column's.
 };
 
-struct PackOptions {
+struct PackMode {
   /// Quantize float weights to int8, per column.
   bool quantize = false;
   /// The columns are gates and then as many ups. Each panel gets half of each, so that a tile holds whole pairs.
@@ -35,20 +35,19 @@ struct PackOptions {
 /// A stack of matrices in the layout of one instruction set's micro-kernels.
 class PackedWeights {
  public:
-  PackedWeights() = default;
-
   /// `source` is [matrices, columns, depth] with any strides; if it is int8, `scales` is fp32 [matrices, columns].
-  PackedWeights(const KernelTable& table, ThreadPool& pool, const ConstTensorView& source,
-                const ConstTensorView& scales, PackOptions options);
+  /// It keeps the memory of what it held before, if that is large enough.
+  void pack(const KernelTable& table, ThreadPool& pool, const ConstTensorView& source, const ConstTensorView& scales,
+            PackMode options);
 
-  PackedMatrix matrix(int64_t index) const;
+  PackedPanels matrix(int64_t index) const;
 
   /// Padded to whole panels.
   int64_t columns() const { return panels_ * first_.panel_columns; }
   int64_t bytes() const { return memory_.size(); }
 
  private:
-  PackedMatrix first_{};
+  PackedPanels first_{};
   int64_t panels_ = 0;
   Pages memory_;
 };

@@ -44,10 +44,8 @@ void check_ids(const ConstTensorView& ids, int64_t tokens, int64_t num_experts) 
 
 void check_config(const MoeConfig& config) {
   check_compute_float("dtype", config.dtype);
-  require(config.hidden_size >= 1 && config.hidden_size <= kMaxWidth, "hidden_size is {}, expected 1 to {}",
-          config.hidden_size, kMaxWidth);
-  require(config.intermediate_size >= 1 && config.intermediate_size <= kMaxWidth,
-          "intermediate_size is {}, expected 1 to {}", config.intermediate_size, kMaxWidth);
+  check_width("hidden_size", config.hidden_size);
+  check_width("intermediate_size", config.intermediate_size);
   require(config.quantize == Quantization::kNone || config.quantize == Quantization::kInt8, "{} is not a quantization",
           static_cast<int>(config.quantize));
 }
@@ -68,19 +66,30 @@ Arithmetic check_weights(const MoeConfig& config, const MoeWeights& weights, int
   return arithmetic;
 }
 
-void check_batch(const MoeConfig& config, const Batch& batch, const MoeOptions& options) {
-  check_view("x", batch.x, 2);
-  check_shape("x", batch.x, {batch.tokens(), config.hidden_size});
-  check_dtype("x", batch.x, config.dtype);
-  check_rows_contiguous("x", batch.x);
-  check_shape("out", batch.out, batch.x.shape());
-  check_dtype("out", batch.out, config.dtype);
-  check_rows_contiguous("out", batch.out);
-  check_rows_disjoint("out", batch.out);
-  check_ids(batch.expert_ids, batch.tokens(), config.num_experts);
-  check_shape("expert_weights", batch.expert_weights, batch.expert_ids.shape());
-  check_compute_float("expert_weights", batch.expert_weights.dtype());
+void check_tokens(const ConstTensorView& x, const ConstTensorView& expert_ids, DType type, int64_t hidden_size,
+                  int64_t num_experts, const MoeOptions& options) {
+  check_view("x", x, 2);
+  check_rows("x", x, type, {x.size(0), hidden_size});
+  check_ids(expert_ids, x.size(0), num_experts);
   require(options.capacity >= 0, "the capacity is {}, expected 0 (for none) or more", options.capacity);
+}
+
+void check_outputs(const TensorView& out, const ConstTensorView& expert_weights, DType type, int64_t hidden_size,
+                   const Dims& slots) {
+  check_rows("out", out, type, {slots[0], hidden_size});
+  check_rows_disjoint("out", out);
+  check_shape("expert_weights", expert_weights, slots);
+  check_compute_float("expert_weights", expert_weights.dtype());
+}
+
+void check_width(std::string_view name, int64_t width) {
+  require(width >= 1 && width <= kMaxWidth, "{} is {}, expected 1 to {}", name, width, kMaxWidth);
+}
+
+void check_rows(std::string_view name, const ConstTensorView& view, DType type, const Dims& shape) {
+  check_shape(name, view, shape);
+  check_dtype(name, view, type);
+  check_rows_contiguous(name, view);
 }
 
 }  // namespace symfuse::detail

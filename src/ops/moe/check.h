@@ -8,17 +8,6 @@ namespace symfuse::detail {
 inline constexpr int64_t kMaxWidth = int64_t{1} << 24;
 inline constexpr int64_t kMaxSlots = int64_t{1} << 16;
 
-/// One PE's arguments to a forward pass.
-struct Batch {
-  const TensorView& out;
-  const ConstTensorView& x;
-  const ConstTensorView& expert_ids;
-  const ConstTensorView& expert_weights;
-
-  int64_t tokens() const { return x.size(0); }
-  int64_t slots() const { return expert_ids.size(1); }
-};
-
 /// Entry [token, slot] of int32 or int64 ids.
 inline int64_t expert_id(const ConstTensorView& ids, int64_t token, int64_t slot) {
   const int64_t offset = token * ids.stride(0) + slot * ids.stride(1);
@@ -33,6 +22,14 @@ void check_config(const MoeConfig& config);
 Arithmetic check_weights(const MoeConfig& config, const MoeWeights& weights, int64_t local_experts);
 
 /// Reads every id, so that nothing is sent or written unless all are in range.
-void check_batch(const MoeConfig& config, const Batch& batch, const MoeOptions& options);
+void check_tokens(const ConstTensorView& x, const ConstTensorView& expert_ids, DType type, int64_t hidden_size,
+                  int64_t num_experts, const MoeOptions& options);
+
+/// `slots` is the shape of the ids.
+void check_outputs(const TensorView& out, const ConstTensorView& expert_weights, DType type, int64_t hidden_size,
+                   const Dims& slots);
+
+void check_width(std::string_view name, int64_t width);
+void check_rows(std::string_view name, const ConstTensorView& view, DType type, const Dims& shape);
 
 }  // namespace symfuse::detail

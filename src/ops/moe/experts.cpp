@@ -7,17 +7,17 @@
 
 namespace symfuse::detail {
 
-Experts::Experts(const KernelTable& table, ThreadPool& pool, const MoeConfig& config, const MoeWeights& weights,
-                 Arithmetic arithmetic)
-    : table_(&table),
-      pool_(&pool),
+Experts::Experts(Job& job, const MoeConfig& config, const MoeWeights& weights, Arithmetic arithmetic)
+    : table_(&job.kernels()),
+      pool_(&job.pool()),
+      trace_(job.trace()),
       dtype_(config.dtype),
       int8_(arithmetic == Arithmetic::kInt8),
       hidden_(config.hidden_size),
       intermediate_(config.intermediate_size) {
   if (weights.gate_up.data.rank() == 0 || weights.gate_up.data.size(0) == 0) return;
-  gate_up_ = {table, pool, weights.gate_up.data, weights.gate_up.scales, {.quantize = int8_, .gated = true}};
-  down_ = {table, pool, weights.down.data, weights.down.scales, {.quantize = int8_}};
+  gate_up_.pack(*table_, job.pool(), weights.gate_up.data, weights.gate_up.scales, {.quantize = int8_, .gated = true});
+  down_.pack(*table_, job.pool(), weights.down.data, weights.down.scales, {.quantize = int8_});
 }
 
 float Experts::scale_of(const std::byte* row, int64_t width) {
@@ -60,7 +60,7 @@ void Experts::run(const Wave& wave, Intermediates& intermediates, FunctionRef<vo
   const FloatKernels& middle_kernels = kernels_for(*table_, middle_type);
   const int64_t middle_size = size_of(middle_type);
   multiply(wave, wave.tokens, gate_up_, poll,
-           [&](const PackedMatrix& weights, int64_t row, Range columns, std::byte* sums) {
+           [&](const PackedPanels& weights, int64_t row, Range columns, std::byte* sums) {
              if (int8_) {
                table_->dequantize_round11(sums, weights.scales + columns.first, scale_of(wave.tokens[row], hidden_),
                                           columns.count);
@@ -82,7 +82,7 @@ void Experts::run(const Wave& wave, Intermediates& intermediates, FunctionRef<vo
   const FloatKernels& result_kernels = kernels_for(*table_, dtype_);
   const int64_t result_size = size_of(dtype_);
   multiply(wave, intermediates.rows, down_, poll,
-           [&](const PackedMatrix& weights, int64_t row, Range columns, std::byte* sums) {
+           [&](const PackedPanels& weights, int64_t row, Range columns, std::byte* sums) {
              if (int8_)
                table_->dequantize(sums, weights.scales + columns.first, scale_of(middle(row), intermediate_),
                                   columns.count);
@@ -96,8 +96,9 @@ void Experts::multiply(const Wave& wave, std::span<const std::byte* const> rows,
   for_each_task(
       *pool_, std::ssize(wave.blocks), weights.columns(), [&](int64_t index, Range columns, std::byte* scratch) {
         poll();
+        const Traced traced(trace_, Activity::kCompute, &weights == &gate_up_ ? "gate and up" : "down");
         const Block& block = wave.blocks[index];
-        const PackedMatrix matrix = weights.matrix(block.expert);
+        const PackedPanels matrix = weights.matrix(block.expert);
         const Sums sums = multiply_block(rows.subspan(block.rows.first, block.rows.count), matrix, columns, scratch);
         for (int64_t row = 0; row < block.rows.count; ++row)
           finish(matrix, block.rows.first + row, columns, sums.row(row));

@@ -8,6 +8,7 @@
 #include "base/thread_pool.h"
 #include "kernels/cpu/gemm.h"
 #include "ops/moe/check.h"
+#include "runtime/job.h"
 #include "symfuse/moe.h"
 
 namespace symfuse::detail {
@@ -35,8 +36,7 @@ struct Intermediates {
 class Experts {
  public:
   Experts() = default;
-  Experts(const KernelTable& table, ThreadPool& pool, const MoeConfig& config, const MoeWeights& weights,
-          Arithmetic arithmetic);
+  Experts(Job& job, const MoeConfig& config, const MoeWeights& weights, Arithmetic arithmetic);
 
   int64_t weight_bytes() const { return gate_up_.bytes() + down_.bytes(); }
 
@@ -54,7 +54,7 @@ class Experts {
   void run(const Wave& wave, Intermediates& intermediates, FunctionRef<void()> poll) const;
 
  private:
-  using Finish = FunctionRef<void(const PackedMatrix& weights, int64_t row, Range columns, std::byte* sums)>;
+  using Finish = FunctionRef<void(const PackedPanels& weights, int64_t row, Range columns, std::byte* sums)>;
 
   static int64_t scale_offset(int64_t width) { return round_up(width, 4); }
   static float scale_of(const std::byte* row, int64_t width);
@@ -68,6 +68,7 @@ class Experts {
 
   const KernelTable* table_ = nullptr;
   ThreadPool* pool_ = nullptr;
+  Trace* trace_ = nullptr;
   DType dtype_ = DType::kFloat32;
   bool int8_ = false;
   int64_t hidden_ = 0;

@@ -4,16 +4,10 @@
 #include <array>
 #include <numeric>
 
-#include "base/tensors.h"
-#include "kernels/cpu/isa.h"
-#include "ops/moe/routing_plan.h"
-#include "ops/moe/schedule.h"
+#include "ops/moe/exchange.h"
 
 namespace symfuse::detail {
 namespace {
-
-/// Row-wise steps give a thread at least this much, which takes longer than handing it over.
-constexpr int64_t kTaskBytes = 64 * kKiB;
 
 /// Where a result row belongs.
 struct Origin {
@@ -48,7 +42,7 @@ class Forward {
         transport_(call.job().transport()),
         buffers_(buffers),
         schedule_(buffers.schedule),
-        workspace_(call.workspace(schedule_.workspace_bytes())),
+        exchange_(call, schedule_),
         map_(map),
         experts_(experts),
         batch_(batch),
@@ -66,33 +60,16 @@ class Forward {
   }
 
  private:
-  int pe_of(int rank) const { return call_.group().pes()[rank]; }
-
   void dispatch(int64_t round) {
-    const int me = call_.rank();
     RoutingPlan& plan = buffers_.plans[round % 2];
-    plan.build(batch_.expert_ids, schedule_.tokens(me, round), map_, buffers_.quota);
-    const Address message = workspace_ + schedule_.message(round, me);
-    for (int rank = 0; rank < call_.size(); ++rank) {
-      const MessageHeader header{std::ssize(plan.routes(rank)), plan.first_row(rank)};
-      transport_.put(pe_of(rank), message, std::as_bytes(std::span(&header, 1)));
-      if (header.routes > 0) transport_.put(pe_of(rank), message + sizeof header, std::as_bytes(plan.routes(rank)));
-    }
-    const int64_t bytes = experts_.token_bytes();
-    call_.job().pool().parallel_ranges(plan.tokens().count, kTaskBytes / bytes, [&](Range tokens, std::byte* scratch) {
-      for (int64_t token = tokens.first; token < tokens.end(); ++token) {
-        if (plan.deliveries(token).empty()) continue;
-        const std::span encoded(experts_.encode(row_of(batch_.x, plan.tokens().first + token), scratch), bytes);
-        for (const auto [rank, position] : plan.deliveries(token)) {
-          transport_.put(pe_of(rank), workspace_ + schedule_.token(round, me, position), encoded);
-        }
-      }
+    plan.build(batch_.expert_ids, schedule_.tokens(call_.rank(), round), map_, buffers_.quota);
+    exchange_.send_tokens(round, plan, batch_.x, [&](const std::byte* row, std::byte* scratch) {
+      return std::span(experts_.encode(row, scratch), experts_.token_bytes());
     });
-    call_.signal_all(Channel::kSent);
   }
 
   void run_experts(int64_t round) {
-    call_.await_all(Channel::kSent);
+    exchange_.await_tokens();
     group_by_expert(round);
     std::vector<Block>& blocks = buffers_.blocks;
     blocks.reserve(experts_.wave_rows());
@@ -113,33 +90,22 @@ class Forward {
       }
     }
     if (wave.count > 0) run_wave(wave);
-    call_.signal_all(Channel::kReturned);
-  }
-
-  /// Calls `visit(rank, route, result row)` for each route that arrived.
-  template <class Visit>
-  void for_each_route(int64_t round, Visit visit) const {
-    for (int rank = 0; rank < call_.size(); ++rank) {
-      const auto* header =
-          reinterpret_cast<const MessageHeader*>((workspace_ + schedule_.message(round, rank)).local());
-      const auto* routes = reinterpret_cast<const Route*>(header + 1);
-      for (int64_t i = 0; i < header->routes; ++i) visit(rank, routes[i], header->first_row + i);
-    }
+    exchange_.signal_results();
   }
 
   /// A counting sort of pointers: the tokens stay where they arrived.
   void group_by_expert(int64_t round) {
     std::vector<int64_t>& first_row = buffers_.first_row;
     first_row.assign(map_.mine.size() + 1, 0);
-    for_each_route(round, [&](int /*rank*/, Route route, int64_t /*row*/) { ++first_row[route.local_expert + 1]; });
+    exchange_.for_each_request(round, [&](const Exchange::Request& request) { ++first_row[request.local_expert + 1]; });
     std::partial_sum(first_row.begin(), first_row.end(), first_row.begin());
     buffers_.next_row = first_row;
     buffers_.tokens.resize(schedule_.most_rows());
     buffers_.origins.resize(schedule_.most_rows());
-    for_each_route(round, [&](int rank, Route route, int64_t row) {
-      const int64_t index = buffers_.next_row[route.local_expert]++;
-      buffers_.tokens[index] = (workspace_ + schedule_.token(round, rank, route.token)).local();
-      buffers_.origins[index] = {pe_of(rank), workspace_ + schedule_.result(round, row)};
+    exchange_.for_each_request(round, [&](const Exchange::Request& request) {
+      const int64_t index = buffers_.next_row[request.local_expert]++;
+      buffers_.tokens[index] = request.token;
+      buffers_.origins[index] = {exchange_.pe_of(request.rank), exchange_.result(round, request.result_row)};
     });
   }
 
@@ -164,34 +130,14 @@ class Forward {
   }
 
   void combine(int64_t round) {
-    call_.await_all(Channel::kReturned);
-    const RoutingPlan& plan = buffers_.plans[round % 2];
-    const FloatKernels& kernels = kernels_for(call_.job().kernels(), batch_.out.dtype());
-    const ConstTensorView& factors = batch_.expert_weights;
-    const int64_t grain = kTaskBytes / (experts_.result_bytes() * (batch_.slots() + 1));
-    call_.job().pool().parallel_ranges(plan.tokens().count, grain, [&](Range tokens, std::byte* scratch) {
-      static_assert(kMaxSlots * (sizeof(std::byte*) + sizeof(float)) <= ThreadPool::kScratchBytes);
-      auto* const rows = reinterpret_cast<const std::byte**>(scratch);
-      auto* const weights = reinterpret_cast<float*>(rows + batch_.slots());
-      for (int64_t index = tokens.first; index < tokens.end(); ++index) {
-        const int64_t token = plan.tokens().first + index;
-        int64_t terms = 0;
-        for (int64_t slot = 0; slot < batch_.slots(); ++slot) {
-          const int64_t row = plan.rows(index)[slot];
-          if (row == RoutingPlan::kNoRow) continue;
-          rows[terms] = (workspace_ + schedule_.result(round, row)).local();
-          weights[terms++] = load_float(row_of(factors, token), factors.dtype(), slot * factors.stride(1));
-        }
-        kernels.weighted_sum(row_of(batch_.out, token), rows, weights, terms, batch_.out.size(1));
-      }
-    });
+    exchange_.combine(round, buffers_.plans[round % 2], batch_.out, batch_.expert_weights);
   }
 
   Collective& call_;
   Transport& transport_;
   Buffers& buffers_;
   const Schedule& schedule_;
-  const Address workspace_;
+  const Exchange exchange_;
   const ExpertMap& map_;
   const Experts& experts_;
   const Batch& batch_;

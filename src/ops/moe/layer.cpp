@@ -40,7 +40,7 @@ class MoeLayer::Impl {
   Impl(Team team, MoeConfig config, const MoeWeights& weights) : team_(std::move(team)), config_(std::move(config)) {
     Collective::run(detail::Group::of(team_), "MoeLayer", [&](Collective& call) {
       const Arithmetic arithmetic = agree_on_layer(call, weights);
-      call.together([&] { experts_ = {call.job().kernels(), call.job().pool(), config_, weights, arithmetic}; });
+      call.together([&] { experts_ = {call.job(), config_, weights, arithmetic}; });
       number_ = call.state<LayerCount>().made++;
     });
   }
@@ -48,13 +48,15 @@ class MoeLayer::Impl {
   const MoeStats& forward(const detail::Batch& batch, const MoeOptions& options) {
     Collective::run(detail::Group::of(team_), "moe", [&](Collective& call) {
       detail::BatchSize size{};
-      const auto check = [&](Signature& signature) {
-        check_batch(config_, batch, options);
-        size = {batch.tokens(), batch.slots()};
+      call.open([&](Signature& signature) {
+        detail::check_tokens(batch.x, batch.expert_ids, config_.dtype, config_.hidden_size, config_.num_experts,
+                             options);
+        detail::check_outputs(batch.out, batch.expert_weights, config_.dtype, config_.hidden_size,
+                              batch.expert_ids.shape());
+        size = {batch.x.size(0), batch.expert_ids.size(1)};
         signature.add("layer", number_).add("hidden_size", config_.hidden_size).add("dtype", name_of(config_.dtype));
-        signature.add("capacity", options.capacity);
-      };
-      call.open(check, std::as_bytes(std::span(&size, 1)));
+        signature.add("capacity", options.capacity).carry(std::as_bytes(std::span(&size, 1)));
+      });
       run_forward(call, map_, experts_, batch, options, stats_);
     });
     return stats_;
@@ -65,15 +67,14 @@ class MoeLayer::Impl {
  private:
   Arithmetic agree_on_layer(Collective& call, const MoeWeights& weights) {
     Arithmetic mine = Arithmetic::kUnknown;
-    const auto check = [&](Signature& signature) {
+    call.open([&](Signature& signature) {
       detail::check_config(config_);
       map_ = {config_.placement.owners(config_.num_experts, call.size()), call.size(), call.rank()};
       mine = detail::check_weights(config_, weights, std::ssize(map_.mine));
       signature.add("num_experts", config_.num_experts).add("hidden_size", config_.hidden_size);
       signature.add("intermediate_size", config_.intermediate_size).add("dtype", name_of(config_.dtype));
-      signature.add("placement hash", map_.fingerprint);
-    };
-    call.open(check, std::as_bytes(std::span(&mine, 1)));
+      signature.add("placement hash", map_.fingerprint).carry(std::as_bytes(std::span(&mine, 1)));
+    });
     const auto agreed = call.payload_as<Arithmetic>(map_.owner.front());
     call.open([&](Signature& signature) {
       signature.add("weights", name_of(map_.mine.empty() ? agreed : mine));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/errors.h"
 #include "ops/moe/routing_plan.h"
 
 namespace symfuse::detail {
@@ -26,13 +25,8 @@ void Schedule::plan(Collective& call, int64_t num_experts, RowBytes row_bytes) {
   const int64_t limit = call.group().workspace_limit();
   if (most == 0 || lay_out(fewest) <= limit) return;
 
-  if (const int64_t least = lay_out(most); least > limit) {
-    call.refuse({ErrorCode::kInvalidArgument,
-                 fmt::format("moe: one token from each PE needs {} bytes of workspace, and the team has {}; raise "
-                             "SYMFUSE_WORKSPACE",
-                             least, limit)});
-  }
-  while (most - fewest > 1) {  // `most` rounds fit, and `fewest` do not.
+  call.workspace_room(lay_out(most));  // One token from each PE.
+  while (most - fewest > 1) {          // `most` rounds fit, and `fewest` do not.
     const int64_t middle = fewest + (most - fewest) / 2;
     (lay_out(middle) <= limit ? most : fewest) = middle;
   }

@@ -15,7 +15,10 @@ namespace {
 class DelayedTransport final : public Transport {
  public:
   DelayedTransport(std::unique_ptr<Transport> inner, int own_pe)
-      : inner_(std::move(inner)), own_pe_(own_pe), random_(own_pe + 1), courier_(start_thread([this] { run(); })) {}
+      : inner_(std::move(inner)),
+        own_pe_(own_pe),
+        random_(own_pe + 1),
+        courier_(start_thread("symfuse-courier", [this] { run(); })) {}
 
   ~DelayedTransport() override {
     {
@@ -46,6 +49,8 @@ class DelayedTransport final : public Transport {
   }
 
   std::byte* peer_pointer(int pe, Address address) override { return pe == own_pe_ ? address.local() : nullptr; }
+
+  bool maps_all_peers() const override { return false; }
 
  private:
   struct Message {

@@ -107,7 +107,19 @@ FileDescriptor receive_file(const FileDescriptor& socket) {
   return FileDescriptor(fd);
 }
 
+/// Asks for huge pages, which shared memory otherwise gets only if an administrator has turned them on. It works from
+/// Linux 6.1 on, wherever a page is present, and is only a hint.
+void collapse(std::byte* mapping, Range range) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE.
+  if (range.count >= kHugePage) ::madvise(mapping + range.first, range.count, kCollapse);
+}
+
 void commit(const FileDescriptor& file, std::byte* mapping, Range range) {
+  if (range.count >= kHugePage) {
+    for (int64_t offset = range.first; offset < range.end(); offset += kHugePage)
+      ::posix_fallocate(file.get(), offset, 1);
+    collapse(mapping, range);
+  }
   constexpr int kPopulateWrite =
       23;  // MADV_POPULATE_WRITE, from Linux 5.14. Unlike fallocate it takes no lock on the file.
   if (::madvise(mapping + range.first, range.count, kPopulateWrite) == 0) return;
@@ -124,10 +136,16 @@ std::shared_ptr<std::byte> Mapper::map(const FileDescriptor& file, int64_t bytes
   const std::lock_guard lock(mutex_);
   std::erase_if(mapped_, [](const auto& entry) { return entry.second.expired(); });
   if (std::shared_ptr<std::byte> known = mapped_[status.st_ino].lock()) return known;
-  void* start = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  // Huge pages need an aligned address, so the file goes inside a larger reservation.
+  const std::size_t reserved = bytes + (bytes >= kHugePage ? kHugePage : 0);
+  void* start = ::mmap(nullptr, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) fail_system(fmt::format("map {} bytes of shared memory", bytes));
-  ::madvise(start, bytes, MADV_HUGEPAGE);  // Only a hint.
-  std::shared_ptr<std::byte> mapping(static_cast<std::byte*>(start), Unmap{static_cast<std::size_t>(bytes)});
+  const std::shared_ptr<std::byte> reservation(static_cast<std::byte*>(start), Unmap{reserved});
+  std::shared_ptr<std::byte> mapping(reservation,
+                                     bytes >= kHugePage ? next_huge_page(reservation.get()) : reservation.get());
+  if (::mmap(mapping.get(), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.get(), 0) == MAP_FAILED) {
+    fail_system(fmt::format("map {} bytes of shared memory", bytes));
+  }
   mapped_[status.st_ino] = mapping;
   return mapping;
 }
@@ -146,7 +164,7 @@ SharedSlices share_memory(Bootstrap& peers, std::span<const int> members, int64_
   // No step blocks on a socket: each finds what the step before left there. So only `peers` ever waits for a PE.
   peers.together([&] {
     if (count > 0) check_memory(purpose, bytes, count);
-    slices.stride = round_up(bytes, ::sysconf(_SC_PAGESIZE));
+    slices.stride = round_up(bytes, bytes >= kHugePage ? kHugePage : ::sysconf(_SC_PAGESIZE));
     if (leads) file = create_file(slices.stride * count);
     if (leads) socket = listen_anywhere(name);
   });
@@ -163,6 +181,7 @@ SharedSlices share_memory(Bootstrap& peers, std::span<const int> members, int64_
     slices.mapping = mapper.map(file, slices.stride * count);
     commit(file, slices.mapping.get(), {position * slices.stride, slices.stride});
   });
+  if (slices.stride >= kHugePage) collapse(slices.mapping.get(), {0, slices.stride * count});  // Maps the peers' pages.
   return slices;
 }
 

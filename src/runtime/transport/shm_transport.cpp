@@ -1,7 +1,7 @@
 #include <atomic>
-#include <cstring>
 #include <utility>
 
+#include "base/copy.h"
 #include "runtime/transport/board.h"
 #include "runtime/transport/transport.h"
 
@@ -37,13 +37,12 @@ class ShmTransport final : public Transport {
  public:
   explicit ShmTransport(Board& board) : board_(board) {}
 
-  // A PE may name itself, with overlapping ranges: hence memmove.
   void put(int pe, Address dest, std::span<const std::byte> source) override {
-    std::memmove(peer_pointer(pe, dest), source.data(), source.size());
+    copy_bytes(peer_pointer(pe, dest), source.data(), std::ssize(source), std::ssize(source));
   }
 
   void get(int pe, std::span<std::byte> dest, Address source) override {
-    std::memmove(dest.data(), peer_pointer(pe, source), dest.size());
+    copy_bytes(dest.data(), peer_pointer(pe, source), std::ssize(dest), std::ssize(dest));
   }
 
   std::uint64_t atomic(int pe, Address word, const AtomicRequest& request) override {
@@ -64,10 +63,20 @@ class ShmTransport final : public Transport {
     board_.doorbell(pe).ring();
   }
 
+  /// The same as the default, with the calls inlined: if the stores to a line that its reader is polling come close
+  /// enough together, the line changes hands once.
+  void put_signal(int pe, Address dest, std::span<const std::byte> source, Address flag, std::uint64_t value,
+                  SignalOp op) override {
+    put(pe, dest, source);
+    signal(pe, flag, value, op);
+  }
+
   void fence() override { std::atomic_thread_fence(std::memory_order_release); }
   void quiet() override { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
   std::byte* peer_pointer(int pe, Address address) override { return address.segment->base(pe) + address.offset; }
+
+  bool maps_all_peers() const override { return true; }
 
  private:
   Board& board_;

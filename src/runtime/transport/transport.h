@@ -66,11 +66,20 @@ class Transport {
   /// Updates a 64-bit flag after all earlier puts to `pe`, and wakes its waiters. Release: pairs with `load_flag`.
   virtual void signal(int pe, Address flag, std::uint64_t value, SignalOp op) = 0;
 
+  virtual void put_signal(int pe, Address dest, std::span<const std::byte> source, Address flag, std::uint64_t value,
+                          SignalOp op) {
+    put(pe, dest, source);
+    signal(pe, flag, value, op);
+  }
+
   virtual void fence() = 0;
   virtual void quiet() = 0;
 
   /// `address` on `pe` for plain loads and stores, or null. A later `signal` covers such stores as it covers puts.
   virtual std::byte* peer_pointer(int pe, Address address) = 0;
+
+  /// Whether no `peer_pointer` is null, on any PE of the job.
+  virtual bool maps_all_peers() const = 0;
 };
 
 /// Acquire: pairs with `Transport::signal`, so what was sent before the flag is visible after it. It is sequentially

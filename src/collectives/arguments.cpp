@@ -1,0 +1,79 @@
+#include "collectives/arguments.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+
+#include "base/errors.h"
+#include "base/tensors.h"
+
+namespace symfuse::detail {
+
+std::span<const std::byte> flat_input(std::string_view name, const ConstTensorView& view) {
+  check_view(name, view, view.rank());
+  int64_t count = 1;
+  bool contiguous = true;
+  for (int axis = view.rank() - 1; axis >= 0; --axis) {
+    contiguous = contiguous && (view.size(axis) == 1 || view.stride(axis) == count);
+    count *= view.size(axis);
+  }
+  if (!contiguous && count > 0) {
+    fail(ErrorCode::kInvalidArgument, "{} has shape {} and strides {}, but must be contiguous", name,
+         to_string(view.shape()), to_string(view.strides()));
+  }
+  return {static_cast<const std::byte*>(view.data()), static_cast<std::size_t>(count * size_of(view.dtype()))};
+}
+
+std::span<std::byte> flat_output(const TensorView& view, DType type) {
+  const ConstTensorView readable = view;
+  check_dtype("out", readable, type);
+  return {static_cast<std::byte*>(view.data()), flat_input("out", readable).size()};
+}
+
+void Parts::assign(std::string_view name, int64_t bytes, DType type, std::span<const int64_t> counts, int pes) {
+  const int64_t size = size_of(type);
+  const int64_t total = bytes / size;
+  require(counts.empty() || std::ssize(counts) == pes, "there are {} counts for {}, expected {}", counts.size(), name,
+          pes);
+  require(!counts.empty() || total % pes == 0, "{} has {} elements, which {} PEs cannot share equally", name, total,
+          pes);
+  offsets_.assign(pes + 1, 0);
+  longest_ = 0;
+  for (int rank = 0; rank < pes; ++rank) {
+    const int64_t count = counts.empty() ? total / pes : counts[rank];
+    require(count >= 0 && count <= total - offsets_[rank] / size,
+            "the count {} for PE {} does not fit {}, which has {} elements", count, rank, name, total);
+    offsets_[rank + 1] = offsets_[rank] + count * size;
+    longest_ = std::max(longest_, count * size);
+  }
+  check_length(name, bytes, offsets_.back(), type);
+}
+
+void check_length(std::string_view name, int64_t bytes, int64_t expected, DType type) {
+  if (bytes == expected) return;
+  fail(ErrorCode::kInvalidArgument, "{} has {} elements, expected {}", name, bytes / size_of(type),
+       expected / size_of(type));
+}
+
+void check_root(int root, int pes) {
+  require(root >= 0 && root < pes, "the root {} is out of range in a team of {}", root, pes);
+}
+
+std::string_view name_of(ReduceOp op) {
+  constexpr std::array<std::string_view, 4> kNames = {"sum", "product", "min", "max"};
+  const auto index = static_cast<std::size_t>(op);
+  require(index < kNames.size(), "{} is not a reduction", static_cast<int>(op));
+  return kNames[index];
+}
+
+std::span<const std::byte> CollectiveBuffers::separate(std::span<const std::byte> in, std::span<const std::byte> out,
+                                                       bool in_place) {
+  const std::less before;
+  const bool overlap = before(in.data(), out.data() + out.size()) && before(out.data(), in.data() + in.size());
+  if (in_place || !overlap) return in;
+  copy.reserve(std::ssize(in), "a copy of an input that overlaps its output");
+  std::copy(in.begin(), in.end(), copy.data());
+  return {copy.data(), in.size()};
+}
+
+}  // namespace symfuse::detail

@@ -1,0 +1,117 @@
+// The collectives that only move data.
+
+#include "collectives/copies.h"
+
+#include <algorithm>
+
+#include "base/copy.h"
+#include "base/errors.h"
+#include "collectives/arguments.h"
+
+namespace symfuse {
+namespace detail {
+
+void gather_into(Gatherer& gatherer, const Flow& flow, std::span<std::byte> out, FunctionRef<int64_t(int)> place) {
+  gatherer.run(flow, [&](int64_t offset, std::span<const std::span<const std::byte>> parts) {
+    for (int source = 0; source < std::ssize(parts); ++source) {
+      if (parts[source].empty()) continue;
+      copy_bytes(&out[place(source) + offset], parts[source].data(), std::ssize(parts[source]), std::ssize(out));
+    }
+  });
+}
+
+namespace {
+
+/// Tells every PE where every piece of an uneven all-to-all lies, and returns the longest.
+int64_t agree_on_pieces(Collective& call, CollectiveBuffers& buffers, DType type) {
+  const int pes = call.size();
+  buffers.pieces.resize(std::size_t{1} * pes * (pes + 1));
+  const std::span all = std::span(buffers.pieces).first(std::size_t{1} * pes * pes);
+  const std::span mine = std::span(buffers.pieces).last(pes);
+  for (int rank = 0; rank < pes; ++rank) mine[rank] = buffers.sent[rank];
+  call.all_gather_bytes(std::as_writable_bytes(all), std::as_bytes(mine));
+  call.together([&] {
+    for (int source = 0; source < pes; ++source) {
+      const int64_t sent = all[source * pes + call.rank()].count;
+      if (sent == buffers.received[source].count) continue;
+      fail(ErrorCode::kMismatch, "it expects {} elements from PE {}, which sends {}",
+           buffers.received[source].count / size_of(type), call.group().pes()[source], sent / size_of(type));
+    }
+  });
+  return std::max_element(all.begin(), all.end(), [](Range a, Range b) { return a.count < b.count; })->count;
+}
+
+}  // namespace
+}  // namespace detail
+
+using namespace detail;
+
+void Team::all_gather(const TensorView& out, const ConstTensorView& in, const AllGatherOptions& options) const {
+  Collective::run(group(), "all_gather", [&](Collective& call) {
+    auto& buffers = call.state<CollectiveBuffers>();
+    Parts& parts = buffers.received;
+    Gatherer gatherer(call);
+    std::span<std::byte> result;
+    call.open([&](Signature& signature) {
+      const std::span input = flat_input("in", in);
+      result = flat_output(out, in.dtype());
+      parts.assign("out", std::ssize(result), in.dtype(), options.counts, call.size());
+      const Range mine = parts[call.rank()];
+      check_length("in", std::ssize(input), mine.count, in.dtype());
+      signature.add("dtype", name_of(in.dtype()))
+          .add("total", std::ssize(result) / size_of(in.dtype()))
+          .add("counts", options.counts);
+      gatherer.offer(signature, buffers.separate(input, result, input.data() == result.data() + mine.first),
+                     parts.longest(), false);
+    });
+    gatherer.learn_offers();
+    const auto whole = [&](int source, int /*reader*/) { return Range{0, parts[source].count}; };
+    gather_into(gatherer, {whole, parts.longest(), true}, result, [&](int source) { return parts[source].first; });
+  });
+}
+
+void Team::all_to_all(const TensorView& out, const ConstTensorView& in, const AllToAllOptions& options) const {
+  Collective::run(group(), "all_to_all", [&](Collective& call) {
+    auto& buffers = call.state<CollectiveBuffers>();
+    const bool even = options.send_counts.empty() && options.receive_counts.empty();
+    Gatherer gatherer(call);
+    std::span<std::byte> result;
+    call.open([&](Signature& signature) {
+      const std::span input = flat_input("in", in);
+      result = flat_output(out, in.dtype());
+      buffers.sent.assign("in", std::ssize(input), in.dtype(), options.send_counts, call.size());
+      buffers.received.assign("out", std::ssize(result), in.dtype(), options.receive_counts, call.size());
+      signature.add("dtype", name_of(in.dtype())).add("parts", even ? "even" : "counted");
+      if (even) check_length("out", std::ssize(result), std::ssize(input), in.dtype());
+      if (even) signature.add("total", std::ssize(input) / size_of(in.dtype()));
+      const bool in_place = even && input.data() == result.data();
+      gatherer.offer(signature, buffers.separate(input, result, in_place), even ? std::ssize(input) : -1, in_place);
+    });
+    gatherer.learn_offers();
+    const int64_t longest = even ? buffers.sent.longest() : agree_on_pieces(call, buffers, in.dtype());
+    const auto piece = [&](int source, int reader) {
+      return even ? buffers.sent[reader] : buffers.pieces[source * call.size() + reader];
+    };
+    gather_into(gatherer, {piece, longest, false}, result, [&](int source) { return buffers.received[source].first; });
+  });
+}
+
+void Team::broadcast(const TensorView& data, int root, const BroadcastOptions& /*options*/) const {
+  Collective::run(group(), "broadcast", [&](Collective& call) {
+    Gatherer gatherer(call);
+    std::span<std::byte> bytes;
+    call.open([&](Signature& signature) {
+      bytes = {static_cast<std::byte*>(data.data()), flat_input("data", data).size()};
+      check_root(root, call.size());
+      signature.add("dtype", name_of(data.dtype()))
+          .add("count", std::ssize(bytes) / size_of(data.dtype()))
+          .add("root", root);
+      gatherer.offer(signature, bytes.first(call.rank() == root ? bytes.size() : 0), std::ssize(bytes), false);
+    });
+    gatherer.learn_offers();
+    const auto from_root = [&](int source, int /*reader*/) { return Range{0, source == root ? std::ssize(bytes) : 0}; };
+    gather_into(gatherer, {from_root, std::ssize(bytes), true}, bytes, [](int /*source*/) { return 0; });
+  });
+}
+
+}  // namespace symfuse

@@ -1,0 +1,130 @@
+#include "collectives/gatherer.h"
+
+#include <algorithm>
+
+#include "base/copy.h"
+
+namespace symfuse::detail {
+namespace {
+
+/// What a PE stages in one round: with the peers' chunks and the user's data, it fits an L2 cache.
+constexpr int64_t kRoundBytes = 256 * kKiB;
+
+/// With many PEs, chunks shorter than this would cost more in signals than they save in misses.
+constexpr int64_t kShortestChunk = 16 * kKiB;
+
+constexpr int64_t kLargestElement = 8;
+
+}  // namespace
+
+void Gatherer::offer(Signature& opening, std::span<const std::byte> input, int64_t longest, bool overwritten) {
+  input_ = input;
+  rides_along_ = longest >= 0 && longest <= Mailbox::kMaxPayload;
+  if (rides_along_) return opening.carry(input);
+  location_ = overwritten ? Heap::Location{} : call_.group().heap().locate(input);
+  opening.carry(std::as_bytes(std::span(&location_, 1)));
+}
+
+void Gatherer::learn_offers() {
+  buffers_.inputs.resize(call_.size());
+  buffers_.parts.resize(call_.size());
+  in_place_ = true;
+  for (int rank = 0; rank < call_.size(); ++rank) {
+    if (rides_along_) {
+      buffers_.inputs[rank] = call_.payload(rank);
+    } else if (const auto location = call_.payload_as<Heap::Location>(rank); location.found()) {
+      const Address address = call_.group().heap().address_of(location);
+      buffers_.inputs[rank] = call_.job().transport().peer_pointer(call_.group().pes()[rank], address);
+    } else {
+      in_place_ = false;
+    }
+  }
+  in_place_ = in_place_ && (rides_along_ || call_.job().transport().maps_all_peers());
+}
+
+void Gatherer::offer_next(std::span<const std::byte> input) {
+  call_.open([&](Signature& opening) { offer(opening, input, -1, false); });
+  learn_offers();
+}
+
+void Gatherer::run(const Flow& flow, Consume consume) {
+  if (is_staged()) return read_staged(flow, consume, {});
+  read_in_place(flow, consume);
+  if (!rides_along_) call_.barrier();  // Our input is ours again only when the peers have read it.
+}
+
+void Gatherer::run_and_answer(const Flow& flow, Consume consume, std::span<std::byte> answers) {
+  read_staged(flow, consume, answers);
+}
+
+/// Each answer overwrites the chunk that it came from: its lines are in this core's cache already, and when their owner
+/// has read them, they are in its cache for a later round.
+void Gatherer::answer(const Flow& flow, std::span<std::byte> answers, Address buffer, int64_t offset, int64_t chunk) {
+  const int me = call_.rank();
+  const Range mine = flow.piece(me, me).part(offset, chunk);
+  for (int step = 1; step < call_.size() && mine.count > 0; ++step) {
+    call_.job().transport().put(call_.group().pes()[(me + step) % call_.size()], buffer + me * chunk,
+                                answers.subspan(mine.first, mine.count));
+  }
+  call_.signal_all(Channel::kReturned);
+  call_.await_all(Channel::kReturned);
+  for (int reader = 0; reader < call_.size(); ++reader) {
+    const Range part = flow.piece(me, reader).part(offset, chunk);
+    if (reader != me)
+      copy_bytes(answers.data() + part.first, buffer.local() + reader * chunk, part.count, std::ssize(answers));
+  }
+}
+
+void Gatherer::read_in_place(const Flow& flow, Consume consume) {
+  const Traced traced(call_.job().trace(), Activity::kTransfer, "read peers");
+  if (!rides_along_) buffers_.inputs[call_.rank()] = input_.data();
+  for (int rank = 0; rank < call_.size(); ++rank) {
+    const Range piece = flow.piece(rank, call_.rank());
+    buffers_.parts[rank] = {buffers_.inputs[rank] + piece.first, static_cast<std::size_t>(piece.count)};
+  }
+  consume(0, buffers_.parts);
+}
+
+/// Two buffers suffice: a PE stages round r + 2 only after every peer has signalled r + 1, and so has read r.
+void Gatherer::read_staged(const Flow& flow, Consume consume, std::span<std::byte> answers) {
+  const int me = call_.rank();
+  const int64_t lanes = flow.shared ? 1 : call_.size();
+  const int64_t room = call_.workspace_room(2 * lanes * kLargestElement) / (2 * lanes);
+  const int64_t chunk = std::min(std::max(kRoundBytes / lanes, kShortestChunk) / kCacheLine * kCacheLine,
+                                 room / kLargestElement * kLargestElement);
+  const Address workspace = call_.workspace(2 * lanes * chunk);
+  Transport& transport = call_.job().transport();
+
+  for (int64_t offset = 0; offset < flow.longest; offset += chunk) {
+    const Address buffer = workspace + (answers.empty() ? offset / chunk % 2 * lanes * chunk : 0);
+    {
+      const Traced traced(call_.job().trace(), Activity::kTransfer, "stage");
+      for (int reader = 0; reader < lanes; ++reader) {
+        const Range part = flow.piece(me, reader).part(offset, chunk);
+        if (flow.shared || reader != me)
+          copy_bytes(buffer.local() + reader * chunk, input_.data() + part.first, part.count, part.count);
+      }
+    }
+    call_.signal_all(Channel::kSent);
+    call_.await_all(Channel::kSent);
+
+    const Traced traced(call_.job().trace(), Activity::kTransfer, "read peers");
+    const Address lane = buffer + (flow.shared ? 0 : me * chunk);
+    for (int rank = 0; rank < call_.size(); ++rank) {
+      const Range part = flow.piece(rank, me).part(offset, chunk);
+      const int pe = call_.group().pes()[rank];
+      const std::byte* data = rank == me ? input_.data() + part.first : transport.peer_pointer(pe, lane);
+      if (data == nullptr && part.count > 0) {
+        buffers_.fetched.reserve(call_.size() * chunk, "a collective's buffer");
+        const std::span copy(buffers_.fetched.data() + rank * chunk, part.count);
+        transport.get(pe, copy, lane);
+        data = copy.data();
+      }
+      buffers_.parts[rank] = {data, static_cast<std::size_t>(part.count)};
+    }
+    consume(offset, buffers_.parts);
+    if (!answers.empty()) answer(flow, answers, buffer, offset, chunk);
+  }
+}
+
+}  // namespace symfuse::detail

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "base/pages.h"
+#include "runtime/collective.h"
+
+namespace symfuse::detail {
+
+/// Who reads which bytes of whose input. Every PE passes the same one.
+struct Flow {
+  FunctionRef<Range(int source, int reader)> piece;
+  int64_t longest;  ///< Of all pieces.
+  /// Whether all readers of a source read the same piece, which then is staged once.
+  bool shared;
+};
+
+/// The next stretch of what this PE reads: `parts[source]` starts `offset` bytes into that source's piece, and is empty
+/// past its end.
+using Consume = FunctionRef<void(int64_t offset, std::span<const std::span<const std::byte>> parts)>;
+
+/// Brings each PE the pieces of its peers' inputs that it needs: the one engine under all collectives. It takes the
+/// first of three ways that applies.
+///
+/// - Short inputs ride in the call's opening exchange, and cost no other.
+/// - Inputs that all lie in symmetric memory, and are mapped, are read where they are.
+/// - Any other goes through the workspace, in double-buffered chunks that stay in the cache.
+class Gatherer {
+ public:
+  explicit Gatherer(Collective& call) : call_(call) {}
+
+  /// Inside `open`. `longest` bounds every PE's input and is the same on all, or is negative if that is not known yet.
+  /// With `overwritten`, this PE's results will replace bytes that its peers read.
+  void offer(Signature& opening, std::span<const std::byte> input, int64_t longest, bool overwritten);
+
+  /// Right after `open`.
+  void learn_offers();
+
+  /// Collective. Offers another input in the middle of a call.
+  void offer_next(std::span<const std::byte> input);
+
+  /// Whether the inputs go through the workspace.
+  bool is_staged() const { return !in_place_ && call_.size() > 1; }
+
+  /// Collective. Stretches are whole elements of any type.
+  void run(const Flow& flow, Consume consume);
+
+  /// `run`, for staged inputs in which each reader has a piece of its own. `consume` answers each stretch by writing
+  /// the same range of `answers`, and every PE ends up with every reader's answers.
+  void run_and_answer(const Flow& flow, Consume consume, std::span<std::byte> answers);
+
+ private:
+  struct Buffers {
+    std::vector<const std::byte*> inputs;
+    std::vector<std::span<const std::byte>> parts;
+    Pages fetched;
+  };
+
+  void read_in_place(const Flow& flow, Consume consume);
+  void read_staged(const Flow& flow, Consume consume, std::span<std::byte> answers);
+  void answer(const Flow& flow, std::span<std::byte> answers, Address buffer, int64_t offset, int64_t chunk);
+
+  Collective& call_;
+  Buffers& buffers_ = call_.state<Buffers>();
+  std::span<const std::byte> input_;
+  Heap::Location location_;
+  bool rides_along_ = false;
+  bool in_place_ = false;
+};
+
+}  // namespace symfuse::detail

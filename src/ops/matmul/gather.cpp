@@ -1,0 +1,152 @@
+// All-gather + matmul.
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/tensors.h"
+#include "ops/matmul/product.h"
+
+namespace symfuse {
+namespace detail {
+namespace {
+
+class GatherMatmul {
+ public:
+  GatherMatmul(Collective& call, const Operands& operands, const TensorView& gathered)
+      : call_(call), operands_(operands), gathered_(gathered), product_(call, operands) {}
+
+  /// Two buffers suffice: a PE sends round r + 2 only after every peer has sent r + 1, and so is done with r.
+  void run() {
+    const int64_t most = open();
+    if (most == 0) return;
+    stride_ = round_up(scale_offset() + 4, kCacheLine);
+    const int64_t one_row_each = call_.size() * stride_;
+    height_ =
+        std::min(call_.workspace_room(2 * one_row_each) / 2 / one_row_each, Product::most_rows(stride_) / call_.size());
+    const int64_t rounds = ceil_div(most, height_);
+    height_ = ceil_div(most, rounds);
+    workspace_ = call_.workspace(height_ * one_row_each * (rounds > 1 ? 2 : 1));
+
+    // With few rows the time goes into reading B, so this PE's rows wait and share the others' pass over it.
+    const int early = height_ >= kBlockRows / 2 ? 1 : 0;
+    for (round_ = 0; round_ < rounds; ++round_) {
+      start_sending();
+      multiply({0, early}, Peers::kWaiting);  // This PE's rows, while the copy engine moves them to the others.
+      call_.job().copy_engine().drain();
+      call_.signal_all(Channel::kSent);
+      call_.await_all(Channel::kSent);
+      multiply({early, call_.size() - early}, Peers::kMayFinish);
+    }
+  }
+
+ private:
+  /// A row travels with its scale behind it.
+  int64_t scale_offset() const { return round_up(product_.row_bytes(), 4); }
+
+  /// In `out`.
+  Range rows_from(int rank) const {
+    return Range{first_row_[rank], first_row_[rank + 1] - first_row_[rank]}.part(round_ * height_, height_);
+  }
+  Address inbox(int rank) const { return workspace_ + (round_ % 2 * call_.size() + rank) * height_ * stride_; }
+  TensorView inbox_view(int rank) const {
+    const DType type = operands_.a.dtype();
+    return {inbox(rank).local(), type, {rows_from(rank).count, product_.depth()}, {stride_ / size_of(type), 1}};
+  }
+
+  /// Returns the most rows that a PE has.
+  int64_t open() {
+    int64_t rows = 0;
+    call_.open([&](Signature& signature) {
+      product_.prepare();
+      signature.add("K", product_.depth()).add("dtype", name_of(operands_.a.dtype()));
+      rows = operands_.a.size(0);
+      signature.carry(std::as_bytes(std::span(&rows, 1)));
+    });
+    first_row_[0] = 0;
+    for (int rank = 0; rank < call_.size(); ++rank) {
+      first_row_[rank + 1] = first_row_[rank] + call_.payload_as<int64_t>(rank);
+      rows = std::max(rows, call_.payload_as<int64_t>(rank));
+    }
+    call_.together([&] {
+      check_output("out", operands_.out, {first_row_[call_.size()], product_.columns()});
+      if (gathered_.rank() == 0) return;
+      check_output("gathered", gathered_, {first_row_[call_.size()], product_.depth()});
+      check_dtype("gathered", gathered_, operands_.a.dtype());
+    });
+    return rows;
+  }
+
+  void start_sending() {
+    const int me = call_.rank();
+    const Range rows{round_ * height_, rows_from(me).count};
+    if (rows.count == 0) return;
+    const Traced traced(call_.job().trace(), Activity::kTransfer, "stage");
+    call_.job().pool().parallel_ranges(rows.count, 64 * kKiB / stride_, [&](Range part, std::byte* /*scratch*/) {
+      copy_matrix(rows_of(inbox_view(me), part), rows_of(operands_.a, rows.part(part.first, part.count)));
+      for (int64_t row = part.first; row < part.end(); ++row) {
+        const float scale = product_.scale_of_row(rows.first + row);
+        std::memcpy(inbox(me).local() + row * stride_ + scale_offset(), &scale, sizeof scale);
+      }
+    });
+    for (int step = 1; step < call_.size(); ++step) {
+      call_.job().copy_engine().put(call_.group().pes()[(me + step) % call_.size()], inbox(me),
+                                    std::span(inbox(me).local(), rows.count * stride_));
+    }
+  }
+
+  /// Multiplies the rows of the ranks that are `steps` after this one.
+  void multiply(Range steps, Peers peers) {
+    std::vector<int64_t>& out_rows = call_.state<OutRows>().rows;
+    out_rows.clear();
+    for (int64_t step = steps.first; step < steps.end(); ++step) {
+      const auto rank = static_cast<int>((call_.rank() + step) % call_.size());
+      const Range rows = rows_from(rank);
+      if (gathered_.rank() != 0) copy_matrix(rows_of(gathered_, rows), inbox_view(rank));
+      for (int64_t row = 0; row < rows.count; ++row) {
+        const std::byte* data = inbox(rank).local() + row * stride_;
+        product_.add_row(data, load_float(data + scale_offset(), DType::kFloat32, 0));
+        out_rows.push_back(rows.first + row);
+      }
+    }
+    product_.multiply({0, product_.columns()}, peers, [&](int64_t index, Range columns, float* values) {
+      auto* const bytes = reinterpret_cast<std::byte*>(values);
+      product_.store(out_rows[index], columns, std::array<const std::byte*, 1>{bytes}, bytes);
+    });
+  }
+
+  struct OutRows {
+    std::vector<int64_t> rows;
+  };
+
+  Collective& call_;
+  const Operands& operands_;
+  const TensorView& gathered_;
+  Product product_;
+  std::array<int64_t, kMaxPes + 1> first_row_;
+  int64_t stride_ = 0;
+  int64_t height_ = 0;
+  int64_t round_ = 0;
+  Address workspace_;
+};
+
+void gather_matmul(const Team& team, const Operands& operands, const TensorView& gathered) {
+  Collective::run(Group::of(team), "all_gather_matmul",
+                  [&](Collective& call) { GatherMatmul(call, operands, gathered).run(); });
+}
+
+}  // namespace
+}  // namespace detail
+
+void all_gather_matmul(const Team& team, const TensorView& out, const ConstTensorView& a, const ConstTensorView& b,
+                       const AllGatherMatmulOptions& options) {
+  detail::gather_matmul(team, {out, a, &b, nullptr, options.a_scales, options.b_scales}, options.gathered);
+}
+
+void all_gather_matmul(const Team& team, const TensorView& out, const ConstTensorView& a, const PackedMatrix& b,
+                       const AllGatherMatmulOptions& options) {
+  detail::gather_matmul(team, {out, a, nullptr, detail::PackedOperand::of(b), options.a_scales, options.b_scales},
+                        options.gathered);
+}
+
+}  // namespace symfuse

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "kernels/cpu/gemm.h"
+#include "runtime/collective.h"
+#include "symfuse/matmul.h"
+
+namespace symfuse::detail {
+
+/// What stands behind a `PackedMatrix`.
+struct PackedOperand {
+  static const PackedOperand* of(const PackedMatrix& matrix) { return matrix.operand_.get(); }
+
+  /// Checks `b` and notes its shape.
+  void describe(const ConstTensorView& b, std::string_view scales_name, const ConstTensorView& scales);
+  /// Packs it, into the memory of the last time if that is large enough.
+  void pack(Job& job, const ConstTensorView& b, const ConstTensorView& scales);
+
+  DType type = DType::kFloat32;
+  int64_t depth = 0;
+  int64_t columns = 0;
+  const KernelTable* table = nullptr;
+  PackedWeights weights;
+};
+
+/// One PE's arguments to a fused matmul. B is either `b` or `packed`.
+struct Operands {
+  const TensorView& out;
+  const ConstTensorView& a;
+  const ConstTensorView* b;
+  const PackedOperand* packed;
+  const ConstTensorView& a_scales;
+  const ConstTensorView& b_scales;
+};
+
+/// Checks that no two elements of a matrix share memory.
+void check_output(std::string_view name, const TensorView& view, const Dims& shape);
+
+/// Whether the other PEs need what is being computed. If so, one that is gone meanwhile has been lost.
+enum class Peers { kWaiting, kMayFinish };
+
+/// The local half of a fused matmul: rows of A times this PE's B.
+class Product {
+ public:
+  /// Receives fp32 `values` for `columns` of row `index` of the list. It may overwrite them.
+  using Finish = FunctionRef<void(int64_t index, Range columns, float* values)>;
+
+  Product(Collective& call, const Operands& operands);
+
+  /// Inside `open`. Checks all but the shape of `out`, and packs B if it is not packed yet.
+  void prepare();
+
+  int64_t depth() const { return b_->depth; }
+  int64_t columns() const { return b_->columns; }
+  int64_t row_bytes() const { return depth() * size_of(b_->type); }
+  float scale_of_row(int64_t row) const;
+
+  /// The most rows of A that `add_rows` takes between two calls of `multiply`.
+  static int64_t most_rows(int64_t row_bytes);
+
+  /// Lists rows of this PE's A, copying them if they are not contiguous.
+  void add_rows(Range rows);
+  void add_row(const std::byte* data, float scale);
+
+  /// Multiplies the listed rows by `columns` of B, which start at a multiple of `kColumnStep`, and empties the list.
+  void multiply(Range columns, Peers peers, Finish finish);
+
+  /// Writes the sum of fp32 `terms` to `columns` of a row of `out`. Returns it, contiguous, in `out` or in `spare`.
+  const std::byte* store(int64_t row, Range columns, std::span<const std::byte* const> terms, std::byte* spare) const;
+
+  static constexpr int64_t kColumnStep = 64;
+
+ private:
+  struct Buffers {
+    PackedOperand b;
+    std::vector<const std::byte*> rows;
+    std::vector<float> scales;
+    Pages copied_rows;
+  };
+
+  Collective& call_;
+  const Operands& operands_;
+  Buffers& buffers_;
+  const PackedOperand* b_ = nullptr;
+};
+
+}  // namespace symfuse::detail

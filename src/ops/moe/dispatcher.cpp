@@ -1,0 +1,190 @@
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/tensors.h"
+#include "ops/moe/check.h"
+#include "ops/moe/exchange.h"
+#include "symfuse/dispatch.h"
+
+namespace symfuse {
+
+using namespace detail;
+
+// Each round signals and waits once, so two buffers suffice: a PE sends round r + 2 only after every peer has sent
+// r + 1, and so is done with r.
+class Dispatcher::Impl {
+ public:
+  Impl(Team team, DispatchConfig config) : team_(std::move(team)), config_(std::move(config)) {
+    Collective::run(Group::of(team_), "Dispatcher", [&](Collective& call) {
+      call.open([&](Signature& signature) {
+        check_compute_float("dtype", config_.dtype);
+        check_width("hidden_size", config_.hidden_size);
+        map_ = {config_.placement.owners(config_.num_experts, call.size()), call.size(), call.rank()};
+        signature.add("num_experts", config_.num_experts).add("hidden_size", config_.hidden_size);
+        signature.add("dtype", name_of(config_.dtype)).add("placement hash", map_.fingerprint);
+      });
+      number_ = call.state<Count>().made++;
+    });
+  }
+
+  Dispatched dispatch(const ConstTensorView& x, const ConstTensorView& expert_ids, const MoeOptions& options) {
+    Collective::run(Group::of(team_), "dispatch", [&](Collective& call) {
+      BatchSize size{};
+      call.open([&](Signature& signature) {
+        check_tokens(x, expert_ids, config_.dtype, config_.hidden_size, config_.num_experts, options);
+        require(x.size(0) == 0 || !tokens_.contains(x.data()), "x lies in the rows that this call replaces");
+        size = {x.size(0), expert_ids.size(1)};
+        signature.add("dispatcher", number_)
+            .add("capacity", options.capacity)
+            .carry(std::as_bytes(std::span(&size, 1)));
+      });
+      batch_.reset();
+      plan(call, expert_ids, options.capacity);
+      call.together([&] {
+        if (rows() * row_bytes() > tokens_.size())
+          tokens_.reserve((rows() + rows() / 4) * row_bytes(), "the dispatched tokens");
+        if (static_cast<std::size_t>(rows()) > returns_.capacity()) returns_.reserve(rows() + rows() / 4);
+      });
+      move_tokens(call, x);
+      batch_ = size;
+    });
+    return {{tokens_.data(), config_.dtype, {rows(), config_.hidden_size}}, expert_offsets_, quota_.refused()};
+  }
+
+  void combine(const TensorView& out, const ConstTensorView& results, const ConstTensorView& expert_weights) {
+    Collective::run(Group::of(team_), "combine", [&](Collective& call) {
+      call.open([&](Signature& signature) {
+        require(batch_.has_value(), "nothing has been dispatched");
+        check_rows("results", results, config_.dtype, {rows(), config_.hidden_size});
+        check_outputs(out, expert_weights, config_.dtype, config_.hidden_size, {batch_->tokens, batch_->slots});
+        signature.add("dispatcher", number_);
+      });
+      if (schedule_.rounds() == 0) return;
+      const Exchange exchange(call, schedule_);
+      for (int64_t round = 0; round < schedule_.rounds(); ++round) {
+        for_each_row(call, round, "return results", [&](const Return& row) {
+          call.job().transport().put(row.pe, exchange.result(round, row.result_row),
+                                     std::span(row_of(results, row.index), row_bytes()));
+        });
+        exchange.signal_results();
+        exchange.combine(round, plans_[round], out, expert_weights);
+      }
+    });
+  }
+
+ private:
+  struct Count {
+    int64_t made = 0;
+  };
+
+  /// Row `index` of the dispatched tokens: where it arrived, and where its result belongs.
+  struct Return {
+    int64_t index;
+    const std::byte* token;
+    int pe;
+    int64_t result_row;
+  };
+
+  int64_t row_bytes() const { return config_.hidden_size * size_of(config_.dtype); }
+  int64_t rows() const { return expert_offsets_.back(); }
+
+  /// Plans all rounds and exchanges the counts, so that each row's place is known before the first one arrives.
+  void plan(Collective& call, const ConstTensorView& expert_ids, int64_t capacity) {
+    const int64_t padded = round_up(row_bytes(), kCacheLine);
+    schedule_.plan(call, map_.size(), {padded, padded});
+    quota_.agree(call, expert_ids, map_, capacity);
+    plans_.resize(std::max<std::size_t>(plans_.size(), schedule_.rounds()));
+    const int64_t most_held = 1 + *std::max_element(map_.local_index.begin(), map_.local_index.end());
+    const int64_t per_source = call.size() * most_held;
+    sent_.assign(per_source, 0);
+    for (int64_t round = 0; round < schedule_.rounds(); ++round) {
+      plans_[round].build(expert_ids, schedule_.tokens(call.rank(), round), map_, quota_);
+      for (int rank = 0; rank < call.size(); ++rank) {
+        for (const Route route : plans_[round].routes(rank)) ++sent_[rank * most_held + route.local_expert];
+      }
+    }
+    all_sent_.resize(call.size() * per_source);
+    call.all_gather_bytes(std::as_writable_bytes(std::span(all_sent_)), std::as_bytes(std::span(sent_)));
+
+    expert_offsets_.assign(1, 0);
+    next_row_.clear();
+    for (int64_t expert = 0; expert < std::ssize(map_.mine); ++expert) {
+      int64_t row = expert_offsets_.back();
+      for (int source = 0; source < call.size(); ++source) {
+        next_row_.push_back(row);
+        row += all_sent_[source * per_source + call.rank() * most_held + expert];
+      }
+      expert_offsets_.push_back(row);
+    }
+  }
+
+  void move_tokens(Collective& call, const ConstTensorView& x) {
+    returns_.clear();
+    first_return_.assign(1, 0);
+    if (schedule_.rounds() == 0) return;
+    const Exchange exchange(call, schedule_);
+    for (int64_t round = 0; round < schedule_.rounds(); ++round) {
+      exchange.send_tokens(round, plans_[round], x,
+                           [&](const std::byte* row, std::byte* /*scratch*/) { return std::span(row, row_bytes()); });
+      exchange.await_tokens();
+      exchange.for_each_request(round, [&](const Exchange::Request& request) {
+        const int64_t index = next_row_[request.local_expert * call.size() + request.rank]++;
+        returns_.push_back({index, request.token, exchange.pe_of(request.rank), request.result_row});
+      });
+      first_return_.push_back(std::ssize(returns_));
+      for_each_row(call, round, "sort tokens", [&](const Return& row) {
+        std::memcpy(tokens_.data() + row.index * row_bytes(), row.token, row_bytes());
+      });
+    }
+  }
+
+  void for_each_row(Collective& call, int64_t round, std::string_view step,
+                    FunctionRef<void(const Return&)> visit) const {
+    const std::span rows =
+        std::span(returns_).subspan(first_return_[round], first_return_[round + 1] - first_return_[round]);
+    call.job().pool().parallel_ranges(std::ssize(rows), 64 * kKiB / row_bytes(),
+                                      [&](Range part, std::byte* /*scratch*/) {
+                                        const Traced traced(call.job().trace(), Activity::kTransfer, step);
+                                        for (const Return& row : rows.subspan(part.first, part.count)) visit(row);
+                                      });
+  }
+
+  const Team team_;
+  const DispatchConfig config_;
+  ExpertMap map_;
+  int64_t number_ = 0;
+
+  // The batch that it holds.
+  std::optional<BatchSize> batch_;
+  Schedule schedule_;
+  Quota quota_;
+  std::vector<RoutingPlan> plans_;  ///< By round.
+  std::vector<int64_t> sent_;       ///< Rows, by [owner][its expert].
+  std::vector<int64_t> all_sent_;   ///< The same of every source.
+  std::vector<int64_t> next_row_;   ///< By [local expert][source].
+  std::vector<int64_t> expert_offsets_;
+  std::vector<Return> returns_;
+  std::vector<int64_t> first_return_;  ///< By round.
+  Pages tokens_;
+};
+
+Dispatcher::Dispatcher(const Team& team, const DispatchConfig& config) : impl_(std::make_unique<Impl>(team, config)) {}
+Dispatcher::Dispatcher(Dispatcher&&) noexcept = default;
+Dispatcher& Dispatcher::operator=(Dispatcher&&) noexcept = default;
+Dispatcher::~Dispatcher() = default;
+
+Dispatched Dispatcher::dispatch(const ConstTensorView& x, const ConstTensorView& expert_ids,
+                                const MoeOptions& options) {
+  require(impl_ != nullptr, "this Dispatcher has been moved from");
+  return impl_->dispatch(x, expert_ids, options);
+}
+
+void Dispatcher::combine(const TensorView& out, const ConstTensorView& results, const ConstTensorView& expert_weights,
+                         const CombineOptions& /*options*/) {
+  require(impl_ != nullptr, "this Dispatcher has been moved from");
+  impl_->combine(out, results, expert_weights);
+}
+
+}  // namespace symfuse
