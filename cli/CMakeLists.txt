@@ -3,6 +3,7 @@ find_package(nlohmann_json 3 REQUIRED)
 
 add_executable(symfuse_cli
   options.cpp
+  allgather_command.cpp
   array.cpp
   info_command.cpp
   launcher.cpp
@@ -10,9 +11,14 @@ add_executable(symfuse_cli
   raw_files.cpp
   report.cpp
   run_command.cpp
+  topk_command.cpp
   workload.cpp
   compat/moe_files.cpp
   compat/spellings.cpp
+  compat/matmul_files.cpp
+  matmul/command.cpp
+  matmul/shapes.cpp
+  matmul/verify.cpp
   moe/command.cpp
   moe/inputs.cpp
   moe/verify.cpp)

@@ -49,7 +49,7 @@ void print(const MachineInfo& machine) {
   }
   fmt::print("\nSettings, with defaults in brackets:\n");
   for (const Setting& setting : settings()) {
-    fmt::print("{:<19} {:<15} {}\n", setting.name, setting.value.value_or("[" + setting.fallback + "]"),
+    fmt::print("{:<19} {:<15} {}\n", setting.name, setting.value.value_or(fmt::format("[{}]", setting.fallback)),
                setting.description);
   }
 }

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <iostream>
 #include <limits>
+#include <list>
 
 #include <CLI/CLI.hpp>
 
@@ -18,6 +19,7 @@ namespace {
 constexpr const char* kExamples = R"(Examples:
   symfuse moe                                 run, time and check the reference MoE layer on 2 PEs
   symfuse moe --pes 4 -M 256 --data-type bf16
+  symfuse matmul-reduce-scatter --shapes shapes.csv --json
   symfuse run -n 4 ./my_program --its-flags   start a program as 4 PEs
   symfuse info --pes 2                        show where 2 PEs would run
 
@@ -68,14 +70,30 @@ void add_switch(CLI::App& app, const std::string& name, bool& value, const std::
   app.add_option(name, value, help)->transform(whole(0, 1))->type_name("0|1");
 }
 
-void add_path(CLI::App& app, const std::string& name, std::optional<std::filesystem::path>& path,
-              const std::string& help) {
-  app.add_option_function<std::string>(
-         name, [&path](const std::string& text) { path = text; }, help)
+CLI::Option* add_path(CLI::App& app, const std::string& name, std::optional<std::filesystem::path>& path,
+                      const std::string& help) {
+  return app
+      .add_option_function<std::string>(
+          name, [&path](const std::string& text) { path = text; }, help)
       ->type_name("DIR");
 }
 
-void add_job_flags(CLI::App& app, JobFlags& flags) {
+void add_type(CLI::App& app, DType& type, const std::vector<DType>& choices) {
+  std::string list;
+  for (const DType choice : choices) list += fmt::format("{}{}", list.empty() ? "" : ", ", name_of(choice));
+  const auto set = [&type, choices, list](const std::string& text) {
+    const std::string name = text == "int" ? "int32" : CLI::detail::to_lower(text);
+    const auto found =
+        std::find_if(choices.begin(), choices.end(), [&](DType choice) { return name_of(choice) == name; });
+    if (found == choices.end()) throw CLI::ValidationError("--type", fmt::format("\"{}\" is none of: {}", text, list));
+    type = *found;
+  };
+  app.add_option_function<std::string>("--type", set, fmt::format("One of {} ({})", list, name_of(type)))
+      ->type_name("TYPE");
+}
+
+/// `devices` names that option, which some workloads also take as a bare word.
+void add_job_flags(CLI::App& app, JobFlags& flags, const std::string& devices = "--devices") {
   constexpr int64_t kAnyInt = std::numeric_limits<int>::max() / 2;
   add_number(app, "--pes", flags.pes, "PEs in the job (2)", whole(1, kMaxPes));
   add_number(app, "--threads", flags.threads, "Threads per PE (the usable cores, shared out)", whole(1, kMaxThreads));
@@ -87,7 +105,7 @@ void add_job_flags(CLI::App& app, JobFlags& flags) {
   app.add_flag("--json", flags.json, "Print one JSON object for each case");
   app.add_option("--device", flags.device, "Where to compute (cpu)")->check(CLI::IsMember({"cpu", "cuda"}));
   add_number(app, "--first-device", flags.first_device, "The first local PE's share of the cores", whole(0, kAnyInt));
-  add_number(app, "--devices", flags.devices, "One such number per local PE, as in 0,1", whole(0, kAnyInt))
+  add_number(app, devices, flags.devices, "One such number per local PE, as in 0,1", whole(0, kAnyInt))
       ->delimiter(',')
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   app.add_option("--rendezvous", flags.rendezvous, "Where the PEs meet (a free loopback port)")
@@ -122,6 +140,49 @@ CLI::App* add_moe(CLI::App& app, MoeFlags& flags) {
   return &moe;
 }
 
+CLI::App* add_matmul(CLI::App& app, MatmulFlags& flags, MatmulFlags::Operator op, const std::string& help) {
+  flags.op = op;
+  const std::string name = MatmulFlags::kNames[static_cast<int>(op)];
+  CLI::App& matmul = *app.add_subcommand(name, help);
+  matmul.footer(
+      fmt::format("Examples:\n  symfuse {0} -M 5416 -K 6144 -N 1408\n  symfuse {0} 0,1 --shapes shapes.csv", name));
+  CLI::Option* shapes =
+      add_path(matmul, "--shapes", flags.shapes, "A CSV file with columns M, K and N, run row by row");
+  shapes->type_name("FILE");
+  add_number(matmul, "-M", flags.shape.m, "Rows of each PE's A (1792)", whole(0))->excludes(shapes);
+  add_number(matmul, "-K", flags.shape.k, "Columns of A, and rows of B (768)", whole(0))->excludes(shapes);
+  add_number(matmul, "-N", flags.shape.n, "Columns of each PE's B (1280)", whole(0))->excludes(shapes);
+  add_type(matmul, flags.type, {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kInt8});
+  add_switch(matmul, "--trans-a", flags.trans_a, "A is stored transposed (0)");
+  add_switch(matmul, "--trans-b", flags.trans_b, "B is stored transposed (0)");
+  add_job_flags(matmul, flags.job, "devices,--devices");
+  return &matmul;
+}
+
+CLI::App* add_allgather(CLI::App& app, AllGatherFlags& flags) {
+  CLI::App& gather = *app.add_subcommand("allgather", "Run an all-gather on the copy engine");
+  gather.footer("Example:\n  symfuse allgather --pes 4 --type fp32 --mode get");
+  add_type(gather, flags.type, {DType::kInt32, DType::kUInt8, DType::kInt64, DType::kFloat32});
+  add_number(gather, "--count", flags.count, "Elements per PE (16777216)", whole(0));
+  gather.add_option("--mode", flags.mode, "Copy to the peers, or from them (put)")
+      ->check(CLI::IsMember({"put", "get"}));
+  add_job_flags(gather, flags.job);
+  return &gather;
+}
+
+CLI::App* add_topk(CLI::App& app, TopkFlags& flags) {
+  CLI::App& topk = *app.add_subcommand("topk", "Run a row-wise top-k, on one PE");
+  topk.footer("Example:\n  symfuse topk --rows 64 --cols 131072 -k 50 --type bf16");
+  add_number(topk, "--rows", flags.rows, "Rows (4800)", whole(0));
+  add_number(topk, "--cols", flags.cols, "Values in a row (1024)", whole(0, std::numeric_limits<std::uint32_t>::max()));
+  add_number(topk, "--stride", flags.stride, "From one row to the next (1280 for the reference shape, else --cols)",
+             whole(0));
+  add_number(topk, "-k", flags.k, "Values to keep (1000)", whole(0));
+  add_type(topk, flags.type, {DType::kFloat32, DType::kFloat16, DType::kBFloat16});
+  add_job_flags(topk, flags.job);
+  return &topk;
+}
+
 CLI::App* add_run(CLI::App& app, RunFlags& flags) {
   CLI::App& run = *app.add_subcommand("run", "Start a program as several PEs: run -n N PROGRAM [ARGUMENT...]");
   run.footer("The first PE to fail ends the job, and its exit status is this command's.");
@@ -130,7 +191,7 @@ CLI::App* add_run(CLI::App& app, RunFlags& flags) {
 }
 
 CLI::App* add_info(CLI::App& app, InfoFlags& flags) {
-  CLI::App& info = *app.add_subcommand("info", "Show the topology, the instruction set and the settings");
+  CLI::App& info = *app.add_subcommand("info", "Show the topology, the instruction set and the settings")->footer("");
   add_number(info, "-n,--pes", flags.pes, "Show where this many PEs would run (1)", whole(1, kMaxPes));
   info.add_flag("--json", flags.json, "Print one JSON object");
   return &info;
@@ -155,13 +216,22 @@ Command parse_command_line(std::vector<std::string> words) {
   app.footer(kExamples)->require_subcommand(0, 1)->set_version_flag("--version", fmt::format("symfuse {}", version()));
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   app.get_formatter()->column_width(32);
-  MoeFlags moe;
-  RunFlags run;
-  InfoFlags info;
-  const CLI::App* moe_app = add_moe(app, moe);
-  const CLI::App* run_app = add_run(app, run);
-  const CLI::App* info_app = add_info(app, info);
-  app.get_subcommand("info")->footer("");
+  std::list<std::pair<Command, const CLI::App*>> commands;
+  const auto offer = [&]<class Flags, class... Rest>(CLI::App* (*add)(CLI::App&, Flags&, Rest...),
+                                                     auto... rest) -> Flags& {
+    auto& [command, subcommand] = commands.emplace_back(Flags{}, nullptr);
+    subcommand = add(app, std::get<Flags>(command), rest...);
+    return std::get<Flags>(command);
+  };
+  using Operator = MatmulFlags::Operator;
+  offer(add_moe);
+  offer(add_matmul, Operator::kReduceScatter, "Run a matmul fused with a reduce-scatter of its rows");
+  offer(add_matmul, Operator::kAllReduce, "Run a matmul fused with an all-reduce");
+  offer(add_matmul, Operator::kAllGather, "Run an all-gather fused with a matmul");
+  offer(add_allgather);
+  offer(add_topk);
+  RunFlags& run = offer(add_run);
+  offer(add_info);
 
   if (!words.empty() && words[0] == "run") run.command = split_off_program(words);
   respell(words);
@@ -173,9 +243,9 @@ Command parse_command_line(std::vector<std::string> words) {
   } catch (const CLI::ParseError& error) {
     throw UsageError("{} (see --help)", error.what());
   }
-  if (moe_app->parsed()) return moe;
-  if (run_app->parsed()) return run;
-  if (info_app->parsed()) return info;
+  for (const auto& [command, subcommand] : commands) {
+    if (subcommand->parsed()) return command;
+  }
   std::cerr << app.help();
   return Answered{kBadInput};
 }

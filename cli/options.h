@@ -53,6 +53,43 @@ struct MoeFlags {
   DType weight_type() const { return int8() ? DType::kInt8 : dtype(); }
 };
 
+struct MatmulShape {
+  int64_t m = 1792;
+  int64_t k = 768;
+  int64_t n = 1280;
+};
+
+struct MatmulFlags {
+  enum class Operator { kReduceScatter, kAllReduce, kAllGather };
+  static constexpr const char* kNames[] = {"matmul-reduce-scatter", "matmul-all-reduce", "all-gather-matmul"};
+
+  JobFlags job;
+  Operator op = Operator::kReduceScatter;
+  MatmulShape shape;
+  std::optional<std::filesystem::path> shapes;
+  DType type = DType::kFloat16;
+  bool trans_a = false;
+  bool trans_b = false;
+
+  DType out_type() const { return type == DType::kInt8 ? DType::kFloat16 : type; }
+};
+
+struct AllGatherFlags {
+  JobFlags job;
+  DType type = DType::kInt32;
+  int64_t count = int64_t{1} << 24;
+  std::string mode = "put";
+};
+
+struct TopkFlags {
+  JobFlags job;
+  int64_t rows = 4800;
+  int64_t cols = 1024;
+  std::optional<int64_t> stride;
+  int64_t k = 1000;
+  DType type = DType::kFloat32;
+};
+
 struct RunFlags {
   int pes = 2;
   std::vector<std::string> command;
@@ -68,11 +105,14 @@ struct Answered {
   int status;
 };
 
-using Command = std::variant<Answered, MoeFlags, RunFlags, InfoFlags>;
+using Command = std::variant<Answered, MoeFlags, MatmulFlags, AllGatherFlags, TopkFlags, RunFlags, InfoFlags>;
 
 Command parse_command_line(std::vector<std::string> words);
 
 int execute(const MoeFlags& flags);
+int execute(const MatmulFlags& flags);
+int execute(const AllGatherFlags& flags);
+int execute(const TopkFlags& flags);
 int execute(const RunFlags& flags);
 int execute(const InfoFlags& flags);
 inline int execute(const Answered& answered) { return answered.status; }

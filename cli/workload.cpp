@@ -105,8 +105,7 @@ void Pe::time(Report& report, const std::function<void()>& operation) const {
     operation();
     if (call > 0) times.push_back(Seconds(Clock::now() - start).count());
   }
-  const std::vector<double> all = all_gather<double>(times);
-  for (std::size_t i = 0; i < all.size(); ++i) times[i % times.size()] = std::max(times[i % times.size()], all[i]);
+  world_.all_reduce(times, times, {ReduceOp::kMax});
   std::sort(times.begin(), times.end());
   report.seconds = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
   report.calls = flags_.repeat;
@@ -115,7 +114,14 @@ void Pe::time(Report& report, const std::function<void()>& operation) const {
   report.isa = world_.isa();
 }
 
+bool Pe::all_have(bool mine) const {
+  int all = mine ? 1 : 0;
+  world_.all_reduce({&all, {1}}, {&all, {1}}, {ReduceOp::kMin});
+  return all == 1;
+}
+
 bool Pe::publish(const Report& report) const {
+  world_.barrier();
   if (speaks_) report.print(flags_.json);
   return !report.check || report.check->passed;
 }

@@ -40,14 +40,17 @@ class Pe {
   /// Collective. Each PE's `mine`, which have one size, one after another.
   template <class T>
   std::vector<T> all_gather(std::span<const T> mine) const {
-    const auto count = std::ssize(mine);
-    const Symmetric<T> all = world_.alloc<T>(count * world_.size());
-    for (int pe = 0; pe < world_.size(); ++pe) world_.put(all.slice(world_.pe() * count, count), mine, pe);
-    world_.barrier();
-    return {all.begin(), all.end()};
+    std::vector<T> all(mine.size() * world_.size());
+    world_.all_gather({all.data(), DType::kUInt8, {std::ssize(all) * int64_t{sizeof(T)}}},
+                      {mine.data(), DType::kUInt8, {std::ssize(mine) * int64_t{sizeof(T)}}});
+    return all;
   }
 
-  /// Prints `report`, once for each command, and returns whether it passed.
+  /// Collective. Whether `mine` is true on every PE.
+  bool all_have(bool mine) const;
+
+  /// Collective, so that no verdict appears while a PE may still fail. Prints `report`, once for each command, and
+  /// returns whether it passed.
   bool publish(const Report& report) const;
 
  private:

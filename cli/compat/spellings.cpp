@@ -7,10 +7,11 @@ namespace symfuse::cli {
 
 void respell(std::vector<std::string>& words) {
   using Names = std::map<std::string_view, std::string_view>;
-  const Names subcommands = {{"dispatch-gmm-combine", "moe"}};
+  const Names subcommands = {{"dispatch-gmm-combine", "moe"}, {"sdma", "allgather"}};
   const Names flags = {
       {"-pes", "--pes"},
       {"-np", "--pes"},
+      {"-type", "--type"},
       {"-fnpu", "--first-device"},
       {"-pe_table", "--devices"},
       {"-ipport", "--rendezvous"},

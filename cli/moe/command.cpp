@@ -83,7 +83,6 @@ bool run_on_pe(const Pe& self, const MoeFlags& flags) {
     if (files && files->golden().exists()) golden = files->golden().read();
     report.check = verify_moe(self, flags, inputs, out, golden);
   }
-  world.barrier();  // No verdict while a PE may still fail to write.
   return self.publish(report);
 }
 

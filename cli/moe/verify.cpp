@@ -180,10 +180,8 @@ Report::Check judge(const std::vector<Distance>& tokens, DType type, const std::
 Report::Check verify_moe(const Pe& self, const MoeFlags& flags, const MoeInputs& inputs, const Array& out,
                          const std::optional<Array>& golden) {
   const int pes = self.world().size();
-  const int has_golden = golden ? 1 : 0;
-  const std::vector<int> goldens = self.all_gather<int>({&has_golden, 1});
   std::vector<Distance> mine;
-  if (golden && std::count(goldens.begin(), goldens.end(), 1) == pes) {
+  if (self.all_have(golden.has_value())) {
     for (int64_t token = 0; token < flags.tokens; ++token)
       mine.push_back(distance(row_of(out, token), row_of(*golden, token)));
     return judge(self.all_gather<Distance>(mine), flags.dtype(), "the golden files");

@@ -1,0 +1,169 @@
+#include "matmul/shapes.h"
+
+#include <iconv.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cerrno>
+#include <fstream>
+#include <iterator>
+#include <optional>
+#include <span>
+#include <system_error>
+
+#include "usage_error.h"
+
+namespace symfuse::cli {
+namespace {
+
+struct Record {
+  int line;
+  std::vector<std::string> cells;
+};
+
+using Columns = std::array<std::size_t, 3>;
+
+constexpr std::array<std::string_view, 3> kNames = {"M", "K", "N"};
+
+/// UTF-8 without its byte order mark. Other 8-bit encodings pass unchanged: all that matters in them is ASCII.
+std::string decode(std::string bytes) {
+  if (bytes.starts_with("\xef\xbb\xbf")) return bytes.substr(3);
+  if (!bytes.starts_with("\xff\xfe") && !bytes.starts_with("\xfe\xff")) return bytes;
+  std::string text(2 * bytes.size(), '\0');
+  char* from = bytes.data();
+  char* to = text.data();
+  std::size_t unread = bytes.size();
+  std::size_t room = text.size();
+  iconv_t converter = ::iconv_open("UTF-8", "UTF-16");
+  ::iconv(converter, &from, &unread, &to, &room);
+  ::iconv_close(converter);
+  if (unread > 0) throw UsageError("the shapes are not valid UTF-16 at byte {}", bytes.size() - unread);
+  return text.substr(0, text.size() - room);
+}
+
+std::string trim(std::string text) {
+  for (const std::string_view space : {"\xc2\xa0", "\xe2\x80\xaf", "\xa0", "\t"}) {  // No-break spaces too.
+    for (std::size_t at = 0; (at = text.find(space, at)) != std::string::npos;) text.replace(at, space.size(), 1, ' ');
+  }
+  text.erase(text.find_last_not_of(' ') + 1);
+  return text.erase(0, text.find_first_not_of(' '));
+}
+
+/// The records that are neither blank nor comments. A `separator` of ' ' stands for any run of blanks.
+std::vector<Record> split(const std::string& text, char separator) {
+  std::vector<Record> records = {{1, {""}}};
+  int line = 1;
+  bool quoted = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char letter = text[i];
+    std::vector<std::string>& cells = records.back().cells;
+    const bool ends_line = letter == '\n' || (letter == '\r' && text[i + 1] != '\n');
+    line += ends_line ? 1 : 0;
+    if (letter == '"' && (quoted || text[i - (i > 0 ? 1 : 0)] == '"' || trim(cells.back()).empty())) {
+      quoted = !quoted;
+    } else if (ends_line && !quoted) {
+      records.push_back({line, {""}});
+    } else if (!quoted && (letter == separator || (separator == ' ' && letter == '\t'))) {
+      if (separator != ' ' || !cells.back().empty()) cells.emplace_back();
+    } else if (letter != '\r' && letter != '\x1a') {
+      cells.back() += letter;
+    }
+  }
+  for (Record& record : records) {
+    std::transform(record.cells.begin(), record.cells.end(), record.cells.begin(), trim);
+    while (!record.cells.empty() && record.cells.back().empty()) record.cells.pop_back();
+  }
+  std::erase_if(records, [](const Record& record) { return record.cells.empty() || record.cells[0].starts_with('#'); });
+  return records;
+}
+
+std::optional<Columns> as_header(const Record& record) {
+  Columns columns{};
+  for (std::size_t i = 0; i < kNames.size(); ++i) {
+    const auto names_it = [&](const std::string& cell) {
+      return cell.size() == 1 && (cell[0] & ~0x20) == kNames[i][0];
+    };
+    if (std::count_if(record.cells.begin(), record.cells.end(), names_it) != 1) return std::nullopt;
+    columns[i] = std::find_if(record.cells.begin(), record.cells.end(), names_it) - record.cells.begin();
+  }
+  return columns;
+}
+
+/// Reads 1792, 1792.0, 1792,00, 1,792 and 1 792. Not 1.000 or 1,000 in a file that has no commas between its cells:
+/// that could be one, or a thousand.
+std::optional<int64_t> as_size(std::string cell, char separator) {
+  constexpr const char* kDigits = "0123456789";
+  if (cell.starts_with('+') || cell.starts_with('\'')) cell.erase(0, 1);
+  if (const std::size_t mark = cell.find_last_not_of('0');
+      mark != std::string::npos && (cell[mark] == '.' || cell[mark] == ',')) {
+    const bool could_be_a_group = cell.size() - mark == 4 && mark <= 3;
+    if (could_be_a_group && !(separator == ',' && cell[mark] == ',')) return std::nullopt;
+    if (cell.size() - mark != 4 || (cell.find_first_not_of(kDigits) == mark && mark > 3)) cell.erase(mark);
+  }
+  if (const std::size_t first = cell.find_first_not_of(kDigits);
+      first >= 1 && first <= 3 && (cell.size() - first) % 4 == 0) {
+    const char mark = cell[first];
+    for (std::size_t at = first;
+         at < cell.size() && cell[at] == mark && std::string_view(",. '_").find(mark) != std::string::npos; at += 3) {
+      cell.erase(at, 1);
+    }
+  }
+  if (cell.empty() || cell.size() > 12 || cell.find_first_not_of(kDigits) != std::string::npos) return std::nullopt;
+  return std::stoll(cell);
+}
+
+std::vector<MatmulShape> read_rows(const std::string& name, std::span<const Record> records, const Columns& columns,
+                                   std::size_t width, char separator) {
+  std::vector<MatmulShape> shapes;
+  for (const Record& record : records) {
+    if (as_header(record) == columns) continue;  // Where two files were joined.
+    if (record.cells.size() > width) {
+      throw UsageError("{}, line {}: it has {} values, but the table has {} columns", name, record.line,
+                       record.cells.size(), width);
+    }
+    std::array<int64_t, 3> sizes{};
+    for (std::size_t i = 0; i < sizes.size(); ++i) {
+      const std::string cell = columns[i] < record.cells.size() ? record.cells[columns[i]] : "";
+      const std::optional<int64_t> size = as_size(cell, separator);
+      if (!size)
+        throw UsageError("{}, line {}: {} is \"{}\", expected a whole number such as 1000", name, record.line,
+                         kNames[i], cell);
+      sizes[i] = *size;
+    }
+    shapes.push_back({sizes[0], sizes[1], sizes[2]});
+  }
+  if (shapes.empty()) throw UsageError("{} has no shapes below its header", name);
+  return shapes;
+}
+
+}  // namespace
+
+std::vector<MatmulShape> read_shapes(const std::filesystem::path& path) {
+  constexpr std::size_t kLongest = 16 << 20;
+  std::ifstream file(path, std::ios::binary);
+  std::string bytes(kLongest + 1, '\0');
+  bytes.resize(file.read(bytes.data(), std::ssize(bytes)).gcount());
+  if (bytes.size() > kLongest) throw UsageError("{} is longer than the limit of 16 MiB", path.string());
+  if (!file.eof()) throw UsageError("cannot read {}: {}", path.string(), std::generic_category().message(errno));
+  const std::string text = decode(std::move(bytes));
+
+  // The separator is the one with which a header appears. Titles above that are skipped.
+  constexpr std::string_view kSeparators = ",;\t| ";
+  for (const char separator : kSeparators) {
+    const std::vector<Record> records = split(text, separator);
+    const auto header = std::find_if(records.begin(), records.end(), as_header);
+    if (header != records.end())
+      return read_rows(path.string(), {header + 1, records.end()}, *as_header(*header), header->cells.size(),
+                       separator);
+  }
+  for (const char separator : kSeparators) {
+    const std::vector<Record> records = split(text, separator);
+    if (records.empty() || records[0].cells.size() != 3 || !as_size(records[0].cells[0], separator)) continue;
+    return read_rows(path.string(), records, {0, 1, 2}, 3, separator);
+  }
+  throw UsageError("{} has no header with the columns M, K and N, and does not start with three numbers",
+                   path.string());
+}
+
+}  // namespace symfuse::cli
