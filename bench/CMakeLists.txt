@@ -9,3 +9,20 @@ target_link_libraries(bench_harness PUBLIC symfuse::symfuse
 
 add_executable(bench_moe moe.cpp)
 target_link_libraries(bench_moe PRIVATE bench_harness)
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+pkg_check_modules(openblas REQUIRED IMPORTED_TARGET openblas)
+
+add_executable(bench_collectives collectives.cpp)
+target_link_libraries(bench_collectives PRIVATE bench_harness MPI::MPI_CXX)
+
+add_executable(bench_matmul matmul.cpp)
+target_link_libraries(bench_matmul PRIVATE bench_harness MPI::MPI_CXX PkgConfig::openblas)
+
+# The module that topk.py loads.
+pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy-contrib libhwy)
+add_library(bench_topk MODULE topk_peers.cpp)
+target_link_libraries(bench_topk PRIVATE symfuse::symfuse PkgConfig::highway OpenMP::OpenMP_CXX)
+# The loops around VQSort get the same vectors as the sort itself.
+target_compile_options(bench_topk PRIVATE -march=native)

@@ -27,16 +27,15 @@ int rounds() {
   return text != nullptr ? std::max(1, std::stoi(text)) : 21;
 }
 
-double sample_rate(const symfuse::Team& world, const symfuse::Symmetric<double>& times, const Contender& contender) {
+double sample_rate(const symfuse::Team& world, const Contender& contender) {
   // Lets the last contender's threads stop spinning.
   if (world.threads() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(30));
   world.barrier();
   const Clock::time_point start = Clock::now();
   const double work = contender.run();
-  const double seconds = symfuse::Seconds(Clock::now() - start).count();
-  for (int pe = 0; pe < world.size(); ++pe) world.put(times.at(world.pe()), {&seconds, 1}, pe);
-  world.barrier();
-  return work / *std::max_element(times.begin(), times.end());
+  double seconds = symfuse::Seconds(Clock::now() - start).count();
+  world.all_reduce({&seconds, {1}}, {&seconds, {1}}, {symfuse::ReduceOp::kMax});
+  return work / seconds;
 }
 
 template <class T>
@@ -74,7 +73,6 @@ Buffer Buffer::random(symfuse::DType type, int64_t count, std::uint64_t seed, fl
 }
 
 void measure(const symfuse::Team& world, const Case& contest) {
-  const auto times = world.alloc<double>(world.size());
   std::vector<const Contender*> contenders = {&contest.ours};
   for (const Case::Comparison& comparison : contest.comparisons) {
     for (const Contender& peer : comparison.peers) contenders.push_back(&peer);
@@ -83,7 +81,7 @@ void measure(const symfuse::Team& world, const Case& contest) {
   for (int round = -1; round < rounds(); ++round) {  // The first is a warm-up.
     for (std::size_t turn = 0; turn < contenders.size(); ++turn) {
       const std::size_t i = round % 2 == 0 ? turn : contenders.size() - 1 - turn;
-      const double rate = sample_rate(world, times, *contenders[i]);
+      const double rate = sample_rate(world, *contenders[i]);
       if (round >= 0) rates[i].push_back(rate);
     }
   }
@@ -99,17 +97,18 @@ void measure(const symfuse::Team& world, const Case& contest) {
         std::max_element(first, last, [](auto& a, auto& b) { return quantile(a, 0.5) < quantile(b, 0.5); });
     Samples ratios(best->size());
     std::transform(rates[0].begin(), rates[0].end(), best->begin(), ratios.begin(), std::divides());
-    const nlohmann::ordered_json line = {{"case", contest.name},
-                                         {"pes", world.size()},
-                                         {"threads", world.threads()},
-                                         {"isa", world.isa()},
-                                         {"unit", contest.unit},
-                                         {"ours", shown(rates[0])},
-                                         {"peer", contenders[best - rates.begin()]->name},
-                                         {"theirs", shown(*best)},
-                                         {"ratio", quantile(ratios, 0.5)},
-                                         {"quartiles", {quantile(ratios, 0.25), quantile(ratios, 0.75)}},
-                                         {"target", comparison.target}};
+    const nlohmann::ordered_json line = {
+        {"case", contest.name},
+        {"pes", world.size()},
+        {"threads", world.threads()},
+        {"isa", world.isa()},
+        {"unit", contest.unit},
+        {"ours", shown(rates[0])},
+        {"peer", contenders[best - rates.begin()]->name},
+        {"theirs", shown(*best)},
+        {"ratio", quantile(ratios, 0.5)},
+        {"quartiles", {quantile(ratios, 0.25), quantile(ratios, 0.75)}},
+        {"target", comparison.target > 0 ? nlohmann::ordered_json(comparison.target) : nullptr}};
     std::cout << line << std::endl;
     first = last;
   }

@@ -44,7 +44,7 @@ struct Case {
   /// Each comparison is with the fastest of its peers, and has the ratio of rates that we aim for.
   struct Comparison {
     std::vector<Contender> peers;
-    double target;
+    double target = 0;  ///< Zero for none.
   };
   std::vector<Comparison> comparisons;
 };

@@ -47,6 +47,11 @@ void configure_onednn(const symfuse::Team& world) {
   if (world.isa() == "portable") dnnl_set_max_cpu_isa(dnnl_cpu_isa_sse41);
 }
 
+void onednn_sgemm(float* c, const float* a, const float* b, int64_t rows, int64_t depth, int64_t columns) {
+  dnnl::error::wrap_c_api(dnnl_sgemm('N', 'N', rows, columns, depth, 1, a, depth, b, columns, 0, c, columns),
+                          "sgemm failed");
+}
+
 std::function<void()> onednn_gemm(Primitive primitive, symfuse::DType type, int64_t rows, int64_t depth,
                                   int64_t columns) {
   const dnnl::engine engine(dnnl::engine::kind::cpu, 0);

@@ -17,4 +17,7 @@ enum class Primitive { kMatmul, kConvolution };
 std::function<void()> onednn_gemm(Primitive primitive, symfuse::DType type, int64_t rows, int64_t depth,
                                   int64_t columns);
 
+/// c = a b, all fp32 and row-major.
+void onednn_sgemm(float* c, const float* a, const float* b, int64_t rows, int64_t depth, int64_t columns);
+
 }  // namespace bench

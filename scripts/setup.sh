@@ -41,7 +41,7 @@ need_test_packages() {
 }
 
 need_bench_packages() {
-  need_build_packages libdnnl-dev python3-venv "$@"
+  need_build_packages libdnnl-dev libopenblas-dev libopenmpi-dev openmpi-bin libhwy-dev python3-venv "$@"
 }
 
 # Installs a requirements file into the checkout's own virtual environment, unless it has not changed since last time.

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <mpi.h>
+
+#include "harness.h"
+
+namespace bench {
+
+/// Runs `body` on a job whose PEs are the ranks of `mpirun`, so that both libraries use the same processes and cores.
+inline int run_under_mpi(const std::function<void(const symfuse::Team&)>& body) {
+  MPI_Init(nullptr, nullptr);
+  int rank = 0;
+  int ranks = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  const auto all_gather = [](std::span<std::byte> all, std::span<const std::byte> mine) {
+    const auto bytes = static_cast<int>(mine.size());
+    MPI_Allgather(mine.data(), bytes, MPI_BYTE, all.data(), bytes, MPI_BYTE, MPI_COMM_WORLD);
+  };
+  const int status = guarded([&] {
+    const symfuse::Team world = symfuse::init({.pe = rank, .pes = ranks, .all_gather = all_gather});
+    body(world);
+    world.close();
+  });
+  if (status != 0) MPI_Abort(MPI_COMM_WORLD, status);
+  return MPI_Finalize();
+}
+
+}  // namespace bench

@@ -1,0 +1,92 @@
+"""Runs every operator beside its peers, prints a table of ratios, and writes the results and their chart."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from chart import draw_chart
+
+ROOT = Path(__file__).resolve().parents[1]
+PROGRAM = ROOT / "build/bin/symfuse"
+SUITES = ["moe", "matmul", "collectives", "topk"]
+
+Result = dict[str, Any]
+
+
+def commands(suite: str) -> list[tuple[int, list[str | Path]]]:
+    """Each has its threads per PE, and runs on two cores in all."""
+    binary = ROOT / f"build/bin/bench_{suite}"
+    if suite == "moe":
+        return [(1, [PROGRAM, "run", "-n", "2", binary]), (2, [binary, "reference", "prefill", "decode"])]
+    if suite == "topk":
+        return [(2, [sys.executable, ROOT / "bench/topk.py", ROOT / "build/lib/libbench_topk.so"])]
+    # Only Open MPI's shared-memory path: it is its fastest on one host, and opens no port.
+    return [
+        (1, ["mpirun", "--allow-run-as-root", "-n", "2", "--bind-to", "core", "--mca", "btl", "self,vader", binary])
+    ]
+
+
+def run(suite: str, rounds: int) -> Iterator[Result]:
+    for threads, words in commands(suite):
+        # OpenBLAS picks its best kernels only if nothing overrides it.
+        env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+        env |= {"SYMFUSE_THREADS": str(threads), "BENCH_ROUNDS": str(rounds)}
+        with subprocess.Popen(words, env=env, stdout=subprocess.PIPE, text=True) as process:
+            assert process.stdout is not None
+            yield from map(json.loads, process.stdout)
+        if process.returncode != 0:
+            sys.exit(f"the {suite} benchmark failed with status {process.returncode}")
+
+
+def figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def table_row(result: Result) -> str:
+    target = result["target"]
+    verdict = "" if target is None else f"{target:.2f}{'' if result['ratio'] >= target else ', missed'}"
+    low, high = result["quartiles"]
+    cells = [
+        result["case"],
+        f"{result['pes']} x {result['threads']}",
+        f"{figure(result['ours'])} {result['unit']}",
+        result["peer"],
+        figure(result["theirs"]),
+        f"**{result['ratio']:.2f}** ({low:.2f} to {high:.2f})",
+        verdict,
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--rounds", type=int, default=21, help="samples of each contender (21)")
+    parser.add_argument("--out", type=Path, default=ROOT / "build/bench", help="the folder for the JSON and the chart")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"unknown suite: {', '.join(unknown)}")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+
+    machine = json.loads(subprocess.check_output([PROGRAM, "info", "--json"]))
+    print("| case | PEs x threads | symfuse | peer | theirs | speed ratio (quartiles) | target |")
+    print("| --- " * 7 + "|")
+    results = []
+    for suite in arguments.suites or SUITES:
+        for result in run(suite, arguments.rounds):
+            print(table_row(result), flush=True)
+            results.append(result)
+
+    summary = {key: machine[key] for key in ("version", "cpu", "cores", "isa")}
+    (arguments.out / "results.json").write_text(json.dumps(summary | {"results": results}, indent=1) + "\n")
+    draw_chart(results, f"{machine['cpu']}, 2 cores, {machine['isa']}", arguments.out / "ratios.svg")
+    print(f"\nWrote results.json and ratios.svg to {arguments.out}")
+
+
+if __name__ == "__main__":
+    main()
