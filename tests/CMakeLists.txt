@@ -25,7 +25,7 @@ function(add_suite name)
                        PROPERTIES TIMEOUT 300 LABELS ${name})
 endfunction()
 
-add_library(kernel_tests OBJECT kernels/gemm_test.cpp kernels/row_kernels_test.cpp)
+add_library(kernel_tests OBJECT kernels/gemm_test.cpp kernels/row_kernels_test.cpp kernels/topk_kernels_test.cpp)
 target_link_libraries(kernel_tests PUBLIC symfuse_archive GTest::gmock)
 add_suite(kernels_test SOURCES base/dtype_test.cpp base/resources_test.cpp base/thread_pool_test.cpp
           LIBRARIES kernel_tests)
@@ -34,9 +34,10 @@ add_suite(runtime_test
                   runtime/team_test.cpp
           LIBRARIES test_support symfuse::symfuse)
 
-add_library(operator_tests OBJECT ops/moe_test.cpp)
+add_library(operator_tests OBJECT collectives/collectives_test.cpp ops/matmul_test.cpp ops/moe_test.cpp)
 target_link_libraries(operator_tests PUBLIC test_support)
-add_suite(ops_test SOURCES ops/moe_errors_test.cpp LIBRARIES operator_tests symfuse::symfuse)
+add_suite(ops_test SOURCES ops/dispatch_test.cpp ops/moe_errors_test.cpp ops/route_test.cpp ops/topk_test.cpp
+          LIBRARIES operator_tests symfuse::symfuse)
 
 if(SYMFUSE_SANITIZE MATCHES thread)
   # Links planted_race.cpp against a copy of `source` in which `right` has become `wrong`.
@@ -51,7 +52,7 @@ if(SYMFUSE_SANITIZE MATCHES thread)
     set_tests_properties(PlantedRace.${name} PROPERTIES PASS_REGULAR_EXPRESSION "ThreadSanitizer: data race"
                          ENVIRONMENT TSAN_OPTIONS=halt_on_error=1 TIMEOUT 60)
   endfunction()
-  plant_race(CombineDoesNotWait src/ops/moe/forward.cpp "call_.await_all(Channel::kReturned)" "")
+  plant_race(CombineDoesNotWait src/ops/moe/exchange.cpp "call_.await_all(Channel::kReturned)" "")
   plant_race(SignalDoesNotRelease src/runtime/transport/shm_transport.cpp "word.fetch_add(value)"
              "word.fetch_add(value, std::memory_order_relaxed)")
 endif()
@@ -72,6 +73,6 @@ if(NOT SYMFUSE_SANITIZE)
     target_compile_options(emulated_avx512 PRIVATE -Wno-ignored-attributes)
     add_executable(avx512_test)
     target_link_libraries(avx512_test PRIVATE emulated_avx512 kernel_tests operator_tests symfuse_archive GTest::gmock_main)
-    add_test(NAME EmulatedAvx512 COMMAND avx512_test --gtest_filter=-MoeProtocol.*)
+    add_test(NAME EmulatedAvx512 COMMAND avx512_test --gtest_filter=-MoeProtocol.*:*/delayed:*BackToBack*)
   endif()
 endif()

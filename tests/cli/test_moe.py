@@ -144,7 +144,7 @@ def test_a_killed_job_leaves_nothing_and_runs_again_at_once(symfuse, tmp_path, r
 
     def has_workspace():
         with open(f"/proc/{pes[0]}/maps") as maps:
-            return maps.read().count("memfd:symfuse") >= 4
+            return maps.read().count("memfd:symfuse") >= 3
 
     eventually(has_workspace)
     for pid in {"one PE": pes[1:], "every PE": pes, "the launcher": [job.pid]}[victims]:

@@ -20,7 +20,8 @@ std::vector<std::int32_t> multiply(const KernelTable& table, const Values& a, co
   const int64_t columns = b.size(1);
   ThreadPool pool(threads);
   const Values scales(DType::kFloat32, {1, columns});
-  const PackedWeights packed(table, pool, b, scales.view(), {});
+  PackedWeights packed;
+  packed.pack(table, pool, b, scales.view(), {});
   std::vector<const std::byte*> pointers(rows);
   for (int64_t row = 0; row < rows; ++row) pointers[row] = a.at(row * a.size(1));
   std::vector<std::int32_t> result(rows * columns);

@@ -125,12 +125,7 @@ TEST(MoeFaults, APeKilledBeforeOrInsideACallIsNamed) {
       const Team world = init(options);
       MoeLayer layer = model.layer(world);
       if (world.pe() == 1 && delay == 0) std::raise(SIGKILL);
-      if (world.pe() == 1) {
-        std::thread([=] {
-          std::this_thread::sleep_for(delay * 1ms);
-          std::raise(SIGKILL);
-        }).detach();
-      }
+      if (world.pe() == 1) kill_self_after(delay * 1ms);
       expect_lost(
           [&] {
             while (true) forward(layer, tokens);

@@ -50,10 +50,7 @@ TEST(Faults, PeerKilledAtAnyMomentIsNamed) {
       for (;;) world.split(0)->alloc<int>(1);
     };
     const auto victim = [&](Team& world) {
-      std::thread([=] {
-        std::this_thread::sleep_for(delay * 137us);
-        std::raise(SIGKILL);
-      }).detach();
+      kill_self_after(delay * 137us);
       churn(world);
     };
     EXPECT_THAT(lose_pe_1(victim, [&](Team& world, auto&) { churn(world); }), ElementsAre(0, kKilled, 0));

@@ -108,12 +108,7 @@ TEST(Init, APeThatDiesAtTheRendezvousIsNamed) {
   for (const int victim : {0, 1}) {
     const auto body = [&](InitOptions options) {
       options.pes = 4;  // The fourth never comes, which keeps the others at the rendezvous.
-      if (options.pe == victim) {
-        std::thread([] {
-          std::this_thread::sleep_for(500ms);
-          std::raise(SIGKILL);
-        }).detach();
-      }
+      if (options.pe == victim) kill_self_after(500ms);
       expect_lost([&] { init(options); }, victim);
     };
     EXPECT_THAT(run_processes(3, body), ElementsAre(victim == 0 ? kKilled : 0, victim == 1 ? kKilled : 0, 0));
@@ -148,6 +143,8 @@ TEST(Init, AMistakeOnOnePeIsAnErrorOnAll) {
   expect_on_all([](InitOptions& options) { options.pes = 3; }, ErrorCode::kMismatch, {"expects 2 PEs", "expects 3"});
   expect_on_all([](InitOptions& options) { options.workspace_bytes = 4096; }, ErrorCode::kMismatch,
                 {"134217728", "4096"});
+  expect_on_all([](InitOptions& options) { options.transport = "delayed"; }, ErrorCode::kMismatch, {"shm", "delayed"});
+  expect_on_all([](InitOptions& options) { options.trace = "/dev/null/t"; }, ErrorCode::kSystem, {"/dev/null/t"});
   expect_on_all([](auto&) { ::setenv("SYMFUSE_ISA", "sse9", 1); }, ErrorCode::kInvalidArgument,
                 {"SYMFUSE_ISA", "sse9"});
   expect_on_all([](auto&) { ::setenv("SYMFUSE_THREADS", "2x", 1); }, ErrorCode::kInvalidArgument,

@@ -8,6 +8,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <thread>
 
 namespace symfuse::test {
 
@@ -62,6 +63,13 @@ void run_job(int pes, const std::function<void(Team&)>& body, const InitOptions&
     world.close();
   };
   EXPECT_THAT(run_processes(pes, join), testing::Each(0));
+}
+
+void kill_self_after(std::chrono::microseconds delay) {
+  std::thread([=] {
+    std::this_thread::sleep_for(delay);
+    std::raise(SIGKILL);
+  }).detach();
 }
 
 void expect_error(const std::function<void()>& call, ErrorCode code, std::optional<int> pe,

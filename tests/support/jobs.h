@@ -30,6 +30,9 @@ void run_job(int pes, const std::function<void(Team&)>& body, const InitOptions&
 
 inline constexpr int kKilled = 128 + 9;
 
+/// Has this process killed a moment from now.
+void kill_self_after(std::chrono::microseconds delay);
+
 /// Expects `call` to throw an `Error` with this code, this PE at fault, and all of `phrases` in its message.
 void expect_error(const std::function<void()>& call, ErrorCode code, std::optional<int> pe,
                   const std::vector<std::string>& phrases);
