@@ -13,7 +13,7 @@ from chart import draw_chart
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = ROOT / "build/bin/symfuse"
-SUITES = ["moe", "matmul", "collectives", "topk"]
+SUITES = ["moe", "matmul", "collectives", "dispatch", "topk"]
 
 Result = dict[str, Any]
 

@@ -141,7 +141,7 @@ def quantile(values: Sequence[float], fraction: float) -> float:
     return sorted(values)[int(fraction * (len(values) - 1))]
 
 
-def measure(module: Module, case: str, ours: Contender, peers: Sequence[tuple[Contender, float]]) -> None:
+def measure(module: Module, case: str, ours: Contender, peers: Sequence[tuple[Contender, float | None]]) -> None:
     """Runs the contenders in turn, round after round, and prints the median ratio of our rate to each peer's."""
     contenders = [ours, *(peer for peer, _ in peers)]
     samples: list[list[float]] = [[] for _ in contenders]
@@ -185,6 +185,20 @@ def against_random_rows(module: Module, shape: Shape) -> None:
         measure(module, f"{shape}, {name}", Workload(module, shape, rows).symfuse(), [(baseline, ORDERED_TARGET)])
 
 
+def gate_against_torch(module: Module, shape: Shape) -> None:
+    workload = Workload(module, shape, random_scores(shape, "normal"))
+
+    def in_torch() -> object:
+        weights = torch.topk(workload.scores.softmax(1), shape.k).values
+        return weights.div_(weights.sum(1, keepdim=True))
+
+    ours = Contender("symfuse", lambda: module.library.symfuse_route(module.session, ctypes.byref(workload.problem)))
+    ours.run()
+    torch.testing.assert_close(workload.values, in_torch())
+    peer = Contender("torch softmax, topk and division", in_torch)
+    measure(module, f"route, {shape.rows} x {shape.cols}, k = {shape.k}", ours, [(peer, None)])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("module", help="the path of libbench_topk.so")
@@ -197,6 +211,8 @@ def main() -> None:
     for name in arguments.shapes or SHAPES:
         against_peers(module, SHAPES[name])
         against_random_rows(module, SHAPES[name])
+        if name == "gate":
+            gate_against_torch(module, SHAPES[name])
     module.close()
 
 

@@ -85,6 +85,12 @@ EXPORTED void symfuse_topk(const Session* session, const Problem* problem) {
                 {.team = session->team});
 }
 
+EXPORTED void symfuse_route(const Session* session, const Problem* problem) {
+  const auto [logits, weights, ids, tokens, experts, stride, k] = *problem;
+  symfuse::route({ids, {tokens, k}}, {weights, {tokens, k}}, {logits, {tokens, experts}, {stride, 1}}, k,
+                 {.renormalize = true, .team = session->team});
+}
+
 EXPORTED void vqsort_topk(const Session* session, const Problem* problem) {
 #pragma omp parallel num_threads(session->team.threads())
   {

@@ -4,7 +4,6 @@ set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
 
-# shellcheck disable=SC2119
 need_bench_packages
 need_python "$root/bench/requirements.txt"
 build bench

@@ -6,7 +6,8 @@ source "$(dirname "$0")/setup.sh"
 cd "$root"
 
 need_bench_packages
-need_test_packages git clang-format-14 clang-tidy-14 libomp-14-dev shellcheck
+need_test_packages
+need_packages git clang-format-14 clang-tidy-14 libomp-14-dev shellcheck g++-aarch64-linux-gnu
 need_python scripts/requirements.txt
 
 files() { git ls-files -z --cached --others --exclude-standard "$@"; }
@@ -22,11 +23,11 @@ files '*.cpp' '*.h' | xargs -0 clang-format-14 --dry-run --Werror
 files '*.sh' .ci/run | xargs -0 shellcheck --external-sources
 
 cmake -G Ninja -B build-lint -DSYMFUSE_BUILD_TESTS=ON -DSYMFUSE_BUILD_BENCH=ON --log-level=WARNING >/dev/null
-tidy() { clang-tidy-14 --quiet "$@" 2> >(grep -v 'warnings* generated' >&2); }
+sed -i 's/ -fira-region=one//' build-lint/compile_commands.json # Clang does not know it.
+tidy() { clang-tidy-14 --quiet "$@" 2> >(grep -v ' generated.$' >&2); }
 export -f tidy
 files '*.cpp' ':!*neon.cpp' ':!tests/planted_race.cpp' | xargs -0 -n 1 -P "$(nproc)" bash -c 'tidy -p build-lint "$@"' -
 # Two files that this build leaves out.
 tidy tests/planted_race.cpp -- -std=c++20 -Iinclude -Itests
-need_packages g++-aarch64-linux-gnu
 files '*neon.cpp' | xargs -0 -I {} bash -c 'tidy "$@"' - {} -- -std=c++20 -Iinclude -Isrc --target=aarch64-linux-gnu -march=armv8.2-a+dotprod
 say "All linters passed."

@@ -31,17 +31,18 @@ need_packages() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Installs the packages that the library and the program need, and any others named.
 need_build_packages() {
-  need_packages g++ cmake ninja-build pkgconf libfmt-dev libhwloc-dev libcli11-dev nlohmann-json3-dev "$@"
+  need_packages g++ cmake ninja-build pkgconf libfmt-dev libhwloc-dev libcli11-dev nlohmann-json3-dev
 }
 
 need_test_packages() {
-  need_build_packages libgtest-dev libgmock-dev librapidcheck-dev libsimde-dev python3-venv "$@"
+  need_build_packages
+  need_packages libgtest-dev libgmock-dev librapidcheck-dev libsimde-dev python3-venv
 }
 
 need_bench_packages() {
-  need_build_packages libdnnl-dev libopenblas-dev libopenmpi-dev openmpi-bin libhwy-dev python3-venv "$@"
+  need_build_packages
+  need_packages libdnnl-dev libopenblas-dev libopenmpi-dev openmpi-bin libhwy-dev python3-venv
 }
 
 # Installs a requirements file into the checkout's own virtual environment, unless it has not changed since last time.

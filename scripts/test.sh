@@ -73,7 +73,6 @@ if ((${#stages[@]} == 0)); then
 fi
 
 cd "$root"
-# shellcheck disable=SC2119
 need_test_packages
 need_python scripts/requirements.txt
 for stage in "${stages[@]}"; do

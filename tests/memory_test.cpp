@@ -49,6 +49,7 @@ TEST(Memory, APeTakesItsWeightsItsTensorsAndAtMost256MiB) {
       return Weight{{&weight, {2, outputs, inputs}, {0, 0, 0}}, {&scale, {2, outputs}, {0, 0}}};
     };
     std::vector<MoeLayer> layers;
+    layers.reserve(3);
     for (int i = 0; i < 3; ++i) {
       layers.emplace_back(world, MoeConfig{4, kHidden, kIntermediate, DType::kFloat16},
                           MoeWeights{stack(2 * kIntermediate, kHidden), stack(kHidden, kIntermediate)});

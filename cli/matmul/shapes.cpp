@@ -4,11 +4,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cerrno>
+#include <cmath>
+#include <cstdlib>
 #include <fstream>
-#include <iterator>
 #include <optional>
+#include <regex>
 #include <span>
 #include <system_error>
 
@@ -50,6 +51,27 @@ std::string trim(std::string text) {
   return text.erase(0, text.find_first_not_of(' '));
 }
 
+std::optional<Columns> as_header(const Record& record) {
+  Columns columns{};
+  for (std::size_t i = 0; i < kNames.size(); ++i) {
+    const auto names_it = [&](const std::string& cell) {
+      return cell.size() == 1 && (cell[0] & ~0x20) == kNames[i][0];
+    };
+    if (std::count_if(record.cells.begin(), record.cells.end(), names_it) != 1) return std::nullopt;
+    columns[i] = std::find_if(record.cells.begin(), record.cells.end(), names_it) - record.cells.begin();
+  }
+  return columns;
+}
+
+/// A spreadsheet's errors, such as #N/A and ###, start with # too, and so may a header.
+bool is_comment(const Record& record) {
+  const std::string& first = record.cells[0];
+  const bool one_word = first.find(' ') == std::string::npos;
+  const bool error = (one_word && first.find_first_of("/!?") != std::string::npos) ||
+                     (first.ends_with("##") && record.cells.size() > 1);
+  return first.starts_with('#') && !error && !as_header(record);
+}
+
 /// The records that are neither blank nor comments. A `separator` of ' ' stands for any run of blanks.
 std::vector<Record> split(const std::string& text, char separator) {
   std::vector<Record> records = {{1, {""}}};
@@ -74,43 +96,26 @@ std::vector<Record> split(const std::string& text, char separator) {
     std::transform(record.cells.begin(), record.cells.end(), record.cells.begin(), trim);
     while (!record.cells.empty() && record.cells.back().empty()) record.cells.pop_back();
   }
-  std::erase_if(records, [](const Record& record) { return record.cells.empty() || record.cells[0].starts_with('#'); });
+  std::erase_if(records, [](const Record& record) { return record.cells.empty() || is_comment(record); });
   return records;
 }
 
-std::optional<Columns> as_header(const Record& record) {
-  Columns columns{};
-  for (std::size_t i = 0; i < kNames.size(); ++i) {
-    const auto names_it = [&](const std::string& cell) {
-      return cell.size() == 1 && (cell[0] & ~0x20) == kNames[i][0];
-    };
-    if (std::count_if(record.cells.begin(), record.cells.end(), names_it) != 1) return std::nullopt;
-    columns[i] = std::find_if(record.cells.begin(), record.cells.end(), names_it) - record.cells.begin();
-  }
-  return columns;
-}
-
-/// Reads 1792, 1792.0, 1792,00, 1,792 and 1 792. Not 1.000 or 1,000 in a file that has no commas between its cells:
-/// that could be one, or a thousand.
-std::optional<int64_t> as_size(std::string cell, char separator) {
-  constexpr const char* kDigits = "0123456789";
-  if (cell.starts_with('+') || cell.starts_with('\'')) cell.erase(0, 1);
-  if (const std::size_t mark = cell.find_last_not_of('0');
-      mark != std::string::npos && (cell[mark] == '.' || cell[mark] == ',')) {
-    const bool could_be_a_group = cell.size() - mark == 4 && mark <= 3;
-    if (could_be_a_group && !(separator == ',' && cell[mark] == ',')) return std::nullopt;
-    if (cell.size() - mark != 4 || (cell.find_first_not_of(kDigits) == mark && mark > 3)) cell.erase(mark);
-  }
-  if (const std::size_t first = cell.find_first_not_of(kDigits);
-      first >= 1 && first <= 3 && (cell.size() - first) % 4 == 0) {
-    const char mark = cell[first];
-    for (std::size_t at = first;
-         at < cell.size() && cell[at] == mark && std::string_view(",. '_").find(mark) != std::string::npos; at += 3) {
-      cell.erase(at, 1);
-    }
-  }
-  if (cell.empty() || cell.size() > 12 || cell.find_first_not_of(kDigits) != std::string::npos) return std::nullopt;
-  return std::stoll(cell);
+/// Reads 1792, 1792.0, 1792,00, 1.792E+03, 1,792 and 1 792. Not 1.000, nor 1,000 unless commas separate the cells: that
+/// could be one, or a thousand.
+std::optional<int64_t> as_size(const std::string& cell, char separator) {
+  static const std::regex kDoubtful(R"(\d{1,3}[.,]000)");
+  static const std::regex kGrouped(R"([1-9]\d{0,2}([., '_])\d{3}(\1\d{3})*)");
+  static const std::regex kPlain(R"(\d+([.,]\d*)?([eE]\+?\d+)?)");
+  std::string text = cell.substr(cell.starts_with('+') || cell.starts_with('\'') ? 1 : 0);
+  if (text.size() > 40) return std::nullopt;
+  if (std::regex_match(text, kDoubtful) && (separator != ',' || text.find(',') == std::string::npos))
+    return std::nullopt;
+  if (std::regex_match(text, kGrouped)) std::erase_if(text, [](char letter) { return letter < '0' || letter > '9'; });
+  if (!std::regex_match(text, kPlain)) return std::nullopt;
+  std::replace(text.begin(), text.end(), ',', '.');
+  const double value = std::strtod(text.c_str(), nullptr);
+  if (value > 1e12 || value != std::floor(value)) return std::nullopt;
+  return static_cast<int64_t>(value);
 }
 
 std::vector<MatmulShape> read_rows(const std::string& name, std::span<const Record> records, const Columns& columns,

@@ -33,9 +33,8 @@ TEST_P(Dispatch, WithTheLayersExpertsBetweenItGivesTheLayersBits) {
     for (int& owner : owners) owner = draw<int>(0, pes - 1);
     const Placement placement = Placement::from_owners(owners);
     const MoeOptions options{draw_from<int64_t>({0, 0, 11})};
-    std::vector<Tokens> batches;
-    for (int pe = 0; pe < pes; ++pe)
-      batches.push_back(model.tokens(draw(0, draw_from<int>({0, 3, 60})), draw(0, 4), pe));
+    std::vector<Tokens> batches(pes);
+    for (int pe = 0; pe < pes; ++pe) batches[pe] = model.tokens(draw(0, draw_from<int>({0, 3, 60})), draw(0, 4), pe);
 
     std::atomic<int> wrong = 0;
     const auto body = [&](Team& world) {
