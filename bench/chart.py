@@ -13,7 +13,7 @@ OWN_PEERS = ("symfuse", "our ")
 def draw_chart(results: list[dict[str, Any]], machine: str, path: Path) -> None:
     shown: dict[tuple[str, str], dict[str, Any]] = {}
     for result in results:
-        if not result["peer"].startswith(OWN_PEERS) and result["target"] is not None:
+        if not result["peer"].startswith(OWN_PEERS):
             shown.setdefault((result["case"], result["peer"].partition(" (")[0]), result)
     ratios = [result["ratio"] for result in shown.values()]
 

@@ -62,16 +62,16 @@ class Module:
 
     def __init__(self, path: str) -> None:
         self.library = ctypes.CDLL(os.path.abspath(path))
-        self.library.open_session.restype = ctypes.c_void_p
-        self.library.session_isa.restype = ctypes.c_char_p
-        self.session = ctypes.c_void_p(self.library.open_session())
-        if not self.session:
+        self.library.open_job.restype = ctypes.c_void_p
+        self.library.job_isa.restype = ctypes.c_char_p
+        self.job = ctypes.c_void_p(self.library.open_job())
+        if not self.job:
             raise SystemExit(1)
-        self.threads: int = self.library.session_threads(self.session)
-        self.isa: str = self.library.session_isa(self.session).decode()
+        self.threads: int = self.library.job_threads(self.job)
+        self.isa: str = self.library.job_isa(self.job).decode()
 
     def close(self) -> None:
-        self.library.close_session(self.session)
+        self.library.close_job(self.job)
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Workload:
 
     def _native(self, name: str, symbol: str) -> Contender:
         function = self.module.library[symbol]
-        contender = Contender(name, lambda: function(self.module.session, ctypes.byref(self.problem)))
+        contender = Contender(name, lambda: function(self.module.job, ctypes.byref(self.problem)))
         self.verify(contender)
         return contender
 
@@ -192,7 +192,7 @@ def gate_against_torch(module: Module, shape: Shape) -> None:
         weights = torch.topk(workload.scores.softmax(1), shape.k).values
         return weights.div_(weights.sum(1, keepdim=True))
 
-    ours = Contender("symfuse", lambda: module.library.symfuse_route(module.session, ctypes.byref(workload.problem)))
+    ours = Contender("symfuse", lambda: module.library.symfuse_route(module.job, ctypes.byref(workload.problem)))
     ours.run()
     torch.testing.assert_close(workload.values, in_torch())
     peer = Contender("torch softmax, topk and division", in_torch)

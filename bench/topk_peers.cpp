@@ -29,7 +29,7 @@ struct Problem {
   int64_t k;
 };
 
-struct Session {
+struct Job {
   // Binding would confine the peers' threads too, which start from this one.
   symfuse::Team team = symfuse::init({.pes = 1, .bind = false});
   std::string isa{team.isa()};
@@ -66,33 +66,32 @@ void vqsort_row(const Problem& problem, int64_t row, std::vector<uint64_t>& keys
 }  // namespace
 
 /// Null, after a message, if the job cannot start.
-EXPORTED Session* open_session() {
+EXPORTED Job* open_job() {
   try {
-    return new Session;
+    return new Job;
   } catch (const symfuse::Error& error) {
     std::cerr << error.what() << '\n';
     return nullptr;
   }
 }
 
-EXPORTED void close_session(Session* session) { delete session; }
-EXPORTED int session_threads(const Session* session) { return session->team.threads(); }
-EXPORTED const char* session_isa(const Session* session) { return session->isa.c_str(); }
+EXPORTED void close_job(Job* job) { delete job; }
+EXPORTED int job_threads(const Job* job) { return job->team.threads(); }
+EXPORTED const char* job_isa(const Job* job) { return job->isa.c_str(); }
 
-EXPORTED void symfuse_topk(const Session* session, const Problem* problem) {
+EXPORTED void symfuse_topk(const Job* job, const Problem* problem) {
   const auto [scores, values, indices, rows, cols, stride, k] = *problem;
-  symfuse::topk({values, {rows, k}}, {indices, {rows, k}}, {scores, {rows, cols}, {stride, 1}}, k,
-                {.team = session->team});
+  symfuse::topk({values, {rows, k}}, {indices, {rows, k}}, {scores, {rows, cols}, {stride, 1}}, k, {.team = job->team});
 }
 
-EXPORTED void symfuse_route(const Session* session, const Problem* problem) {
+EXPORTED void symfuse_route(const Job* job, const Problem* problem) {
   const auto [logits, weights, ids, tokens, experts, stride, k] = *problem;
   symfuse::route({ids, {tokens, k}}, {weights, {tokens, k}}, {logits, {tokens, experts}, {stride, 1}}, k,
-                 {.renormalize = true, .team = session->team});
+                 {.renormalize = true, .team = job->team});
 }
 
-EXPORTED void vqsort_topk(const Session* session, const Problem* problem) {
-#pragma omp parallel num_threads(session->team.threads())
+EXPORTED void vqsort_topk(const Job* job, const Problem* problem) {
+#pragma omp parallel num_threads(job->team.threads())
   {
     std::vector<uint64_t> keys(problem->cols);
 #pragma omp for schedule(dynamic, 16)

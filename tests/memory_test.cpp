@@ -77,10 +77,14 @@ TEST(Memory, SteadyCallsAllocateNothing) {
     MoeLayer layer = model.layer(world);
     const auto inbox = world.alloc<char>(kMiB);
     const std::vector<char> large(kMiB);
+    std::vector<int> sums(50000);
+    Values product(DType::kFloat32, {100, 100});
     for (int call = 0; call < 20; ++call) {
       Tokens tokens = model.tokens(100, 4, call);
       const int64_t before = allocations;
       layer.forward(tokens.x.view(), tokens.x.view(), tokens.id_view(), tokens.weights.view());
+      world.all_reduce(sums, sums);
+      matmul_all_reduce(world, product.view(), tokens.x.view(), tokens.x.view().transposed());
       world.put_async(inbox, large, 1 - world.pe());
       world.barrier();
       EXPECT_EQ(allocations == before, call > 0);
