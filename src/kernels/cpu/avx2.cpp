@@ -46,7 +46,7 @@ struct Avx2 : Vectors<8> {
 ///
 /// The bulk is a + kOffset, cut back where it is negative or a pair exceeds 256. The dense loop multiplies that. The
 /// residual is what was cut, and goes through a short list. Activations are scaled so that their largest is 127, which
-/// leaves about 7% of the steps in the list if they are normal, fewer if they have outliers, and 75% if uniform.
+/// leaves about 6% of the steps in the list if they are normal, fewer if they have outliers, and 78% if uniform.
 struct Avx2Int8 : Int8Product<Avx2, 4, 76> {
   static constexpr bool kHasResiduals = true;
   static constexpr int kStepBytes = 64;
