@@ -70,6 +70,12 @@ void read_values(std::span<double> out, const void* data, DType type, int64_t fi
   });
 }
 
+std::vector<int64_t> evenly_spaced(int64_t count, double affordable) {
+  std::vector<int64_t> rows(std::min(count, std::max<int64_t>(2, static_cast<int64_t>(affordable))));
+  for (int64_t i = 1; i < std::ssize(rows); ++i) rows[i] = i * (count - 1) / (std::ssize(rows) - 1);
+  return rows;
+}
+
 float round_to(DType type, double value) {
   auto result = static_cast<float>(value);
   with_element_type(type, [&]<class T>(T /*tag*/) { result = static_cast<float>(static_cast<T>(result)); });

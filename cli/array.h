@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include <symfuse/tensor.h>
 
@@ -47,6 +48,9 @@ void read_values(std::span<double> out, const void* data, DType type, int64_t fi
 
 /// `value` rounded to fp32 and then to `type`.
 float round_to(DType type, double value);
+
+/// Which of `count` rows to check if there is time for `affordable`: evenly spaced, the first and the last among them.
+std::vector<int64_t> evenly_spaced(int64_t count, double affordable);
 
 /// A small, fast generator (SplitMix64).
 class Random {

@@ -20,12 +20,10 @@ struct Expected {
   std::vector<double> values;
 };
 
-/// Evenly spaced rows, the first and the last among them: about a second's work.
+/// About a second's work.
 std::vector<int64_t> sample_rows(const MatmulShape& shape, int times) {
   const double cost = times * static_cast<double>(shape.k + 64) * static_cast<double>(shape.n + 64);
-  std::vector<int64_t> rows(std::min(shape.m, std::max<int64_t>(2, static_cast<int64_t>(5e8 / cost))));
-  for (int64_t i = 1; i < std::ssize(rows); ++i) rows[i] = i * (shape.m - 1) / (std::ssize(rows) - 1);
-  return rows;
+  return evenly_spaced(shape.m, 5e8 / cost);
 }
 
 /// These rows of A, times their scales.

@@ -81,15 +81,11 @@ std::vector<std::int32_t> served_ids(const Pe& self, const MoeFlags& flags, cons
   return ids;
 }
 
-/// Evenly spaced tokens, the first and the last among them: about a second's work for each PE.
+/// About a second's work for each PE.
 std::vector<int64_t> sample_tokens(const MoeFlags& flags, int pes) {
   const auto experts = static_cast<double>(std::min(flags.top_k, flags.experts_per_pe * pes));
   const double cost = experts * static_cast<double>(flags.hidden) * (3 * static_cast<double>(flags.intermediate) + 64);
-  const auto affordable =
-      static_cast<int64_t>(std::min(7.5e8 / cost, 1e7 / static_cast<double>(flags.top_k * flags.hidden)));
-  std::vector<int64_t> tokens(std::min(flags.tokens, std::max<int64_t>(affordable, 2)));
-  for (int64_t i = 1; i < std::ssize(tokens); ++i) tokens[i] = i * (flags.tokens - 1) / (std::ssize(tokens) - 1);
-  return tokens;
+  return evenly_spaced(flags.tokens, std::min(7.5e8 / cost, 1e7 / static_cast<double>(flags.top_k * flags.hidden)));
 }
 
 /// The right output for this PE's `tokens`. Each PE applies its own experts to all PEs' samples.

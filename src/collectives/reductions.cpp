@@ -86,12 +86,8 @@ void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const Re
     if (gatherer.is_staged()) return gatherer.run_and_answer({readers_share, longest, false}, reduce, result);
     gatherer.run({readers_share, longest, false}, reduce);
     gatherer.offer_next(mine);
-    gather_into(gatherer,
-                {[&](int source, int /*reader*/) {
-                   return Range{0, share(source).count};
-                 },
-                 longest, true},
-                result, [&](int source) { return share(source).first; });
+    const auto sources_share = [&](int source, int /*reader*/) { return Range{0, share(source).count}; };
+    gather_into(gatherer, {sources_share, longest, true}, result, [&](int source) { return share(source).first; });
   });
 }
 
