@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -10,6 +11,7 @@
 #include "symfuse/export.h"
 #include "symfuse/team.h"
 #include "symfuse/tensor.h"
+#include "symfuse/weight.h"
 
 namespace symfuse {
 
@@ -33,35 +35,54 @@ class SYMFUSE_API Placement {
 SYMFUSE_API std::vector<std::int64_t> local_experts(const Team& team, std::int64_t num_experts,
                                                     const Placement& placement = {});
 
-/// A stack of matrices, [experts, outputs, inputs], with any strides. For [experts, inputs, outputs], pass
-/// `view.transposed()`.
-struct Weight {
-  /// In the layer's type, or int8. A layer that quantizes takes fp32, fp16 and bf16 alike.
-  ConstTensorView data{};
-  /// With int8 data only: fp32 [experts, outputs].
-  ConstTensorView scales{};
-};
-
-/// This PE's experts. A PE that holds none may pass `{}`.
+/// This PE's experts, as stacks. Each matrix has a format of its own. A PE that holds none may pass `{}`.
 struct MoeWeights {
   Weight gate_up{};  ///< [experts, 2 * intermediate_size, hidden_size], the gate's rows first.
   Weight down{};     ///< [experts, hidden_size, intermediate_size].
+  /// In place of `gate_up`, each [experts, intermediate_size, hidden_size]. Experts without a gate have `up` alone.
+  Weight gate{};
+  Weight up{};
+  /// The even rows of `gate_up` are the gate's, and the odd ones are up's.
+  bool interleaved = false;
 };
 
-enum class Quantization {
-  kNone,  ///< Use the weights as they are given.
-  kInt8,  ///< Quantize float weights to int8, with a scale per output.
+/// Returns the matrices of the expert with this id, without the experts' axis. The views stay valid until it is called
+/// again. It makes no collective call on the layer's team.
+using ExpertLoader = std::function<MoeWeights(std::int64_t expert)>;
+
+/// What an expert computes from g = gate x and u = up x. Later releases may add more.
+enum class Activation {
+  kSilu,         ///< silu(g) * u.
+  kGelu,         ///< gelu(g) * u, by the error function.
+  kGeluTanh,     ///< gelu(g) * u, by its tanh approximation.
+  kRelu,         ///< relu(g) * u.
+  kGptOss,       ///< g * sigmoid(alpha * g) * (u + 1).
+  kReluSquared,  ///< relu(u)^2, without a gate.
 };
+
+/// What a slot's routing weight multiplies.
+enum class Weighting { kOutput, kInput };
 
 struct MoeConfig {
   std::int64_t num_experts = 0;  ///< In the whole team.
   std::int64_t hidden_size = 0;
   std::int64_t intermediate_size = 0;
-  DType dtype = DType::kBFloat16;  ///< Of the tokens and the output: fp32, fp16 or bf16.
+  /// Of the tokens and the output: fp32, fp16 or bf16. Float weights without a format have it too, unless quantized.
+  DType dtype = DType::kBFloat16;
   Quantization quantize = Quantization::kNone;
   Placement placement{};
   /// Where the layer computes; by default, where the weights are. A layer on a GPU also takes weights from the host.
   std::optional<Device> device{};
+  /// Round the inputs of each product to int8, with a scale for each 32, where its weights have integer codes.
+  bool quantize_activations = false;
+  Activation activation = Activation::kSilu;
+  /// Before the activation, g is cut off above this, and u at plus and minus this. By default 7 for `kGptOss`, and none
+  /// for the others. DeepSeek-V4 is `kSilu` with 10.
+  std::optional<float> limit{};
+  /// For `kGptOss` only. By default 1.702.
+  std::optional<float> alpha{};
+  /// Llama 4 has `kInput`.
+  Weighting weighting = Weighting::kOutput;
 };
 
 struct MoeOptions {
@@ -81,7 +102,7 @@ struct MoeStats {
   std::int64_t rounds = 0;
 };
 
-/// An expert-parallel mixture-of-experts layer with SwiGLU experts:
+/// An expert-parallel mixture-of-experts layer. With the default activation and weighting, and without biases:
 ///
 ///     out[t] = sum over slots s of expert_weights[t, s] * down[e] (silu(gate[e] x[t]) * up[e] x[t]),
 ///     where e = expert_ids[t, s]
@@ -96,6 +117,11 @@ class SYMFUSE_API MoeLayer {
   MoeLayer(MoeLayer&&) noexcept;
   MoeLayer& operator=(MoeLayer&&) noexcept;
   ~MoeLayer();
+
+  /// Collective. Packs this PE's experts one at a time, in rising order, so that no more than one is ever held twice.
+  /// All have the formats of the first. An exception from `loader` is an error on every PE. The device is by default
+  /// the CPU.
+  static MoeLayer load(const Team& team, const MoeConfig& config, const ExpertLoader& loader);
 
   /// Collective. Each PE brings its own tokens, which may be none.
   ///
@@ -112,6 +138,7 @@ class SYMFUSE_API MoeLayer {
 
  private:
   class Impl;
+  explicit MoeLayer(std::unique_ptr<Impl> impl);
   std::unique_ptr<Impl> impl_;
 };
 

@@ -6,6 +6,7 @@
 #include "symfuse/dtype.h"
 #include "symfuse/error.h"
 #include "symfuse/gpu.h"
+#include "symfuse/grouped.h"
 #include "symfuse/info.h"
 #include "symfuse/init.h"
 #include "symfuse/matmul.h"
@@ -16,3 +17,4 @@
 #include "symfuse/tensor.h"
 #include "symfuse/threads.h"
 #include "symfuse/topk.h"
+#include "symfuse/weight.h"
