@@ -50,12 +50,15 @@ add_library(symfuse_core OBJECT
   ops/matmul/product.cpp
   ops/matmul/reduce.cpp
   ops/moe/check.cpp
+  ops/moe/cpu_backend.cpp
   ops/moe/dispatcher.cpp
   ops/moe/exchange.cpp
   ops/moe/experts.cpp
   ops/moe/forward.cpp
+  ops/moe/grouped.cpp
   ops/moe/layer.cpp
   ops/moe/placement.cpp
+  ops/moe/projections.cpp
   ops/moe/routing_plan.cpp
   ops/moe/schedule.cpp
   ops/topk/check.cpp

@@ -8,6 +8,7 @@ set(gpu_sources
   ops/matmul/gpu/gather.cpp
   ops/matmul/gpu/product.cpp
   ops/matmul/gpu/reduce.cpp
+  ops/moe/gpu/backend.cpp
   ops/moe/gpu/batches.cpp
   ops/moe/gpu/experts.cpp
   ops/moe/gpu/forward.cpp

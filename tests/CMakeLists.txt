@@ -25,7 +25,8 @@ function(add_suite name)
                        PROPERTIES TIMEOUT 300 LABELS ${name})
 endfunction()
 
-add_library(kernel_tests OBJECT kernels/gemm_test.cpp kernels/row_kernels_test.cpp kernels/topk_kernels_test.cpp)
+add_library(kernel_tests OBJECT kernels/coded_gemm_test.cpp kernels/gemm_test.cpp kernels/row_kernels_test.cpp
+                                kernels/topk_kernels_test.cpp)
 target_link_libraries(kernel_tests PUBLIC symfuse_archive GTest::gmock)
 add_suite(kernels_test SOURCES base/dtype_test.cpp base/resources_test.cpp base/thread_pool_test.cpp
           LIBRARIES kernel_tests)
@@ -68,11 +69,13 @@ if(NOT SYMFUSE_SANITIZE)
   # Of the code that is compiled for one instruction set, nothing may be open for the linker to use elsewhere.
   add_test(NAME InstructionSetsShareNoCode
            COMMAND sh -c "nm -C \"$@\" > symbols.txt && ! grep ' [Ww] ' symbols.txt" sh
-                   "$<FILTER:$<TARGET_OBJECTS:symfuse_kernels>;$<TARGET_OBJECTS:symfuse_core>,INCLUDE,(avx2|avx512|neon)\\.cpp>"
+                   "$<FILTER:$<TARGET_OBJECTS:symfuse_kernels>;$<TARGET_OBJECTS:symfuse_core>,INCLUDE,(avx2|avx512|avx512_bf16|amx|neon)\\.cpp>"
            COMMAND_EXPAND_LISTS)
 
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    add_library(emulated_avx512 OBJECT ${PROJECT_SOURCE_DIR}/src/kernels/cpu/avx512.cpp kernels/simde/cpu_features.cpp)
+    set(cpu ${PROJECT_SOURCE_DIR}/src/kernels/cpu)
+    add_library(emulated_avx512 OBJECT ${cpu}/avx512.cpp ${cpu}/avx512_bf16.cpp ${cpu}/amx.cpp
+                                       kernels/simde/cpu_features.cpp kernels/simde/tiles.cpp kernels/simde/vectors.cpp)
     target_include_directories(emulated_avx512 BEFORE PRIVATE kernels/simde)
     target_link_libraries(emulated_avx512 PUBLIC symfuse_archive)
     target_compile_options(emulated_avx512 PRIVATE -Wno-ignored-attributes)

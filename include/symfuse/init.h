@@ -33,7 +33,7 @@ struct InitOptions {
   std::optional<bool> bind{};
   /// Which share of the cores this PE takes, modulo their number. By default its own number.
   std::optional<int> core_share{};
-  /// Caps the instruction set: "portable", "avx2", "avx512" or "neon".
+  /// Caps the instruction set: "portable", "avx2", "avx512", "avx512bf16", "amx" or "neon". AMX is used only if named.
   std::optional<std::string> isa{};
   /// "auto", "shm", or "delayed", which maps no peer and delivers late and out of order, to test protocols.
   std::optional<std::string> transport{};

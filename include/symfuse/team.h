@@ -94,7 +94,7 @@ class SYMFUSE_API Team {
   int job_pe(int pe) const;
   /// The threads that this PE's operators run on, the caller's included.
   int threads() const;
-  /// The instruction set of this PE's kernels: "portable", "avx2", "avx512" or "neon".
+  /// The instruction set of this PE's kernels: "portable", "avx2", "avx512", "avx512bf16", "amx" or "neon".
   std::string_view isa() const;
 
   Seconds timeout() const;

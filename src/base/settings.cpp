@@ -29,7 +29,8 @@ constexpr Variable kWaitTimeout{"SYMFUSE_WAIT_TIMEOUT", "0",
                                 "seconds that an OpenSHMEM wait or lock waits; 0 for ever"};
 constexpr Variable kThreads{"SYMFUSE_THREADS", "one per core", "threads of each PE"};
 constexpr Variable kBind{"SYMFUSE_BIND", "1", "0 leaves threads where the scheduler puts them"};
-constexpr Variable kIsa{"SYMFUSE_ISA", "auto", "caps the instruction set: portable, avx2, avx512 or neon"};
+constexpr Variable kIsa{"SYMFUSE_ISA", "auto",
+                        "caps the instruction set: portable, avx2, avx512, avx512bf16, amx or neon"};
 constexpr Variable kTransport{"SYMFUSE_TRANSPORT", "auto", "shm or ucx for all PEs, or delayed to test protocols"};
 constexpr Variable kWorkspace{"SYMFUSE_WORKSPACE", "128M", "the most that a team's operators use on a PE; K, M or G"};
 constexpr Variable kTrace{"SYMFUSE_TRACE", "none", "a JSON file for the job's timeline, which Perfetto opens"};
@@ -159,7 +160,7 @@ Tuning read_tuning(const InitOptions& options) {
   tuning.bind = options.bind ? *options.bind : flag(kBind);
   tuning.core_share = options.core_share;
   require(tuning.core_share.value_or(0) >= 0, "core_share is {}, expected 0 or more", tuning.core_share.value_or(0));
-  tuning.isa = choice(options.isa, kIsa, {"auto", "portable", "avx2", "avx512", "neon"});
+  tuning.isa = choice(options.isa, kIsa, {"auto", "portable", "avx2", "avx512", "avx512bf16", "amx", "neon"});
   tuning.transport = choice(options.transport, kTransport, {"auto", "shm", "ucx", "delayed"});
   tuning.trace = options.trace.value_or(lookup(kTrace).value_or(""));
   tuning.workspace_bytes = options.workspace_bytes ? *options.workspace_bytes : byte_count(kWorkspace);

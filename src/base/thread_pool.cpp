@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/float_mode.h"
 
 namespace symfuse::detail {
 
@@ -46,6 +47,7 @@ void ThreadPool::borrow(ForkJoin fork_join) {
 void ThreadPool::parallel_for(int64_t count, Body body) {
   const std::lock_guard turn(turn_);
   if (threads_ == 1 || count <= 1) {
+    const StandardFloatMode mode;
     for (int64_t task = 0; task < count; ++task) body(task, scratch_.data());
     return;
   }
@@ -103,6 +105,7 @@ void ThreadPool::work(int index) {
 }
 
 void ThreadPool::run_tasks(std::byte* scratch) {
+  const StandardFloatMode mode;
   for (int64_t left = unclaimed_.load(); left > 0; left = unclaimed_.load()) {
     if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
     try {

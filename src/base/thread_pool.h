@@ -36,7 +36,7 @@ class ThreadPool {
   int threads() const { return threads_; }
 
   /// Hands out tasks [0, count) in order, and returns when all have ended. It rethrows the first exception. Callers
-  /// take turns, and a task must not start a loop.
+  /// take turns, and a task must not start a loop. Tasks run in the `StandardFloatMode`.
   void parallel_for(int64_t count, Body body);
 
   /// Cuts [0, count) into runs of at least `grain`, a few for each thread.

@@ -5,14 +5,16 @@ set(src ${CMAKE_CURRENT_LIST_DIR}/..)
 set(cpu ${src}/kernels/cpu)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(isa_sources ${cpu}/avx2.cpp ${cpu}/avx512.cpp)
+  set(isa_sources ${cpu}/avx2.cpp ${cpu}/avx512.cpp ${cpu}/avx512_bf16.cpp ${cpu}/amx.cpp)
   set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     list(APPEND gemm_flags -fira-region=one)  # Or it spills sums at the edge of the loop.
   endif()
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   set_source_files_properties(${cpu}/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2_flags};${gemm_flags}")
-  set_source_files_properties(${cpu}/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
+  set_source_files_properties(${cpu}/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512_flags};${gemm_flags}")
+  set_source_files_properties(${cpu}/avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS "${avx512_flags};-mavx512bf16;${gemm_flags}")
+  set_source_files_properties(${cpu}/amx.cpp PROPERTIES COMPILE_OPTIONS "${avx512_flags};-mamx-tile;-mamx-int8;-mamx-bf16")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(isa_sources ${cpu}/neon.cpp)
   # GCC's first scheduling pass hoists loads until the 24 sums spill.
@@ -23,6 +25,13 @@ list(APPEND isa_sources ${cpu}/portable.cpp)
 # In every build type: without optimization the sums live in memory.
 set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_OPTIONS -O2)
 
+set(format_sources dequantize fp4 fp8 gguf_small_blocks gguf_super_blocks integers plain quantizers readers stack table)
+list(TRANSFORM format_sources REPLACE ".+" "${src}/kernels/formats/\\0.cpp")
+set(gemm_sources coded_gemm coded_packing dense_gemm dense_packing gemm packed_weights)
+list(TRANSFORM gemm_sources REPLACE ".+" "${cpu}/\\0.cpp")
+set_source_files_properties(${format_sources} PROPERTIES UNITY_GROUP formats)
+set_source_files_properties(${gemm_sources} PROPERTIES UNITY_GROUP gemm)
+
 add_library(symfuse_kernels OBJECT
   ${src}/base/doorbell.cpp
   ${src}/base/dtype.cpp
@@ -32,10 +41,11 @@ add_library(symfuse_kernels OBJECT
   ${src}/base/tensors.cpp
   ${src}/base/thread_pool.cpp
   ${cpu}/cpu_features.cpp
-  ${cpu}/gemm.cpp
   ${cpu}/isa.cpp
-  ${cpu}/packed_weights.cpp
+  ${format_sources}
+  ${gemm_sources}
   ${isa_sources})
+set_target_properties(symfuse_kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_include_directories(symfuse_kernels PUBLIC ${src} ${src}/../include)
 target_link_libraries(symfuse_kernels PUBLIC fmt::fmt Threads::Threads)
 

@@ -12,7 +12,7 @@
 #include "base/settings.h"
 #include "base/thread_pool.h"
 #include "base/topology.h"
-#include "kernels/cpu/kernel_table.h"
+#include "kernels/cpu/compute.h"
 #include "runtime/copy_engine.h"
 #include "runtime/transport/board.h"
 #include "runtime/transport/network/network.h"
@@ -65,6 +65,7 @@ class Job {
   ThreadPool& pool() { return pool_; }
   Trace* trace() const { return trace_.get(); }  ///< Null unless the job is traced.
   const KernelTable& kernels() const { return kernels_; }
+  Compute compute() { return {kernels_, pool_, trace()}; }
 
   /// A `T`, made from `args` on first use, that lives as long as the job. Any thread may ask.
   template <class T, class... Args>

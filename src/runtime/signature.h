@@ -22,7 +22,7 @@ class Signature {
     return *this;
   }
 
-  /// Labels and texts are string literals.
+  /// Labels and texts end in a zero, and live until the call is open.
   Signature& add(std::string_view label, std::string_view text) {
     mix(text);
     arguments_.at(count_++) = {label.data(), text.data(), 0, nullptr};

@@ -1,10 +1,8 @@
-#include "kernels/cpu/gemm.h"
-
 #include <cmath>
 #include <numeric>
 
 #include "kernels/each_isa.h"
-#include "support/values.h"
+#include "kernels/product.h"
 
 namespace symfuse::detail {
 namespace {
@@ -16,26 +14,10 @@ SYMFUSE_ON_EACH_ISA(Gemm);
 /// a [rows, depth] times b [1, columns, depth], as the 32 bits of each sum.
 std::vector<std::int32_t> multiply(const KernelTable& table, const Values& a, const ConstTensorView& b,
                                    int threads = 1) {
-  const int64_t rows = a.size(0);
-  const int64_t columns = b.size(1);
-  ThreadPool pool(threads);
-  const Values scales(DType::kFloat32, {1, columns});
-  PackedWeights packed;
-  packed.pack(table, pool, b, scales.view(), {});
-  std::vector<const std::byte*> pointers(rows);
-  for (int64_t row = 0; row < rows; ++row) pointers[row] = a.at(row * a.size(1));
-  std::vector<std::int32_t> result(rows * columns);
-  const int64_t blocks = ceil_div(rows, kBlockRows);
-  for_each_task(pool, blocks, packed.columns(), [&](int64_t block, Range part, std::byte* scratch) {
-    const Range range = even_part(rows, blocks, block);
-    const Sums sums =
-        multiply_block(std::span(pointers).subspan(range.first, range.count), packed.matrix(0), part, scratch);
-    for (int64_t row = 0; row < range.count; ++row) {
-      std::memcpy(&result[(range.first + row) * columns + part.first], sums.row(row),
-                  4 * std::min(part.count, columns - part.first));
-    }
-  });
-  return result;
+  const Values scales(DType::kFloat32, {1, b.size(1)});
+  const Weight weight{b, b.dtype() == DType::kInt8 ? scales.view() : ConstTensorView()};
+  return test::product<std::int32_t>(table, a, weight, false, threads,
+                                     [](const BlockSums& sums, int64_t row) { return sums.raw(0, row); });
 }
 
 void expect_right(const KernelTable& table, const Values& a, const Values& b, int threads = 1) {
@@ -89,10 +71,10 @@ TEST_P(Gemm, SeveralBlocksPassesAndThreadsAreRight) {
 TEST_P(Gemm, ARowsBitsDoNotDependOnItsNeighbours) {
   std::mt19937_64 random(3);
   for (const DType type : kTypes) {
-    const Values a = Values::random(type, {170, 777}, random);
-    const Values b = Values::random(type, {1, 70, 777}, random);
+    const Values a = Values::random(type, {170, 1601}, random);
+    const Values b = Values::random(type, {1, 70, 1601}, random);  // More than one pass of 170 rows.
     const std::vector<std::int32_t> all = multiply(*GetParam(), a, b.view());
-    for (const int64_t rows : {1, 2, 5, 7}) {
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 16, 17, 32, 33}) {
       std::vector<int64_t> first(rows);
       std::iota(first.begin(), first.end(), 0);
       EXPECT_EQ(multiply(*GetParam(), a.take(first), b.view()), std::vector(all.begin(), all.begin() + rows * 70));

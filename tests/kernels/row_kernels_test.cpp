@@ -5,6 +5,7 @@
 #include <gmock/gmock.h>
 
 #include "kernels/each_isa.h"
+#include "support/activations.h"
 #include "support/values.h"
 
 namespace symfuse::detail {
@@ -79,17 +80,41 @@ TEST_P(RowKernels, DequantizeRoundsTo11BitsWithoutOverflow) {
   }
 }
 
+/// `values` is a row of gates and a row of ups.
+Values activate(const KernelTable& table, Activation kind, const Values& values, GateOptions options) {
+  Values row = values.take({1});
+  table.activations.by_kind[static_cast<int>(kind)](reinterpret_cast<const float*>(values.at(0)),
+                                                    reinterpret_cast<float*>(row.at(0)), options, row.count());
+  return row;
+}
+
 TEST_P(RowKernels, SwigluIsCorrectlyRounded) {
   std::mt19937_64 random(3);
-  const int64_t half = GetParam()->panel_columns / 2;
   for (const float deviation : {1e-20F, 0.3F, 3.F, 40.F, 1e4F}) {
-    const Values values = Values::random(DType::kFloat32, {4096}, random, deviation);
-    Values row = values;
-    GetParam()->swiglu(reinterpret_cast<float*>(row.at(0)), row.count());
-    for (int64_t i = 0; i < row.count() / 2; ++i) {
-      const double gate = values[i / half * 2 * half + i % half];
-      const double up = values[i / half * 2 * half + i % half + half];
+    const Values values = Values::random(DType::kFloat32, {2, 2048}, random, deviation);
+    const Values row = activate(*GetParam(), Activation::kSilu, values, {INFINITY, 1});
+    for (int64_t i = 0; i < row.count(); ++i) {
+      const double gate = values[i];
+      const double up = values[2048 + i];
       ASSERT_EQ(row[i], static_cast<float>(gate / (1 + std::exp(-gate)) * up)) << gate << ' ' << up;
+    }
+  }
+}
+
+TEST_P(RowKernels, EveryActivationIsRightToTheLastPlaceAndKeepsNaN) {
+  std::mt19937_64 random(5);
+  for (const Activation kind : test::kActivations) {
+    for (const float deviation : {1e-10F, 1.F, 6.F, 1e4F}) {
+      const GateOptions options{deviation == 6 ? 7 : INFINITY, 1.702F};
+      Values values = Values::random(DType::kFloat32, {2, 512}, random, deviation);
+      values.set(kind == Activation::kReluSquared ? 512 : 0, NAN);
+      values.set(513, NAN);
+      const Values row = activate(*GetParam(), kind, values, options);
+      ASSERT_TRUE(std::isnan(row[0]) && std::isnan(row[1]));
+      for (int64_t i = 2; i < row.count(); ++i) {
+        const double want = test::activation(kind, values[i], values[512 + i], options.limit, options.alpha);
+        ASSERT_NEAR(row[i], want, std::abs(want) * 0x1p-23 + 1e-40) << static_cast<int>(kind) << ' ' << values[i];
+      }
     }
   }
 }

@@ -92,7 +92,6 @@ TEST(MoeErrors, BadLayersAreNamed) {
   refused({2, 8, 4, DType::kFloat16, {}, Placement::from_owners({0, 1})}, good, "expert 1 on PE 1, in a team of 1");
   refused(kConfig, {good.gate_up, good.gate_up}, "down has shape [2, 8, 8], expected [2, 8, 4]");
   refused(kConfig, {{integers.gate_up.view()}, good.down}, "gate_up.scales has shape []");
-  refused(kConfig, {{integers.gate_up.view(), integers.gate_up_scales.view()}, good.down}, "both or neither");
 
   const auto everywhere_the_same = [&](const MoeConfig& c) {
     return MoeWeights{

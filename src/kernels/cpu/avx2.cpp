@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-#include "kernels/cpu/micro_kernel.h"
+#include "kernels/cpu/make_table.h"
 
 namespace symfuse::detail {
 namespace {
@@ -33,6 +33,11 @@ struct Avx2 : Vectors<8> {
     const auto words = bits_as<__m256i>(value);
     const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
     return bits_as<I8>(_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+  }
+
+  SYMFUSE_INLINE static U32 look_up(Table table, U32 indices) {
+    const __m256i both_halves = _mm256_broadcastsi128_si256(bits_as<__m128i>(table));
+    return bits_as<U32>(_mm256_shuffle_epi8(both_halves, bits_as<__m256i>(indices)));
   }
 };
 
@@ -123,8 +128,61 @@ struct Avx2Int8 : Int8Product<Avx2, 4, 76> {
   }
 };
 
+/// Codes of up to 6 bits cannot saturate vpmaddubsw, and a whole group's sum fits 16 bits: a half of a lane gets 16
+/// products of at most 16 * 127, or with 6 bits, 8 of 32 * 127. The additions wrap on the way there, as the codes are
+/// unsigned, but they start from the correction, so the end is exact. That makes 2 instructions for 32 products.
+struct Avx2ShortDot : IntegerDot<Avx2, 6> {
+  static constexpr int kMostMiddle = 32;
+
+  SYMFUSE_INLINE static std::uint32_t correction(int middle, Sums sums) {
+    const auto in_16_bits = [&](int sum) { return static_cast<std::uint32_t>(-middle * sum) & 0xffffU; };
+    return in_16_bits(sums[0] + sums[1]) | in_16_bits(sums[2] + sums[3]) << 16;
+  }
+
+  SYMFUSE_INLINE static void accumulate(U32& partial, U32 a, U32 codes) {
+    U32 products;
+    asm("vpmaddubsw %[a], %[codes], %[products]\n\t"
+        "vpaddw %[products], %[partial], %[partial]"
+        : [partial] "+x"(partial), [products] "=&x"(products)
+        : [a] "x"(a), [codes] "x"(codes));
+  }
+
+  SYMFUSE_INLINE static F32 finish(U32 partial) {
+    return _mm256_cvtepi32_ps(_mm256_madd_epi16(bits_as<__m256i>(partial), _mm256_set1_epi16(1)));
+  }
+};
+
+/// Codes of 8 bits are widened to 16, the even ones of a step and then the odd ones. Moving signs to A, to use
+/// vpmaddubsw, takes as many instructions, and registers that the sums need.
+struct Avx2LongDot : IntegerDot<Avx2, 6> {
+  using I16 = Vector<std::int16_t, 16>;
+  static constexpr int kParts = 2;
+
+  template <class Decoder>
+  SYMFUSE_INLINE static U32 weights(const std::byte* block, int step, int part, int vector) {
+    const U32 codes = Decoder::bytes(block, step, vector);
+    return part == 0 ? codes & 0x00ff00ffU : bits_as<U32>(_mm256_srli_epi16(bits_as<__m256i>(codes), 8));
+  }
+
+  SYMFUSE_INLINE static int word(int step, int part) { return part * kBlockSteps + step; }
+
+  SYMFUSE_INLINE static void store_words(std::uint32_t* words, const std::int8_t* values) {
+    const auto pairs = load<__m256i>(values);
+    store(words, _mm256_srai_epi16(_mm256_slli_epi16(pairs, 8), 8));
+    store(words + kBlockSteps, _mm256_srai_epi16(pairs, 8));
+  }
+
+  SYMFUSE_INLINE static void accumulate(U32& partial, U32 a, U32 codes) {
+    U32 products;
+    asm("vpmaddwd %[a], %[codes], %[products]\n\t"
+        "vpaddd %[products], %[partial], %[partial]"
+        : [partial] "+x"(partial), [products] "=&x"(products)
+        : [a] "x"(a), [codes] "x"(codes));
+  }
+};
+
 }  // namespace
 
-constinit const KernelTable kAvx2Kernels = kernel_table<Avx2, Avx2Int8>("avx2");
+constinit const KernelTable kAvx2Kernels = kernel_table<Avx2, Avx2Int8, Avx2ShortDot, Avx2LongDot>("avx2");
 
 }  // namespace symfuse::detail

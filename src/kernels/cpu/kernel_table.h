@@ -6,14 +6,15 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cpu/coded_table.h"
 #include "symfuse/collectives.h"
 
 namespace symfuse::detail {
 
 using std::int64_t;
 
-/// A packed matrix's depth is padded with zeros to a multiple of this.
-inline constexpr int64_t kDepthStep = 8;
+/// Every panel's width divides this.
+inline constexpr int64_t kColumnStep = 64;
 
 /// A packed row of A takes at most `kPackedBytesPerDepth * depth + kPackedRowSlack` bytes.
 inline constexpr int64_t kPackedBytesPerDepth = 4;
@@ -25,6 +26,7 @@ struct TileArgs {
   int64_t a_stride;
   const std::byte* b;
   int64_t panel_stride;
+  int64_t rows;
   int64_t depth;
   const std::byte* start;
   int64_t start_stride;
@@ -39,20 +41,23 @@ struct TileKernel {
   int panels;
 };
 
-/// Converts `count` elements of a row of A to the micro-kernel's form, padded to `kDepthStep`.
+/// Converts `count` elements of a row of A to the micro-kernel's form, padded to its `depth_step`.
 using PackRow = void (*)(std::byte* packed, const std::byte* row, int64_t count);
 
-/// The micro-kernels for one type of weights. B is cut into panels of `KernelTable::panel_columns` columns. A panel is
-/// stored [depth / group][column][group], so that a 32-bit lane of a vector belongs to one column.
+/// The micro-kernels for dense weights of one type, and rows of one type. B is cut into panels of
+/// `KernelTable::panel_columns` columns. A panel is stored [depth / group][column][group], so that a 32-bit lane of a
+/// vector belongs to one column.
 struct GemmKernel {
   static constexpr int kMaxRows = 6;
 
   int group;
-  int rows;      ///< Of the largest tile.
-  int a_offset;  ///< int8: what `pack_row` adds to each element. Sums start at minus this times the column's sum.
+  int depth_step;  ///< The depth is padded with zeros to a multiple of this, which divides 64.
+  int rows;        ///< Of the largest tile.
+  int a_offset;    ///< int8: what `pack_row` adds to each element. Sums start at minus this times the column's sum.
   PackRow pack_row;
-  TileKernel tile[kMaxRows];  ///< By rows - 1; one panel.
+  TileKernel tile[kMaxRows];  ///< By rows - 1; one panel. The last one also takes any more rows.
   TileKernel wide[kMaxRows];  ///< The same over as many panels as the registers hold.
+  void (*release)();          ///< If there is one, a thread calls it after the last tile of a task.
 };
 
 /// out = arrays[0] op arrays[1] op ..., from the left. `out` may be one of them.
@@ -68,7 +73,8 @@ struct ReduceKernels {
 
 /// Operations on one row of fp32, fp16 or bf16.
 struct FloatKernels {
-  GemmKernel gemm;
+  GemmKernel gemm[3];         ///< For rows of this type, by the `DType` of the weights.
+  const CodedKernels* coded;  ///< And for coded weights.
   void (*widen)(float* out, const std::byte* in, int64_t count);
   Reduce sum_floats;  ///< Adds fp32 arrays, and rounds once to this type.
   void (*narrow)(std::byte* out, const float* in, int64_t count);
@@ -80,18 +86,37 @@ struct FloatKernels {
                        int64_t count);
 };
 
-/// Turns a row of int32 sums, whole panels of it, into floats in place: sum * column scale * row scale.
+// The next three round `count` up to whole vectors, which panels are.
+
+/// Turns a row of int32 sums into floats in place: sum * column scale * row scale.
 using Dequantize = void (*)(std::byte* sums, const float* column_scales, float row_scale, int64_t count);
+
+/// row = row * scales * factor + bias. `scales` and `bias` may be null.
+using ScaleAndShift = void (*)(float* row, const float* scales, float factor, const float* bias, int64_t count);
+
+struct GateOptions {
+  float limit;
+  float alpha;
+};
+
+/// Leaves the activation of `gate` and `up` in `up`.
+using Activate = void (*)(const float* gate, float* up, const GateOptions& options, int64_t count);
+
+struct Activations {
+  Activate by_kind[6];  ///< By `Activation`.
+};
 
 struct KernelTable {
   const char* isa;
   int panel_columns;
   FloatKernels floats[3];  ///< By `DType`.
   GemmKernel int8_gemm;
+  const CodedKernels* coded_int8;  ///< For rows in int8 blocks.
+  FactorKernels factors;
   Dequantize dequantize;
   Dequantize dequantize_round11;  ///< Rounds to 11 significant bits between the two scales.
-  /// Each panel of `row` holds gates and then as many ups. Leaves silu(gate) * up in the first `count / 2` floats.
-  void (*swiglu)(float* row, int64_t count);
+  ScaleAndShift scale_and_shift;
+  Activations activations;
   ReduceKernels reduce;
 };
 
@@ -99,5 +124,11 @@ extern const KernelTable kPortableKernels;
 extern const KernelTable kAvx2Kernels;
 extern const KernelTable kAvx512Kernels;
 extern const KernelTable kNeonKernels;
+
+// What AVX512-BF16 and AMX put in the place of AVX-512's kernels.
+extern const GemmKernel kAvx512Bf16Gemm;
+extern const CodedKernels kAvx512Bf16Coded;
+extern const GemmKernel kAmxBf16Gemm;
+extern const GemmKernel kAmxInt8Gemm;
 
 }  // namespace symfuse::detail

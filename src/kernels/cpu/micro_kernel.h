@@ -1,17 +1,19 @@
 #pragma once
 
-// The GEMM micro-kernel, written once. It vectorizes along the columns and adds each product to its sum in the order
-// of the depth, so a sum's bits do not depend on the tile that it falls in.
+// The micro-kernel for dense weights, written once. It vectorizes along the columns and adds each product to its sum in
+// the order of the depth, so a sum's bits do not depend on the tile that it falls in.
 //
 // A `Product` says how one type of weights is multiplied. A *step* is 32 bits of every column of a panel, and has
 // `kParts` parts, each of which meets one 32-bit word of A.
 
-#include "kernels/cpu/reduce_kernels.h"
 #include "kernels/cpu/row_kernels.h"
 #include "kernels/cpu/simd.h"
 
 namespace symfuse::detail {
 namespace {
+
+/// Two steps of int8, which is what one turn of the loop takes.
+constexpr int kDepthStep = 8;
 
 template <class Isa, class Format>
 struct FloatProduct {
@@ -27,12 +29,14 @@ struct FloatProduct {
     return Format::read(step + (part * Isa::kPanelVectors + vector) * Isa::kLanes * Format::kBytes);
   }
   SYMFUSE_INLINE static void accumulate(Sum& sum, Sum a, Sum b) { sum = Isa::multiply_add(a, b, sum); }
-
-  static void pack_row(std::byte* packed, const std::byte* row, int64_t count) {
-    widen<Isa, Format>(reinterpret_cast<float*>(packed), row, count);
-    std::memset(packed + 4 * count, 0, 4 * kDepthStep);
-  }
 };
+
+/// `PackRow` for every `FloatProduct`.
+template <class Isa, class Format>
+void pack_floats(std::byte* packed, const std::byte* row, int64_t count) {
+  widen<Isa, Format>(reinterpret_cast<float*>(packed), row, count);
+  std::memset(packed + 4 * count, 0, 4 * kDepthStep);
+}
 
 /// A lane holds two bf16 of one column. A shift or a mask widens either, where a conversion would need a shuffle.
 template <class Isa>
@@ -61,7 +65,7 @@ struct Int8Product {
   }
 
   static void pack_row(std::byte* packed, const std::byte* row, int64_t count) {
-    using Bytes = Vector<std::uint8_t, 4 * Isa::kLanes>;
+    using Bytes = typename Isa::Bytes;
     for_each_vector<sizeof(Bytes)>(count, [=](int64_t i, int64_t lanes) {
       store(packed + i, load_first<Bytes>(row + i, lanes) + std::uint8_t{kOffset});
     });
@@ -119,37 +123,18 @@ void multiply_tile(const TileArgs& args) {
 }
 
 template <class Isa, class Product, int kRows = Product::kRows>
-constexpr GemmKernel gemm_kernel() {
+constexpr GemmKernel gemm_kernel(PackRow pack_row) {
   if constexpr (kRows == 0) {
-    return {Product::kGroup, Product::kRows, Product::kOffset, Product::pack_row, {}, {}};
+    return {Product::kGroup, kDepthStep, Product::kRows, Product::kOffset, pack_row, {}, {}, nullptr};
   } else {
     // Eight independent sums cover the latency of two multiply-add units. One or two rows need more panels for that.
     constexpr int kSums = kRows * Isa::kPanelVectors;
     constexpr int kPanels = kSums < 8 ? 8 / kSums : 1;
-    GemmKernel kernel = gemm_kernel<Isa, Product, kRows - 1>();
+    GemmKernel kernel = gemm_kernel<Isa, Product, kRows - 1>(pack_row);
     kernel.tile[kRows - 1] = {multiply_tile<Isa, Product, kRows, 1>, 1};
     kernel.wide[kRows - 1] = {multiply_tile<Isa, Product, kRows, kPanels>, kPanels};
     return kernel;
   }
-}
-
-template <class Isa, class Format, class Product = FloatProduct<Isa, Format>>
-constexpr FloatKernels float_kernels() {
-  return {gemm_kernel<Isa, Product>(), widen<Isa, Format>,    reduce<Fp32<Isa>, Format, ReduceOp::kSum>,
-          narrow<Isa, Format>,         quantize<Isa, Format>, weighted_sum<Isa, Format>};
-}
-
-template <class Isa, class Int8>
-constexpr KernelTable kernel_table(const char* name) {
-  return {name,
-          Isa::kPanelVectors * Isa::kLanes,
-          {float_kernels<Isa, Fp32<Isa>>(), float_kernels<Isa, Fp16<Isa>>(),
-           float_kernels<Isa, Bf16<Isa>, Bf16Product<Isa>>()},
-          gemm_kernel<Isa, Int8>(),
-          dequantize<Isa, false>,
-          dequantize<Isa, true>,
-          swiglu<Isa>,
-          reduce_kernels<Isa>()};
 }
 
 }  // namespace

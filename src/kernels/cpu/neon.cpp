@@ -2,7 +2,7 @@
 
 #include <arm_neon.h>
 
-#include "kernels/cpu/micro_kernel.h"
+#include "kernels/cpu/make_table.h"
 
 namespace symfuse::detail {
 namespace {
@@ -15,6 +15,9 @@ struct Neon : Vectors<4> {
   SYMFUSE_INLINE static F32 multiply_add(F32 a, F32 b, F32 sum) { return vfmaq_f32(sum, a, b); }
   SYMFUSE_INLINE static F32 from_fp16(U16 half) { return vcvt_f32_f16(vreinterpret_f16_u16(half)); }
   SYMFUSE_INLINE static U16 to_fp16(F32 value) { return vreinterpret_u16_f16(vcvt_f16_f32(value)); }
+  SYMFUSE_INLINE static U32 look_up(Table table, U32 indices) {
+    return vreinterpretq_u32_u8(vqtbl1q_u8(table, vreinterpretq_u8_u32(indices)));
+  }
 };
 
 struct NeonInt8 : Int8Product<Neon, 6, 0> {
@@ -26,6 +29,6 @@ struct NeonInt8 : Int8Product<Neon, 6, 0> {
 
 }  // namespace
 
-constinit const KernelTable kNeonKernels = kernel_table<Neon, NeonInt8>("neon");
+constinit const KernelTable kNeonKernels = kernel_table<Neon, NeonInt8, SignedDot<Neon, NeonInt8>>("neon");
 
 }  // namespace symfuse::detail

@@ -1,6 +1,6 @@
 // 128-bit vectors in plain C++, which every x86-64 and aarch64 CPU runs.
 
-#include "kernels/cpu/micro_kernel.h"
+#include "kernels/cpu/make_table.h"
 
 namespace symfuse::detail {
 namespace {
@@ -29,6 +29,7 @@ struct PortableInt8 : Int8Product<Portable, 4, 0> {
 
 }  // namespace
 
-constinit const KernelTable kPortableKernels = kernel_table<Portable, PortableInt8>("portable");
+constinit const KernelTable kPortableKernels =
+    kernel_table<Portable, PortableInt8, SignedDot<Portable, PortableInt8>>("portable");
 
 }  // namespace symfuse::detail

@@ -69,6 +69,36 @@ SYMFUSE_INLINE void for_each_vector(int64_t count, Body body) {
   if (first < count) body(first, count - first);
 }
 
+/// The low or the high half of a vector's lanes.
+template <class Half, class V>
+SYMFUSE_INLINE Half half_of(V value, int which) {
+  struct Halves {
+    Half half[2];
+  };
+  return bits_as<Halves>(value).half[which];
+}
+
+/// Combines the two halves of a vector until four lanes are left: lane i then stands for lanes i, i + 4 and so on.
+template <class T, class V, class Combine>
+SYMFUSE_INLINE Vector<T, 4> fold_to_four(V value, Combine combine) {
+  if constexpr (sizeof(V) == 4 * sizeof(T)) {
+    return value;
+  } else {
+    using Half = Vector<T, sizeof(V) / sizeof(T) / 2>;
+    return fold_to_four<T>(combine(half_of<Half>(value, 0), half_of<Half>(value, 1)), combine);
+  }
+}
+
+/// Combines all lanes, always in the same order.
+template <class T, class V, class Combine>
+SYMFUSE_INLINE T fold_lanes(V value, Combine combine) {
+  const Vector<T, 4> four = fold_to_four<T>(value, combine);
+  const Vector<T, 4> two = combine(four, __builtin_shufflevector(four, four, 2, 3, 0, 1));
+  return combine(two, __builtin_shufflevector(two, two, 1, 0, 3, 2))[0];
+}
+
+using Table = Vector<std::uint8_t, 16>;
+
 /// The types of one width, and plain C++ for operations that an instruction set may have a better way to do.
 template <int kWidth>
 struct Vectors {
@@ -78,12 +108,20 @@ struct Vectors {
   using U32 = Vector<std::uint32_t, kLanes>;
   using U16 = Vector<std::uint16_t, kLanes>;
   using I8 = Vector<std::int8_t, kLanes>;
+  using Bytes = Vector<std::uint8_t, 4 * kLanes>;  ///< As wide as the 32-bit types.
 
   SYMFUSE_INLINE static U32 extend(U16 value) { return __builtin_convertvector(value, U32); }
   SYMFUSE_INLINE static U16 truncate(U32 value) { return __builtin_convertvector(value, U16); }
   SYMFUSE_INLINE static I8 to_int8(I32 value) { return __builtin_convertvector(value, I8); }
   SYMFUSE_INLINE static F32 from_fp16(U16 half) { return widen_fp16<F32>(extend(half)); }
   SYMFUSE_INLINE static U16 to_fp16(F32 value) { return truncate(narrow_to_fp16<U32>(value)); }
+
+  /// Each byte of `indices`, which is below 16, picks a byte of `table`.
+  SYMFUSE_INLINE static U32 look_up(Table table, U32 indices) {
+    auto bytes = bits_as<Bytes>(indices);
+    for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
+    return bits_as<U32>(bytes);
+  }
 };
 
 // The float formats: `read` and `write` move `lanes` elements between memory and a vector of fp32.

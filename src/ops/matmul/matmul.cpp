@@ -12,31 +12,37 @@ using namespace detail;
 
 namespace {
 
+const MatmulBackend& backend_for(const ConstTensorView& view) {
+  static constexpr MatmulBackend kCpu{pack_on_cpu, matmul_reduce, gather_matmul};
+  static constexpr MatmulBackend kGpu{pack_on_gpu, matmul_reduce_on_gpu, gather_matmul_on_gpu};
+  return view.device().is_cpu() ? kCpu : kGpu;
+}
+
 void run_reduce(const Team& team, const Operands& operands, bool to_all) {
-  Collective::run(Group::of(team), to_all ? "matmul_all_reduce" : "matmul_reduce_scatter", [&](Collective& call) {
-    (operands.a.device().is_cpu() ? matmul_reduce : matmul_reduce_on_gpu)(call, operands, to_all);
-  });
+  Collective::run(Group::of(team), to_all ? "matmul_all_reduce" : "matmul_reduce_scatter",
+                  [&](Collective& call) { backend_for(operands.a).reduce(call, operands, to_all); });
 }
 
 void run_gather(const Team& team, const Operands& operands, const TensorView& gathered) {
-  Collective::run(Group::of(team), "all_gather_matmul", [&](Collective& call) {
-    (operands.a.device().is_cpu() ? gather_matmul : gather_matmul_on_gpu)(call, operands, gathered);
-  });
+  Collective::run(Group::of(team), "all_gather_matmul",
+                  [&](Collective& call) { backend_for(operands.a).gather(call, operands, gathered); });
 }
 
 }  // namespace
 
+PackedMatrix::PackedMatrix(std::shared_ptr<const PackedOperand> operand) : operand_(std::move(operand)) {}
+
 PackedMatrix::PackedMatrix(const Team& team, const ConstTensorView& b, const PackOptions& options) {
-  auto operand = std::make_shared<PackedOperand>();
-  operand->describe(b, "scales", options.scales);
-  Job& job = Group::of(team).job();
-  b.device().is_cpu() ? operand->pack(job, b, options.scales) : pack_on_gpu(*operand, job, b, options.scales);
-  operand_ = std::move(operand);
+  PackedOperand().describe(b, "scales", options.scales);  // So that errors speak of b as it was given.
+  operand_ = backend_for(b).pack(Group::of(team).job(), {b.transposed(), options.scales}, options);
 }
 
-std::int64_t PackedMatrix::bytes() const {
-  return operand_ ? operand_->weights.bytes() + operand_->gpu_memory.size() : 0;
+PackedMatrix PackedMatrix::from_weight(const Team& team, const Weight& weight, const PackOptions& options) {
+  require(!is_given(options.scales), "the options have scales, but a weight has its own");
+  return PackedMatrix(backend_for(weight.data).pack(Group::of(team).job(), weight, options));
 }
+
+std::int64_t PackedMatrix::bytes() const { return operand_ ? operand_->bytes() : 0; }
 
 RowRange scattered_rows(const Team& team, std::int64_t rows) {
   require(rows >= 0, "a product cannot have {} rows", rows);

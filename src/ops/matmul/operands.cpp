@@ -36,18 +36,23 @@ void PackedOperand::describe(const ConstTensorView& b, std::string_view scales_n
   type = b.dtype();
   depth = b.size(0);
   columns = b.size(1);
-  require(is_compute_float(type) || type == DType::kInt8, "b is {}, expected fp32, fp16, bf16 or int8", name_of(type));
+  require(is_compute_float(*type) || type == DType::kInt8, "b is {}, expected fp32, fp16, bf16 or int8",
+          name_of(*type));
   require(type != DType::kInt8 || depth <= kMaxInt8Depth, "b has {} rows, but int8 sums are exact only up to {}", depth,
           kMaxInt8Depth);
   check_resident("b", b, device);
-  check_scales(scales_name, scales, type, columns, device);
+  check_scales(scales_name, scales, *type, columns, device);
 }
 
-void PackedOperand::pack(Job& job, const ConstTensorView& b, const ConstTensorView& scales) {
-  const Traced traced(job.trace(), Activity::kCompute, "pack");
-  table = &job.kernels();
-  weights.pack(*table, job.pool(), {b.data(), type, {1, columns, depth}, {0, b.stride(1), b.stride(0)}},
-               {scales.data(), DType::kFloat32, {1, columns}, {0, scales.stride(0)}}, {});
+Stack PackedOperand::describe(const Weight& weight, Quantization quantize) {
+  Expected expected = expect_own_shape("weight", weight, false);
+  expected.quantize = quantize;
+  expected.device = device = weight.data.device();
+  Stack stack(weight, expected);
+  type = stack.row_type;
+  depth = expected.inputs;
+  columns = expected.outputs;
+  return stack;
 }
 
 const PackedOperand& check_operands(const Operands& operands, PackedOperand& unpacked) {
@@ -56,7 +61,8 @@ const PackedOperand& check_operands(const Operands& operands, PackedOperand& unp
   const PackedOperand* const b = operands.b != nullptr ? &unpacked : operands.packed;
   require(b != nullptr, "the PackedMatrix has been moved from");
   check_view("a", a, 2);
-  require(a.dtype() == b->type, "a is {} and b is {}", name_of(a.dtype()), name_of(b->type));
+  if (b->type) require(a.dtype() == b->type, "a is {} and b is {}", name_of(a.dtype()), name_of(*b->type));
+  if (!b->type) check_compute_float("a", a.dtype());
   require(a.size(1) == b->depth, "a has {} columns, and b has {} rows", a.size(1), b->depth);
   check_resident("a", a, b->device);
   check_scales("a_scales", operands.a_scales, a.dtype(), a.size(0), b->device);
@@ -73,7 +79,7 @@ int64_t open_reduce(Collective& call, const Operands& operands, bool to_all, Pre
     const int64_t out_rows = to_all ? rows : owned_rows(rows, call.size(), call.rank()).count;
     check_output("out", operands.out, {out_rows, b.columns}, b.device);
     signature.add("M", rows).add("N", b.columns).add("out", name_of(operands.out.dtype()));
-    row_bytes = b.depth * size_of(b.type);
+    row_bytes = b.depth * size_of(operands.a.dtype());
     signature.carry(std::as_bytes(std::span(&row_bytes, 1)));
   });
   for (int rank = 0; rank < call.size(); ++rank) row_bytes = std::max(row_bytes, call.payload_as<int64_t>(rank));
@@ -86,7 +92,7 @@ int64_t open_gather(Collective& call, const Operands& operands, const TensorView
   int64_t rows = 0;
   call.open([&](Signature& signature) {
     b = &prepare(signature);
-    signature.add("K", b->depth).add("dtype", name_of(b->type));
+    signature.add("K", b->depth).add("dtype", name_of(operands.a.dtype()));
     rows = operands.a.size(0);
     signature.carry(std::as_bytes(std::span(&rows, 1)));
   });
@@ -99,7 +105,7 @@ int64_t open_gather(Collective& call, const Operands& operands, const TensorView
     check_output("out", operands.out, {first_row[call.size()], b->columns}, b->device);
     if (gathered.rank() == 0) return;
     check_output("gathered", gathered, {first_row[call.size()], b->depth}, b->device);
-    check_dtype("gathered", gathered, b->type);
+    check_dtype("gathered", gathered, operands.a.dtype());
   });
   return rows;
 }

@@ -3,37 +3,33 @@
 // The arguments of the fused matmuls, their checks and their opening exchanges, for CPUs and GPUs alike.
 
 #include <array>
+#include <memory>
+#include <optional>
 #include <string_view>
 
-#include "kernels/cpu/packed_weights.h"
+#include "kernels/formats/format.h"
 #include "runtime/collective.h"
 #include "runtime/gpu/devices.h"
 #include "symfuse/matmul.h"
 
 namespace symfuse::detail {
 
-/// What stands behind a `PackedMatrix`.
+/// What all devices know of B. Each derives from it what stands behind its `PackedMatrix`.
 struct PackedOperand {
   static const PackedOperand* of(const PackedMatrix& matrix) { return matrix.operand_.get(); }
 
-  /// Checks `b` and notes its shape.
-  void describe(const ConstTensorView& b, std::string_view scales_name, const ConstTensorView& scales);
-  /// Packs it for CPUs, into the memory of the last time if that is large enough.
-  void pack(Job& job, const ConstTensorView& b, const ConstTensorView& scales);
+  virtual ~PackedOperand() = default;
+  virtual int64_t bytes() const { return 0; }
 
-  DType type = DType::kFloat32;
+  /// Checks a `b` without a format, and notes its shape.
+  void describe(const ConstTensorView& b, std::string_view scales_name, const ConstTensorView& scales);
+  /// Checks a weight, which is B transposed, and notes its shape.
+  Stack describe(const Weight& weight, Quantization quantize);
+
+  std::optional<DType> type;  ///< Of A, unless any floats will do.
   int64_t depth = 0;
   int64_t columns = 0;
   Device device;
-
-  // On CPUs.
-  const KernelTable* table = nullptr;
-  PackedWeights weights;
-
-  // On a GPU. The two lie in `gpu_memory`, or are the caller's own.
-  task::Input gpu_matrix;
-  task::Input gpu_scales;
-  GpuBuffer gpu_memory;
 };
 
 /// One PE's arguments to a fused matmul. B is either `b` or `packed`.
@@ -45,6 +41,13 @@ struct Operands {
   const ConstTensorView& a_scales;
   const ConstTensorView& b_scales;
   Stream stream;
+};
+
+/// The matmuls of one type of device.
+struct MatmulBackend {
+  std::shared_ptr<PackedOperand> (*pack)(Job& job, const Weight& weight, const PackOptions& options);
+  void (*reduce)(Collective& call, const Operands& operands, bool to_all);
+  void (*gather)(Collective& call, const Operands& operands, const TensorView& gathered);
 };
 
 /// Checks all but `out`'s shape. Returns B: the packed one, or `unpacked`, which then describes it.

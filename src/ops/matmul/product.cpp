@@ -1,6 +1,7 @@
 #include "ops/matmul/product.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/errors.h"
 #include "base/tensors.h"
@@ -8,13 +9,31 @@
 
 namespace symfuse::detail {
 
+void CpuOperand::pack(const Compute& compute, const Matrix& matrix, const MatrixKind& kind, bool quantize_activations) {
+  const Traced traced(compute.trace, Activity::kCompute, "pack");
+  weights.reserve(compute.kernels, {kind, 1, columns, depth, quantize_activations});
+  weights.pack(compute.pool, 0, matrix);
+}
+
+std::shared_ptr<PackedOperand> pack_on_cpu(Job& job, const Weight& weight, const PackOptions& options) {
+  auto operand = std::make_shared<CpuOperand>();
+  const Stack stack = operand->describe(weight, options.quantize);
+  operand->pack(job.compute(), stack.matrix(0), stack.kind, options.quantize_activations);
+  return operand;
+}
+
 Product::Product(Collective& call, const Operands& operands)
     : call_(call), operands_(operands), buffers_(call.state<Buffers>()) {}
 
 const PackedOperand& Product::prepare() {
-  b_ = &check_operands(operands_, buffers_.b);
-  if (operands_.b != nullptr) buffers_.b.pack(call_.job(), *operands_.b, operands_.b_scales);
-  require(b_->table == &call_.job().kernels(), "b was packed for {}, and this job runs {}", b_->table->isa,
+  b_ = &static_cast<const CpuOperand&>(check_operands(operands_, buffers_.b));  // It is where A is.
+  if (const ConstTensorView* const b = operands_.b) {
+    const bool scaled = operands_.b_scales.rank() > 0;
+    const Matrix matrix{nullptr, depth(), grid_of(b->transposed()), scaled ? grid_of(operands_.b_scales) : Grid{}};
+    buffers_.b.pack(call_.job().compute(), matrix, {Dense{b->dtype()}, scaled}, false);
+  }
+  const KernelTable& table = b_->weights.table();
+  require(&table == &call_.job().kernels(), "b was packed for {}, and this job runs {}", table.isa,
           call_.job().kernels().isa);
   buffers_.rows.clear();
   buffers_.scales.clear();
@@ -22,7 +41,7 @@ const PackedOperand& Product::prepare() {
 }
 
 float Product::scale_of_row(int64_t row) const {
-  return b_->type == DType::kInt8 ? load_float(row_of(operands_.a_scales, row), DType::kFloat32, 0) : 1;
+  return operands_.a_scales.rank() > 0 ? load_float(row_of(operands_.a_scales, row), DType::kFloat32, 0) : 1;
 }
 
 int64_t Product::most_rows(int64_t row_bytes) {
@@ -53,24 +72,20 @@ void Product::add_row(const std::byte* data, float scale) {
 }
 
 void Product::multiply(Range columns, Peers peers, Finish finish) {
-  const PackedPanels b = b_->weights.matrix(0);
+  const std::array stacks = {&b_->weights};
   const auto count = std::ssize(buffers_.rows);
   const int64_t blocks = ceil_div(count, kBlockRows);
   const auto task = [&](int64_t block, Range part, std::byte* scratch) {
     peers == Peers::kWaiting ? call_.check_peers() : call_.job().check_usable();
     const Traced traced(call_.job().trace(), Activity::kCompute, "gemm");
     const Range rows = even_part(count, blocks, block);
-    const Range panels{columns.first + part.first, part.count};
-    const Sums sums = multiply_block(std::span(buffers_.rows).subspan(rows.first, rows.count), b, panels, scratch);
-    for (int64_t row = 0; row < rows.count; ++row) {
-      if (b_->type == DType::kInt8) {
-        b_->table->dequantize(sums.row(row), b.scales + panels.first, buffers_.scales[rows.first + row], panels.count);
-      }
-      finish(rows.first + row, columns.part(part.first, part.count), sums.floats(row));
-    }
+    const Range own = columns.part(part.first, part.count);
+    const BlockSums sums({std::span(buffers_.rows).subspan(rows.first, rows.count), operands_.a.dtype()}, stacks, 0,
+                         own, scratch);
+    for (int64_t row = 0; row < rows.count; ++row)
+      finish(rows.first + row, own, sums.finish(0, row, buffers_.scales[rows.first + row]));
   };
-  if (count > 0 && columns.count > 0)
-    for_each_task(call_.job().pool(), blocks, round_up(columns.count, b.panel_columns), task);
+  for_each_task(call_.job().pool(), blocks, columns.count, 1, task);
   buffers_.rows.clear();
   buffers_.scales.clear();
 }
@@ -80,7 +95,7 @@ const std::byte* Product::store(int64_t row, Range columns, std::span<const std:
   const TensorView& out = operands_.out;
   std::byte* const place = row_of(out, row) + columns.first * out.stride(1) * size_of(out.dtype());
   std::byte* const values = out.stride(1) == 1 ? place : spare;
-  kernels_for(*b_->table, out.dtype()).sum_floats(values, terms.data(), std::ssize(terms), columns.count);
+  kernels_for(call_.job().kernels(), out.dtype()).sum_floats(values, terms.data(), std::ssize(terms), columns.count);
   if (values == spare)
     copy_matrix({place, out.dtype(), {1, columns.count}, out.strides()}, {spare, out.dtype(), {1, columns.count}});
   return values;

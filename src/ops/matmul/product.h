@@ -7,6 +7,15 @@
 
 namespace symfuse::detail {
 
+struct CpuOperand : PackedOperand {
+  int64_t bytes() const override { return weights.bytes(); }
+
+  /// Packs what has been described, into the memory of the last time if that is large enough.
+  void pack(const Compute& compute, const Matrix& matrix, const MatrixKind& kind, bool quantize_activations);
+
+  PackedWeights weights;
+};
+
 /// Whether the other PEs need what is being computed. If so, one that is gone meanwhile has been lost.
 enum class Peers { kWaiting, kMayFinish };
 
@@ -23,7 +32,7 @@ class Product {
 
   int64_t depth() const { return b_->depth; }
   int64_t columns() const { return b_->columns; }
-  int64_t row_bytes() const { return depth() * size_of(b_->type); }
+  int64_t row_bytes() const { return depth() * size_of(operands_.a.dtype()); }
   float scale_of_row(int64_t row) const;
 
   /// The most rows of A that `add_rows` takes between two calls of `multiply`.
@@ -39,11 +48,9 @@ class Product {
   /// Writes the sum of fp32 `terms` to `columns` of a row of `out`. Returns it, contiguous, in `out` or in `spare`.
   const std::byte* store(int64_t row, Range columns, std::span<const std::byte* const> terms, std::byte* spare) const;
 
-  static constexpr int64_t kColumnStep = 64;
-
  private:
   struct Buffers {
-    PackedOperand b;
+    CpuOperand b;
     std::vector<const std::byte*> rows;
     std::vector<float> scales;
     Pages copied_rows;
@@ -52,10 +59,11 @@ class Product {
   Collective& call_;
   const Operands& operands_;
   Buffers& buffers_;
-  const PackedOperand* b_ = nullptr;
+  const CpuOperand* b_ = nullptr;
 };
 
-// The operators on CPUs.
+// The `MatmulBackend` of CPUs.
+std::shared_ptr<PackedOperand> pack_on_cpu(Job& job, const Weight& weight, const PackOptions& options);
 void matmul_reduce(Collective& call, const Operands& operands, bool to_all);
 void gather_matmul(Collective& call, const Operands& operands, const TensorView& gathered);
 

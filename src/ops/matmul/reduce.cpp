@@ -82,11 +82,10 @@ class MatmulReduce {
   /// Makes the slabs as large as the workspace allows: whole rows if a block of them fits.
   void plan() {
     const int64_t element_bytes = float_lanes() * 4 + (to_all_ ? call_.size() * out_size() : 0);
-    const int64_t elements =
-        call_.workspace_room(buffers() * element_bytes * Product::kColumnStep) / buffers() / element_bytes;
+    const int64_t elements = call_.workspace_room(buffers() * element_bytes * kColumnStep) / buffers() / element_bytes;
     const int64_t most_owned = owned(0).count;
-    const int64_t widest = elements / std::min(most_owned, kBlockRows) / Product::kColumnStep * Product::kColumnStep;
-    width_ = std::clamp(widest, Product::kColumnStep, round_up(product_.columns(), Product::kColumnStep));
+    const int64_t widest = elements / std::min(most_owned, kBlockRows) / kColumnStep * kColumnStep;
+    width_ = std::clamp(widest, kColumnStep, round_up(product_.columns(), kColumnStep));
     if (!mapped_) shrink_to_overlap();
     height_ = ceil_div(most_owned, ceil_div(most_owned, std::min(height_, elements / width_)));
     buffer_bytes_ = height_ * width_ * element_bytes;
@@ -103,7 +102,7 @@ class MatmulReduce {
     const int64_t narrowest = std::max(kNarrowest, kFewestElements / height_);
     const int64_t across = std::clamp<int64_t>(product_.columns() / narrowest, 1,
                                                ceil_div(kRoundsToOverlap, ceil_div(most_owned, height_)));
-    width_ = std::min(width_, round_up(ceil_div(product_.columns(), across), Product::kColumnStep));
+    width_ = std::min(width_, round_up(ceil_div(product_.columns(), across), kColumnStep));
   }
 
   void multiply_alone() {

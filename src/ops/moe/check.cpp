@@ -1,33 +1,14 @@
 #include "ops/moe/check.h"
 
+#include <cmath>
+
 #include "base/errors.h"
 #include "base/tensors.h"
-#include "kernels/cpu/packed_weights.h"
+#include "kernels/formats/format.h"
 #include "runtime/gpu/devices.h"
 
 namespace symfuse::detail {
 namespace {
-
-Arithmetic check_weight(const std::string& name, const MoeConfig& config, const Weight& weight, const Dims& shape,
-                        Device device) {
-  check_shape(name, weight.data, shape);
-  if (!weight.data.device().is_cpu()) check_resident(name, weight.data, device);
-  const DType type = weight.data.dtype();
-  if (type == DType::kInt8) {
-    check_shape(name + ".scales", weight.scales, {shape[0], shape[1]});
-    check_dtype(name + ".scales", weight.scales, DType::kFloat32);
-    if (!weight.scales.device().is_cpu()) check_resident(name + ".scales", weight.scales, device);
-    return Arithmetic::kInt8;
-  }
-  require(weight.scales.rank() == 0, "{} is {} and has scales, which only int8 weights take", name, name_of(type));
-  if (config.quantize == Quantization::kInt8) {
-    check_compute_float(name, type);
-    return Arithmetic::kInt8;
-  }
-  require(type == config.dtype, "{} is {}, expected the layer's {} or int8", name, name_of(type),
-          name_of(config.dtype));
-  return Arithmetic::kFloat;
-}
 
 void check_ids(const ConstTensorView& ids, int64_t tokens) {
   check_view("expert_ids", ids, 2);
@@ -43,33 +24,35 @@ void check_config(const MoeConfig& config) {
   check_compute_float("dtype", config.dtype);
   check_width("hidden_size", config.hidden_size);
   check_width("intermediate_size", config.intermediate_size);
-  require(config.quantize == Quantization::kNone || config.quantize == Quantization::kInt8, "{} is not a quantization",
-          static_cast<int>(config.quantize));
+  quantizer(config.quantize);
+  const std::string_view activation = activation_name(config.activation);
+  require(config.weighting == Weighting::kOutput || config.weighting == Weighting::kInput, "{} is not a weighting",
+          static_cast<int>(config.weighting));
+  require(!config.alpha || config.activation == Activation::kGptOss, "alpha is given, which {} does not take",
+          activation);
+  const auto [limit, alpha] = gate_options(config);
+  require(limit > 0, "limit is {}, expected a positive number", limit);
+  require(alpha > 0 && std::isfinite(alpha), "alpha is {}, expected a positive, finite number", alpha);
 }
 
-Arithmetic check_weights(const MoeConfig& config, const MoeWeights& weights, int64_t local_experts, Device device) {
-  if (local_experts == 0 && weights.gate_up.data.rank() == 0 && weights.down.data.rank() == 0)
-    return Arithmetic::kUnknown;
-  const int64_t hidden = config.hidden_size;
-  const int64_t intermediate = config.intermediate_size;
-  const Arithmetic arithmetic =
-      check_weight("gate_up", config, weights.gate_up, {local_experts, 2 * intermediate, hidden}, device);
-  require(check_weight("down", config, weights.down, {local_experts, hidden, intermediate}, device) == arithmetic,
-          "gate_up is {} and down is {}: both or neither must be int8", name_of(weights.gate_up.data.dtype()),
-          name_of(weights.down.data.dtype()));
-  require(arithmetic != Arithmetic::kInt8 || (hidden <= kMaxInt8Depth && intermediate <= kMaxInt8Depth),
-          "hidden_size is {} and intermediate_size is {}, but int8 sums are exact only up to {}", hidden, intermediate,
-          kMaxInt8Depth);
-  return arithmetic;
+std::string_view activation_name(Activation activation) {
+  constexpr std::string_view kNames[] = {"silu", "gelu", "gelu_tanh", "relu", "gpt_oss", "relu_squared"};
+  const auto index = static_cast<std::size_t>(activation);
+  require(index < std::size(kNames), "{} is not an activation", static_cast<int>(activation));
+  return kNames[index];
+}
+
+GateOptions gate_options(const MoeConfig& config) {
+  return {config.limit.value_or(config.activation == Activation::kGptOss ? 7 : INFINITY),
+          config.alpha.value_or(1.702F)};
 }
 
 void check_tokens(const ConstTensorView& x, const ConstTensorView& expert_ids, DType type, int64_t hidden_size,
-                  int64_t num_experts, const MoeOptions& options, Device device) {
+                  const MoeOptions& options, Device device) {
   check_view("x", x, 2);
   check_rows("x", x, type, {x.size(0), hidden_size}, device);
   check_ids(expert_ids, x.size(0));
   check_resident("expert_ids", expert_ids, device);
-  if (device.is_cpu()) check_id_range(expert_ids, num_experts);
   require(options.capacity >= 0, "the capacity is {}, expected 0 (for none) or more", options.capacity);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/arithmetic.h"
+#include "kernels/cpu/kernel_table.h"
 #include "symfuse/moe.h"
 
 namespace symfuse::detail {
@@ -15,15 +16,17 @@ inline int64_t expert_id(const ConstTensorView& ids, int64_t token, int64_t slot
                                       : static_cast<const int64_t*>(ids.data())[offset];
 }
 
-/// What the experts multiply in. A PE that holds none, and passed no weights, has to learn it from the others.
-enum class Arithmetic { kUnknown, kFloat, kInt8 };
-
 void check_config(const MoeConfig& config);
-Arithmetic check_weights(const MoeConfig& config, const MoeWeights& weights, int64_t local_experts, Device device);
 
-/// On the CPU it includes `check_id_range`. On a GPU that is for the caller to do, on a copy of the ids.
+/// "silu", "gelu" and so on.
+std::string_view activation_name(Activation activation);
+
+/// The limit and alpha of a configuration, with their defaults.
+GateOptions gate_options(const MoeConfig& config);
+
+/// Checks all but the ids' values.
 void check_tokens(const ConstTensorView& x, const ConstTensorView& expert_ids, DType type, int64_t hidden_size,
-                  int64_t num_experts, const MoeOptions& options, Device device = {});
+                  const MoeOptions& options, Device device = {});
 
 /// Reads every id, so that nothing is sent or written unless all are in range.
 void check_id_range(const ConstTensorView& ids, int64_t num_experts);

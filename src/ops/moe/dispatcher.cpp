@@ -33,7 +33,8 @@ class Dispatcher::Impl {
     Collective::run(Group::of(team_), "dispatch", [&](Collective& call) {
       BatchSize size{};
       call.open([&](Signature& signature) {
-        check_tokens(x, expert_ids, config_.dtype, config_.hidden_size, config_.num_experts, options);
+        check_tokens(x, expert_ids, config_.dtype, config_.hidden_size, options);
+        check_id_range(expert_ids, config_.num_experts);
         require(x.size(0) == 0 || !tokens_.contains(x.data()), "x lies in the rows that this call replaces");
         size = {x.size(0), expert_ids.size(1)};
         signature.add("dispatcher", number_)

@@ -21,7 +21,8 @@ void Exchange::send_tokens(int64_t round, const RoutingPlan& plan, const ConstTe
   const Address message = workspace_ + schedule_.message(round, me);
   const Address first_token = workspace_ + schedule_.token(round, me, 0);
   const auto routes_bytes = [&](int rank) {
-    return int64_t{sizeof(MessageHeader)} + std::ssize(std::as_bytes(plan.routes(rank)));
+    return int64_t{sizeof(MessageHeader)} + std::ssize(std::as_bytes(plan.routes(rank))) +
+           std::ssize(std::as_bytes(plan.factors(rank)));
   };
 
   // A message is written in its place if that is mapped, and otherwise in a parcel, as [tokens] [header] [routes].
@@ -42,7 +43,9 @@ void Exchange::send_tokens(int64_t round, const RoutingPlan& plan, const ConstTe
       free = header_at + round_up(routes_bytes(rank), kCacheLine);
     }
     auto* const header = new (header_at) MessageHeader{std::ssize(plan.routes(rank)), plan.first_row(rank)};
-    std::copy(plan.routes(rank).begin(), plan.routes(rank).end(), reinterpret_cast<Route*>(header + 1));
+    Route* const end =
+        std::copy(plan.routes(rank).begin(), plan.routes(rank).end(), reinterpret_cast<Route*>(header + 1));
+    std::copy(plan.factors(rank).begin(), plan.factors(rank).end(), reinterpret_cast<float*>(end));
   }
 
   const int64_t grain = kTaskBytes / (x.size(1) * size_of(x.dtype()));
@@ -105,9 +108,10 @@ void Exchange::for_each_request(int64_t round, FunctionRef<void(const Request&)>
   for (int rank = 0; rank < call_.size(); ++rank) {
     const auto* header = reinterpret_cast<const MessageHeader*>((workspace_ + schedule_.message(round, rank)).local());
     const auto* routes = reinterpret_cast<const Route*>(header + 1);
+    const auto* factors = reinterpret_cast<const float*>(routes + header->routes);
     for (int64_t i = 0; i < header->routes; ++i) {
       visit({rank, routes[i].local_expert, (workspace_ + schedule_.token(round, rank, routes[i].token)).local(),
-             header->first_row + i});
+             header->first_row + i, schedule_.weighting() == Weighting::kInput ? factors[i] : 1});
     }
   }
 }

@@ -21,6 +21,7 @@ class Exchange {
     int64_t local_expert;
     const std::byte* token;
     int64_t result_row;
+    float factor;  ///< Of the token.
   };
 
   /// Collective.

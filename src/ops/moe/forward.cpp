@@ -23,11 +23,12 @@ struct Buffers {
   std::vector<int64_t> first_row;
   std::vector<int64_t> next_row;
   std::vector<const std::byte*> tokens;
+  std::vector<float> factors;
   std::vector<Exchange::Origin> origins;
 
   // One wave of them.
   std::vector<Block> blocks;
-  Intermediates intermediates;
+  HeldRows intermediates;
 };
 
 class Forward {
@@ -55,37 +56,25 @@ class Forward {
   }
 
  private:
+  bool weighs_inputs() const { return experts_.weighting() == Weighting::kInput; }
+
   void dispatch(int64_t round) {
     RoutingPlan& plan = buffers_.plans[round % 2];
-    plan.build(batch_.expert_ids, schedule_.tokens(call_.rank(), round), map_, buffers_.quota);
+    plan.build(batch_.expert_ids, schedule_.tokens(call_.rank(), round), map_, buffers_.quota,
+               weighs_inputs() ? &batch_.expert_weights : nullptr);
+    const RowEncoder encoder = experts_.tokens();
     exchange_.send_tokens(round, plan, batch_.x, [&](const std::byte* row, std::byte* scratch) {
-      return std::span(experts_.encode(row, scratch), experts_.token_bytes());
+      return std::span(encoder.encode(row, scratch), encoder.bytes());
     });
   }
 
   void run_experts(int64_t round) {
     exchange_.await_tokens();
     group_by_expert(round);
-    std::vector<Block>& blocks = buffers_.blocks;
-    blocks.reserve(experts_.wave_rows());
-    blocks.clear();
-    const int64_t wave_rows = rows_per_wave();
-    Range wave;
-    for (int64_t expert = 0; expert < std::ssize(map_.mine); ++expert) {
-      const int64_t rows = buffers_.first_row[expert + 1] - buffers_.first_row[expert];
-      stats_.rows_per_expert[map_.mine[expert]] += rows;
-      for (int64_t part = 0, parts = ceil_div(rows, kBlockRows); part < parts; ++part) {
-        const int64_t height = even_part(rows, parts, part).count;
-        if (wave.count > 0 && wave.count + height > wave_rows) {
-          run_wave(round, wave);
-          blocks.clear();
-          wave = {wave.end(), 0};
-        }
-        blocks.push_back({expert, {wave.count, height}});
-        wave.count += height;
-      }
-    }
-    if (wave.count > 0) run_wave(round, wave);
+    for (int64_t expert = 0; expert < std::ssize(map_.mine); ++expert)
+      stats_.rows_per_expert[map_.mine[expert]] += buffers_.first_row[expert + 1] - buffers_.first_row[expert];
+    buffers_.blocks.reserve(experts_.wave_rows());
+    for_each_wave(buffers_.first_row, rows_per_wave(), buffers_.blocks, [&](Range rows) { run_wave(round, rows); });
     exchange_.signal_results();
   }
 
@@ -97,10 +86,12 @@ class Forward {
     std::partial_sum(first_row.begin(), first_row.end(), first_row.begin());
     buffers_.next_row = first_row;
     buffers_.tokens.resize(schedule_.most_rows());
+    buffers_.factors.resize(schedule_.most_rows());
     buffers_.origins.resize(schedule_.most_rows());
     exchange_.for_each_request(round, [&](const Exchange::Request& request) {
       const int64_t index = buffers_.next_row[request.local_expert]++;
       buffers_.tokens[index] = request.token;
+      buffers_.factors[index] = request.factor;
       buffers_.origins[index] = {request.rank, request.result_row};
     });
   }
@@ -115,13 +106,16 @@ class Forward {
   void run_wave(int64_t round, Range rows) {
     const std::span origins = std::span(buffers_.origins).subspan(rows.first, rows.count);
     exchange_.return_results(round, origins, experts_.wave_rows(), [&](std::span<std::byte* const> results) {
-      experts_.run({buffers_.blocks, std::span(buffers_.tokens).subspan(rows.first, rows.count), results},
-                   buffers_.intermediates, [&] { call_.check_peers(); });
+      const Wave wave{buffers_.blocks, std::span(buffers_.tokens).subspan(rows.first, rows.count),
+                      std::span(buffers_.factors).subspan(rows.first, rows.count), results};
+      experts_.run(wave, buffers_.intermediates, [&] { call_.check_peers(); });
     });
   }
 
   void combine(int64_t round) {
-    exchange_.combine(round, buffers_.plans[round % 2], batch_.out, batch_.expert_weights);
+    constexpr float kOne = 1;
+    const ConstTensorView ones(&kOne, batch_.expert_weights.shape(), {0, 0});
+    exchange_.combine(round, buffers_.plans[round % 2], batch_.out, weighs_inputs() ? ones : batch_.expert_weights);
   }
 
   Collective& call_;
@@ -140,8 +134,8 @@ void run_forward(Collective& call, const ExpertMap& map, const Experts& experts,
                  const MoeOptions& options, MoeStats& stats) {
   auto& buffers = call.state<Buffers>();
   buffers.schedule.plan(call, map.size(),
-                        {round_up(experts.token_bytes(), kCacheLine), round_up(experts.result_bytes(), kCacheLine)},
-                        kBlockRows / 2);
+                        {round_up(experts.tokens().bytes(), kCacheLine), round_up(experts.result_bytes(), kCacheLine)},
+                        kBlockRows / 2, experts.weighting());
   buffers.quota.agree(call, batch.expert_ids, map, options.capacity);
   stats.rows_per_expert.assign(map.size(), 0);
   stats.rounds = buffers.schedule.rounds();

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "base/tensors.h"
 #include "ops/moe/check.h"
 
 namespace symfuse::detail {
@@ -32,16 +33,19 @@ void Quota::agree(Collective& call, const ConstTensorView& ids, const ExpertMap&
   }
 }
 
-void RoutingPlan::build(const ConstTensorView& ids, Range tokens, const ExpertMap& experts, Quota& quota) {
+void RoutingPlan::build(const ConstTensorView& ids, Range tokens, const ExpertMap& experts, Quota& quota,
+                        const ConstTensorView* input_weights) {
   tokens_ = tokens;
   slots_ = ids.size(1);
   // Room for the worst routing, so that another batch of this size allocates nothing.
   rows_.resize(tokens.count * slots_);
   routes_.resize(rows_.size());
+  factors_.resize(input_weights != nullptr ? rows_.size() : 0);
   deliveries_.resize(rows_.size());
   first_delivery_.resize(tokens.count + 1);
   count_rows(ids, experts, quota);
   assign_rows(experts);
+  if (input_weights != nullptr) assign_factors(*input_weights);
 }
 
 /// Leaves each slot's expert in `rows_`, and where the rows of each rank and each expert begin.
@@ -54,7 +58,7 @@ void RoutingPlan::count_rows(const ConstTensorView& ids, const ExpertMap& expert
       const int64_t id = expert_id(ids, tokens_.first + token, slot);
       const bool served = id >= 0 && quota.take(id);
       rows_[token * slots_ + slot] = served ? static_cast<std::int32_t>(id) : kNoRow;
-      if (served && std::exchange(expert_visits_[id].token, token) != token) ++next_row_[id];
+      if (served && needs_row(expert_visits_[id], token)) ++next_row_[id];
     }
   }
   for (int64_t id = 0; id < experts.size(); ++id) {
@@ -77,13 +81,24 @@ void RoutingPlan::assign_rows(const ExpertMap& experts) {
       Visit& at_rank = rank_visits_[rank];
       if (std::exchange(at_rank.token, token) != token) deliveries_[deliveries++] = {rank, ++at_rank.index};
       Visit& at_expert = expert_visits_[expert];
-      if (std::exchange(at_expert.token, token) != token) {
+      if (needs_row(at_expert, token)) {
         at_expert.index = first_row_[rank] + next_row_[expert]++;
         routes_[at_expert.index] = {at_rank.index, experts.local_index[expert]};
       }
       entry = at_expert.index;
     }
     first_delivery_[token + 1] = deliveries;
+  }
+}
+
+void RoutingPlan::assign_factors(const ConstTensorView& input_weights) {
+  for (int64_t token = 0; token < tokens_.count; ++token) {
+    for (int64_t slot = 0; slot < slots_; ++slot) {
+      const int64_t row = rows(token)[slot];
+      if (row == kNoRow) continue;
+      factors_[row] = load_float(row_of(input_weights, tokens_.first + token), input_weights.dtype(),
+                                 slot * input_weights.stride(1));
+    }
   }
 }
 

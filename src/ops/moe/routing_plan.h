@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "ops/moe/placement.h"
@@ -51,12 +52,18 @@ class RoutingPlan {
     std::int32_t position;
   };
 
-  void build(const ConstTensorView& ids, Range tokens, const ExpertMap& experts, Quota& quota);
+  /// With `input_weights`, slots that name one expert differ in their input, so each gets a row and a factor.
+  void build(const ConstTensorView& ids, Range tokens, const ExpertMap& experts, Quota& quota,
+             const ConstTensorView* input_weights = nullptr);
 
   /// In the batch. Below, `token` counts from the first of these.
   Range tokens() const { return tokens_; }
 
   std::span<const Route> routes(int rank) const { return part(routes_, first_row_, rank); }
+  /// One for each route, or none.
+  std::span<const float> factors(int rank) const {
+    return factors_.empty() ? std::span<const float>() : part(factors_, first_row_, rank);
+  }
   /// The result of `routes(rank)[i]` is row `first_row(rank) + i`.
   int64_t first_row(int rank) const { return first_row_[rank]; }
 
@@ -80,11 +87,17 @@ class RoutingPlan {
 
   void count_rows(const ConstTensorView& ids, const ExpertMap& experts, Quota& quota);
   void assign_rows(const ExpertMap& experts);
+  void assign_factors(const ConstTensorView& input_weights);
+  /// Whether a slot of `token` needs a new row of the expert that has had this latest `visit`.
+  bool needs_row(Visit& visit, std::int32_t token) const {
+    return std::exchange(visit.token, token) != token || !factors_.empty();
+  }
 
   Range tokens_;
   int64_t slots_ = 0;
   std::vector<std::int32_t> rows_;
   std::vector<Route> routes_;
+  std::vector<float> factors_;
   std::vector<std::int32_t> first_row_;
   std::vector<std::int32_t> next_row_;  ///< By expert.
   std::vector<Delivery> deliveries_;

@@ -6,7 +6,9 @@
 
 namespace symfuse::detail {
 
-void Schedule::plan(Collective& call, int64_t num_experts, RowBytes row_bytes, int64_t ample_rows) {
+void Schedule::plan(Collective& call, int64_t num_experts, RowBytes row_bytes, int64_t ample_rows,
+                    Weighting weighting) {
+  weighting_ = weighting;
   num_experts_ = num_experts;
   row_bytes_ = row_bytes;
   batches_.resize(call.size());
@@ -41,12 +43,14 @@ void Schedule::plan(Collective& call, int64_t num_experts, RowBytes row_bytes, i
 int64_t Schedule::lay_out(int64_t rounds) {
   rounds_ = rounds;
   most_rows_ = 0;
+  const bool by_slot = weighting_ == Weighting::kInput;
+  const int64_t route_bytes = sizeof(Route) + (by_slot ? sizeof(float) : 0);
   int64_t offset = 0;
   int64_t result_rows = 0;
   for (std::size_t rank = 0; rank < batches_.size(); ++rank) {
     const int64_t tokens = ceil_div(batches_[rank].tokens, rounds);
-    const int64_t rows = tokens * std::min(batches_[rank].slots, num_experts_);
-    const int64_t routes_end = offset + int64_t{sizeof(MessageHeader)} + rows * int64_t{sizeof(Route)};
+    const int64_t rows = tokens * (by_slot ? batches_[rank].slots : std::min(batches_[rank].slots, num_experts_));
+    const int64_t routes_end = offset + int64_t{sizeof(MessageHeader)} + rows * route_bytes;
     messages_[rank] = {offset, round_up(routes_end, kCacheLine)};
     offset = messages_[rank].tokens + tokens * row_bytes_.token;
     result_rows = std::max(result_rows, rows);

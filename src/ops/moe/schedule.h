@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "runtime/collective.h"
+#include "symfuse/moe.h"
 
 namespace symfuse::detail {
 
@@ -29,7 +30,7 @@ struct alignas(16) MessageHeader {
 /// Cuts the batches into rounds that fit the workspace under any routing, and lays out a round's buffer:
 ///
 ///     [message from rank 0] ... [message from the last rank] [result rows of this PE's tokens]
-///     message = [header] [routes] [tokens]
+///     message = [header] [routes] [their factors, if inputs are weighted] [tokens]
 ///
 /// It depends only on the batch sizes, so all PEs derive the same one. Several rounds alternate between two buffers.
 class Schedule {
@@ -37,9 +38,11 @@ class Schedule {
   /// Reads each rank's `BatchSize` from the call's opening exchange. Throws, on all PEs, if one token does not fit.
   /// Over a network, tokens travel while earlier rounds are computed, so it makes a few even if one would fit: as long
   /// as the average expert gets `ample_rows` in each, if that is given.
-  void plan(Collective& call, int64_t num_experts, RowBytes row_bytes, int64_t ample_rows = 0);
+  void plan(Collective& call, int64_t num_experts, RowBytes row_bytes, int64_t ample_rows = 0,
+            Weighting weighting = Weighting::kOutput);
 
   int64_t rounds() const { return rounds_; }
+  Weighting weighting() const { return weighting_; }
   RowBytes row_bytes() const { return row_bytes_; }
   int64_t workspace_bytes() const { return buffer_bytes_ * (rounds_ > 1 ? 2 : 1); }
 
@@ -74,6 +77,7 @@ class Schedule {
 
   std::vector<BatchSize> batches_;
   int64_t num_experts_ = 0;
+  Weighting weighting_ = Weighting::kOutput;
   RowBytes row_bytes_{};
   int64_t rounds_ = 0;
   std::vector<Message> messages_;

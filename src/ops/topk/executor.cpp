@@ -3,6 +3,7 @@
 #include <new>
 
 #include "base/errors.h"
+#include "base/float_mode.h"
 #include "base/settings.h"
 #include "kernels/cpu/isa.h"
 #include "runtime/group.h"
@@ -40,6 +41,7 @@ void Executor::run(int64_t count, int64_t elements, int64_t scratch_bytes, Body 
     LocalBuffer scratch(scratch_bytes);
     body(items, scratch.data());
   };
+  const StandardFloatMode mode;
   if (pool_ == nullptr) return with_own_scratch({0, count}, nullptr);
   const bool fits = scratch_bytes <= ThreadPool::kScratchBytes;
   pool_->parallel_ranges(count, ceil_div(kGrainElements, elements), fits ? body : Body(with_own_scratch));

@@ -1,34 +1,45 @@
 #pragma once
 
-// Stands in for the compiler's header, so that the AVX-512 kernels compile, unchanged, for any CPU.
+// Stands in for the compiler's header, so that the AVX-512 and AMX kernels compile, unchanged, for any CPU.
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/f16c.h>
 
-// SIMDe 0.7 has the fp16 conversions only at 256 bits. The kernels' mask is always full.
+#include "tiles.h"
 
-template <class Half>
-struct Halves {
-  Half low;
-  Half high;
-};
+// None of these is inlined: the unrolled kernels would take minutes to compile.
+namespace emulated {
 
-inline simde__m512 emulated_cvtph_ps(simde__mmask16 /*all*/, simde__m256i value) {
-  const auto in = __builtin_bit_cast(Halves<simde__m128i>, value);
-  const Halves<simde__m256> out{simde_mm256_cvtph_ps(in.low), simde_mm256_cvtph_ps(in.high)};
-  return __builtin_bit_cast(simde__m512, out);
-}
+simde__m512 fmadd_ps(simde__m512 a, simde__m512 b, simde__m512 sum);
+simde__m512i dpbusd_epi32(simde__m512i sum, simde__m512i a, simde__m512i b);
+simde__m512i shuffle_epi8(simde__m512i table, simde__m512i indices);
 
-inline simde__m256i emulated_cvtps_ph(simde__mmask16 /*all*/, simde__m512 value, int /*nearest*/) {
-  const auto in = __builtin_bit_cast(Halves<simde__m256>, value);
-  const Halves<simde__m128i> out{simde_mm256_cvtps_ph(in.low, 0), simde_mm256_cvtps_ph(in.high, 0)};
-  return __builtin_bit_cast(simde__m256i, out);
-}
+// SIMDe 0.7 lacks the rest. The kernels' mask is always full.
+simde__m512 cvtph_ps(simde__mmask16 all, simde__m256i value);
+simde__m256i cvtps_ph(simde__mmask16 all, simde__m512 value, int nearest);
+simde__m512 dpbf16_ps(simde__m512 sum, simde__m512i a, simde__m512i b);
+
+}  // namespace emulated
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
+#undef _mm512_fmadd_ps
+#undef _mm512_dpbusd_epi32
+#undef _mm512_shuffle_epi8
 #define __mmask16 simde__mmask16
-#define _mm512_maskz_cvtph_ps emulated_cvtph_ps
-#define _mm512_maskz_cvtps_ph emulated_cvtps_ph
+#define __m512bh simde__m512i
+#define _mm512_fmadd_ps emulated::fmadd_ps
+#define _mm512_dpbusd_epi32 emulated::dpbusd_epi32
+#define _mm512_shuffle_epi8 emulated::shuffle_epi8
+#define _mm512_maskz_cvtph_ps emulated::cvtph_ps
+#define _mm512_maskz_cvtps_ph emulated::cvtps_ph
+#define _mm512_dpbf16_ps emulated::dpbf16_ps
+#define _tile_loadconfig emulated::configure_tiles
+#define _tile_release emulated::release_tiles
+#define _tile_loadd emulated::load_tile
+#define _tile_stored emulated::store_tile
+#define _tile_dpbusd emulated::multiply_int8_tiles
+#define _tile_dpbf16ps emulated::multiply_bf16_tiles
 // NOLINTEND(bugprone-reserved-identifier)

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/errors.h"
+#include "ops/gpu_formats.h"
 
 namespace symfuse::detail {
 namespace {
@@ -32,18 +33,18 @@ bool suits(const task::Input& matrix, int64_t lines, int64_t depth) {
 }
 
 /// Copies B, padded both ways, into `packed`'s memory, with room behind it for the scales. Returns that place.
-std::byte* copy_padded(PackedOperand& packed, Gpu& gpu, const task::Input& b, Stream stream) {
+std::byte* copy_padded(GpuOperand& packed, Gpu& gpu, const task::Input& b, Stream stream) {
   const int64_t depth = padded(packed.depth, b.type);
   const int64_t columns = padded(packed.columns, b.type);
   const int64_t bytes = depth * columns * size_of(b.type);
-  std::byte* const memory = packed.gpu_memory.reserve(gpu, bytes + 4 * columns, "a padded copy of b");
+  std::byte* const memory = packed.memory.reserve(gpu, bytes + 4 * columns, "a padded copy of b");
   if (b.type != DType::kInt8 && b.column_stride == 1) {
     gpu.run(task::CopyMatrix{{memory, b.type, columns}, b, packed.depth, packed.columns, depth, columns}, stream);
-    packed.gpu_matrix = {memory, b.type, columns, 1};
+    packed.matrix = {memory, b.type, columns, 1};
   } else {
     gpu.run(task::CopyMatrix{{memory, b.type, depth}, transposed(b), packed.columns, packed.depth, columns, depth},
             stream);
-    packed.gpu_matrix = {memory, b.type, 1, depth};
+    packed.matrix = {memory, b.type, 1, depth};
   }
   return memory + bytes;
 }
@@ -54,22 +55,30 @@ GpuRows GpuRows::part(Range rows) const {
   return {from(values, rows.first, 0), rows.count, depth, from(scales, 0, rows.first)};
 }
 
-void pack_on_gpu(PackedOperand& packed, Job& job, const ConstTensorView& b, const ConstTensorView& scales) {
-  Gpu& gpu = JobGpu::bind(job, b.device()).gpu();
+std::shared_ptr<PackedOperand> pack_on_gpu(Job& job, const Weight& weight, const PackOptions& options) {
+  const Device device = weight.data.device();
+  check_gpu_weight("weight", weight, device);
+  require(options.quantize == Quantization::kNone, "quantize is {}, which a PackedMatrix on a GPU does not support",
+          quantizer(options.quantize).info.name);
+  auto packed = std::make_shared<GpuOperand>();
+  const bool scaled = packed->describe(weight, Quantization::kNone).kind.scaled;
+  check_device("weight.scales", weight.scales, device);
+  Gpu& gpu = JobGpu::bind(job, device).gpu();
   gpu.wait_for_all();
-  const task::Output own_scales{copy_padded(packed, gpu, matrix_of(b), {})};
-  if (b.dtype() == DType::kInt8) {
-    gpu.run(task::CopyMatrix{own_scales, matrix_of(scales), 1, packed.columns}, {});
-    packed.gpu_scales = readable(own_scales);
+  const task::Output own_scales{copy_padded(*packed, gpu, matrix_of(weight.data.transposed()), {})};
+  if (scaled) {
+    gpu.run(task::CopyMatrix{own_scales, matrix_of(weight.scales), 1, packed->columns}, {});
+    packed->scales = readable(own_scales);
   }
   gpu.wait(Stream());
+  return packed;
 }
 
 GpuProduct::GpuProduct(Collective& call, const Operands& operands)
     : call_(call), operands_(operands), buffers_(call.state<Buffers>()) {}
 
 const PackedOperand& GpuProduct::prepare(Signature& signature) {
-  b_ = &check_operands(operands_, buffers_.b);
+  b_ = &static_cast<const GpuOperand&>(check_operands(operands_, buffers_.b));  // It is where A is.
   GpuCall::prepare(call_, signature, b_->device, operands_.stream);
   return *b_;
 }
@@ -77,14 +86,14 @@ const PackedOperand& GpuProduct::prepare(Signature& signature) {
 void GpuProduct::start(GpuCall& gpu) {
   gpu_ = &gpu;
   if (operands_.b == nullptr) return;
-  PackedOperand& b = buffers_.b;
-  b.gpu_matrix = matrix_of(*operands_.b);
-  b.gpu_scales = matrix_of(operands_.b_scales);
-  if (b.columns != padded(b.columns, b.type) || !suits(transposed(b.gpu_matrix), b.columns, b.depth))
+  GpuOperand& b = buffers_.b;
+  b.matrix = matrix_of(*operands_.b);
+  b.scales = matrix_of(operands_.b_scales);
+  if (b.columns != padded(b.columns, b.matrix.type) || !suits(transposed(b.matrix), b.columns, b.depth))
     copy_padded(b, gpu.gpu(), matrix_of(*operands_.b), operands_.stream);
 }
 
-int64_t GpuProduct::depth() const { return padded(b_->depth, b_->type); }
+int64_t GpuProduct::depth() const { return padded(b_->depth, operands_.a.dtype()); }
 
 GpuRows GpuProduct::own_rows() const {
   return {matrix_of(operands_.a), operands_.a.size(0), b_->depth, matrix_of(operands_.a_scales)};
@@ -92,15 +101,15 @@ GpuRows GpuProduct::own_rows() const {
 
 task::Input GpuProduct::aligned(const GpuRows& rows) {
   if (suits(rows.values, rows.count, rows.depth)) return rows.values;
-  const int64_t bytes = rows.count * depth() * size_of(b_->type);
-  const task::Output copy{buffers_.a.reserve(gpu_->gpu(), bytes, "a padded copy of a"), b_->type, depth()};
+  const int64_t bytes = rows.count * depth() * size_of(operands_.a.dtype());
+  const task::Output copy{buffers_.a.reserve(gpu_->gpu(), bytes, "a padded copy of a"), operands_.a.dtype(), depth()};
   gpu_->queue(task::CopyMatrix{copy, rows.values, rows.count, rows.depth, rows.count, depth()});
   return readable(copy);
 }
 
 void GpuProduct::multiply(const task::Output& out, const GpuRows& rows, Range columns) {
   if (rows.count == 0 || columns.count == 0) return;
-  const DType type = b_->type;
+  const DType type = operands_.a.dtype();
   const int64_t width = padded(columns.count, type);
   const bool is_direct = type != DType::kInt8 && (out.type == type || out.type == DType::kFloat32) &&
                          width == columns.count && has_aligned_rows(readable(out), width);
@@ -112,7 +121,7 @@ void GpuProduct::multiply(const task::Output& out, const GpuRows& rows, Range co
       sums = {buffers_.sums.reserve(gpu_->gpu(), 4 * part.count * width, "a product's sums"),
               type == DType::kInt8 ? DType::kInt32 : DType::kFloat32, width};
     }
-    gpu_->queue(task::Gemm{sums, aligned(part), from(b_->gpu_matrix, 0, columns.first), part.count, width, depth(),
+    gpu_->queue(task::Gemm{sums, aligned(part), from(b_->matrix, 0, columns.first), part.count, width, depth(),
                            gpu_->gemm_workspace()});
     if (is_direct) continue;
     gpu_->queue(task::FinishProduct{.out = from(out, first, 0),
@@ -120,7 +129,7 @@ void GpuProduct::multiply(const task::Output& out, const GpuRows& rows, Range co
                                     .rows = part.count,
                                     .columns = columns.count,
                                     .row_scales = part.scales,
-                                    .column_scales = from(b_->gpu_scales, 0, columns.first)});
+                                    .column_scales = from(b_->scales, 0, columns.first)});
   }
 }
 

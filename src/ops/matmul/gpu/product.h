@@ -5,6 +5,15 @@
 
 namespace symfuse::detail {
 
+struct GpuOperand : PackedOperand {
+  int64_t bytes() const override { return memory.size(); }
+
+  // The two lie in `memory`, or are the caller's own.
+  task::Input matrix;
+  task::Input scales;
+  GpuBuffer memory;
+};
+
 /// Rows of A on a GPU.
 struct GpuRows {
   task::Input values;
@@ -54,7 +63,7 @@ class GpuProduct {
 
  private:
   struct Buffers {
-    PackedOperand b;
+    GpuOperand b;
     GpuBuffer a;
     GpuBuffer sums;
   };
@@ -64,13 +73,12 @@ class GpuProduct {
   Collective& call_;
   const Operands& operands_;
   Buffers& buffers_;
-  const PackedOperand* b_ = nullptr;
+  const GpuOperand* b_ = nullptr;
   GpuCall* gpu_ = nullptr;
 };
 
-/// Copies a described B and its scales into memory of its own, and returns when that is done.
-void pack_on_gpu(PackedOperand& packed, Job& job, const ConstTensorView& b, const ConstTensorView& scales);
-
+// The `MatmulBackend` of GPUs. Packing copies B and its scales, and returns when that is done.
+std::shared_ptr<PackedOperand> pack_on_gpu(Job& job, const Weight& weight, const PackOptions& options);
 void matmul_reduce_on_gpu(Collective& call, const Operands& operands, bool to_all);
 void gather_matmul_on_gpu(Collective& call, const Operands& operands, const TensorView& gathered);
 

@@ -50,24 +50,26 @@ task::ExpertSums multiply(GpuCall& gpu, std::span<const ExpertBatch> batches, co
 
 }  // namespace
 
-GpuExperts::GpuExperts(Gpu& gpu, const MoeConfig& config, const MoeWeights& weights, Arithmetic arithmetic)
-    : dtype_(config.dtype),
-      int8_(arithmetic == Arithmetic::kInt8),
-      hidden_(config.hidden_size),
-      intermediate_(config.intermediate_size) {
-  if (weights.gate_up.data.rank() == 0 || weights.gate_up.data.size(0) == 0) return;
-  const double bytes = static_cast<double>(weights.gate_up.data.size(0)) * static_cast<double>(expert_bytes());
+GpuExperts::GpuExperts(Gpu& gpu, const MoeConfig& config, DType type, int64_t experts)
+    : dtype_(config.dtype), type_(type), hidden_(config.hidden_size), intermediate_(config.intermediate_size) {
+  if (experts == 0) return;
+  const double bytes = static_cast<double>(experts) * static_cast<double>(expert_bytes());
   if (const auto room = static_cast<double>(gpus()[gpu.device().index].memory_bytes); bytes > room) {
     fail(ErrorCode::kOutOfMemory, "out of memory: this PE's experts need {}, and {} has {}", format_bytes(bytes),
          to_string(gpu.device()), format_bytes(room));
   }
+  gate_up_ = {gpu, type, {experts, 2, intermediate_, hidden_}};
+  down_ = {gpu, type, {experts, 1, hidden_, intermediate_}};
+}
+
+void GpuExperts::pack(Gpu& gpu, int64_t first, const Projections& projections) {
   gpu.wait_for_all();  // The weights may be on their way on any stream.
-  gate_up_ = {gpu, weights.gate_up, 2, int8_};
-  down_ = {gpu, weights.down, 1, int8_};
+  gate_up_.pack(gpu, first, std::span(projections).first(2));
+  down_.pack(gpu, first, std::span(projections).last(1));
 }
 
 int64_t GpuExperts::row_bytes(int64_t width) const {
-  return round_up(int8_ ? task::padded(width) + 4 : task::padded(width) * size_of(dtype_), kCacheLine);
+  return round_up(task::padded(width) * size_of(type_) + (has_scale() ? 4 : 0), kCacheLine);
 }
 
 int64_t GpuExperts::sum_bytes() const { return 4 * std::max(gate_up_.outputs(), down_.outputs()); }
@@ -78,11 +80,11 @@ int64_t GpuExperts::wave_rows(const GpuCall& gpu) const {
 }
 
 task::RowMove GpuExperts::move(const std::byte* row, std::byte* place) const {
-  return {row, place, int8_ ? reinterpret_cast<float*>(place + task::padded(hidden_)) : nullptr};
+  return {row, place, has_scale() ? reinterpret_cast<float*>(place + task::padded(hidden_)) : nullptr};
 }
 
 void GpuExperts::encode(GpuCall& gpu, std::span<const task::RowMove> moves) const {
-  gpu.queue(task::EncodeRows{gpu.upload(moves), std::ssize(moves), dtype_, 1, hidden_, int8_});
+  gpu.queue(task::EncodeRows{gpu.upload(moves), std::ssize(moves), dtype_, 1, hidden_, has_scale()});
 }
 
 void GpuExperts::plan(const GpuCall& gpu, ExpertBatches& batches, std::span<const int64_t> rows_per_expert) const {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "ops/moe/check.h"
 #include "ops/moe/gpu/batches.h"
 #include "ops/moe/gpu/weights.h"
 #include "runtime/gpu/team_gpu.h"
@@ -11,7 +10,11 @@ namespace symfuse::detail {
 class GpuExperts {
  public:
   GpuExperts() = default;
-  GpuExperts(Gpu& gpu, const MoeConfig& config, const MoeWeights& weights, Arithmetic arithmetic);
+  /// Makes room for `experts`, whose weights will be of `type`: the layer's, or int8.
+  GpuExperts(Gpu& gpu, const MoeConfig& config, DType type, int64_t experts);
+
+  /// As in `MoeBackend`.
+  void pack(Gpu& gpu, int64_t first, const Projections& projections);
 
   int64_t weight_bytes() const { return gate_up_.bytes() + down_.bytes(); }
 
@@ -29,7 +32,9 @@ class GpuExperts {
   void run(GpuCall& gpu, const ExpertBatches& batches, std::span<const task::ExpertRow> rows) const;
 
  private:
-  int64_t expert_bytes() const { return 3 * hidden_ * intermediate_ * (int8_ ? 1 : size_of(dtype_)); }
+  /// Whether a row of a product has its scale behind it.
+  bool has_scale() const { return type_ == DType::kInt8; }
+  int64_t expert_bytes() const { return 3 * hidden_ * intermediate_ * size_of(type_); }
   int64_t row_bytes(int64_t width) const;
   int64_t sum_bytes() const;
   int64_t wave_rows(const GpuCall& gpu) const;
@@ -38,7 +43,7 @@ class GpuExperts {
   void run_wave(GpuCall& gpu, std::span<const ExpertBatch> batches, const task::ExpertRow* rows) const;
 
   DType dtype_ = DType::kFloat32;
-  bool int8_ = false;
+  DType type_ = DType::kFloat32;  ///< Of the weights, and so of the rows that they multiply.
   int64_t hidden_ = 0;
   int64_t intermediate_ = 0;
   GpuWeights gate_up_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/moe/forward.h"
+#include "ops/moe/backend.h"
 #include "ops/moe/gpu/experts.h"
 
 namespace symfuse::detail {

@@ -31,34 +31,34 @@ struct GpuWeights::Staging {
   GpuBuffer table;
 };
 
-GpuWeights::GpuWeights(Gpu& gpu, const Weight& source, int64_t parts, bool quantize)
-    : type_(quantize ? DType::kInt8 : source.data.dtype()),
-      outputs_(parts * task::padded(source.data.size(1) / parts)),
-      inputs_(task::padded(source.data.size(2))) {
-  const int64_t rows = source.data.size(0) * outputs_;
+GpuWeights::GpuWeights(Gpu& gpu, DType type, const Dims& shape)
+    : type_(type), height_(shape[2]), outputs_(shape[1] * task::padded(height_)), inputs_(task::padded(shape[3])) {
+  const int64_t rows = shape[0] * outputs_;
   const int64_t row_bytes = inputs_ * size_of(type_) + (type_ == DType::kInt8 ? 4 : 0);
   gpu.zero(memory_.reserve(gpu, rows * row_bytes, "packed weights"), rows * row_bytes, {});
   if (type_ == DType::kInt8) scales_ = reinterpret_cast<float*>(row(rows));
+}
 
+void GpuWeights::pack(Gpu& gpu, int64_t first, std::span<const Projection> parts) {
   Staging staging;
-  const int64_t height = source.data.size(1) / parts;
-  for (int64_t index = 0; index < source.data.size(0) * parts; ++index) {
-    const auto part_of = [&](const ConstTensorView& stack, const Dims& shape, const Dims& strides) {
-      const std::byte* first =
-          row_of(stack, index / parts) + index % parts * height * stack.stride(1) * size_of(stack.dtype());
-      return ConstTensorView(first, stack.dtype(), shape, strides).on(stack.device());
+  for (int64_t index = 0; index < parts[0].stack.experts() * std::ssize(parts); ++index) {
+    const Projection& part = parts[index % std::ssize(parts)];
+    const Matrix matrix = part.stack.matrix(index / std::ssize(parts));
+    const auto view_of = [&](const Grid& grid, int64_t columns, const ConstTensorView& whole) {
+      const Dims strides{grid.row_stride * part.step / size_of(grid.type), grid.column_stride / size_of(grid.type)};
+      return ConstTensorView(grid.at(part.first), grid.type, {height_, columns}, strides).on(whole.device());
     };
-    const int64_t first_row = index * (outputs_ / parts);
-    pack(gpu, staging, first_row,
-         part_of(source.data, {height, source.data.size(2)}, {source.data.stride(1), source.data.stride(2)}));
-    if (source.data.dtype() != DType::kInt8) continue;
-    const task::Input scales = staging.on_gpu(gpu, part_of(source.scales, {1, height}, {0, source.scales.stride(1)}));
-    gpu.run(task::CopyMatrix{{reinterpret_cast<std::byte*>(scales_ + first_row)}, scales, 1, height}, {});
+    const int64_t first_row = first * outputs_ + index * task::padded(height_);
+    pack_rows(gpu, staging, first_row, view_of(matrix.data, matrix.inputs, part.stack.weight.data));
+    if (matrix.output_scales.data == nullptr) continue;
+    const task::Input scales =
+        staging.on_gpu(gpu, view_of(matrix.output_scales, 1, part.stack.weight.scales).transposed());
+    gpu.run(task::CopyMatrix{{reinterpret_cast<std::byte*>(scales_ + first_row)}, scales, 1, height_}, {});
   }
   gpu.wait(Stream());
 }
 
-void GpuWeights::pack(Gpu& gpu, Staging& staging, int64_t first_row, const ConstTensorView& source) const {
+void GpuWeights::pack_rows(Gpu& gpu, Staging& staging, int64_t first_row, const ConstTensorView& source) const {
   const task::Input from = staging.on_gpu(gpu, source);
   const int64_t rows = source.size(0);
   if (source.dtype() == type_)

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <span>
+
+#include "ops/moe/projections.h"
 #include "runtime/gpu/devices.h"
-#include "symfuse/moe.h"
 
 namespace symfuse::detail {
 
@@ -9,8 +11,11 @@ namespace symfuse::detail {
 class GpuWeights {
  public:
   GpuWeights() = default;
-  /// Takes `source` from the GPU or the host. Its outputs come in `parts`, which are padded one by one.
-  GpuWeights(Gpu& gpu, const Weight& source, int64_t parts, bool quantize);
+  /// `shape` is [experts, parts, outputs of a part, inputs]. The parts of a matrix are padded one by one.
+  GpuWeights(Gpu& gpu, DType type, const Dims& shape);
+
+  /// Fills the experts from `first` on, from the GPU or the host.
+  void pack(Gpu& gpu, int64_t first, std::span<const Projection> parts);
 
   DType type() const { return type_; }
   int64_t outputs() const { return outputs_; }
@@ -26,9 +31,10 @@ class GpuWeights {
   struct Staging;
 
   std::byte* row(int64_t index) const { return memory_.data() + index * inputs_ * size_of(type_); }
-  void pack(Gpu& gpu, Staging& staging, int64_t first_row, const ConstTensorView& source) const;
+  void pack_rows(Gpu& gpu, Staging& staging, int64_t first_row, const ConstTensorView& source) const;
 
   DType type_ = DType::kInt8;
+  int64_t height_ = 0;  ///< Of a part, without padding.
   int64_t outputs_ = 0;
   int64_t inputs_ = 0;
   GpuBuffer memory_;

@@ -1,0 +1,39 @@
+#pragma once
+
+// AVX-512 (F, BW, DQ, VL), for the files that build on it. Tests also compile them against SIMDe, which emulates the
+// intrinsics.
+
+#include <immintrin.h>
+
+#include "kernels/cpu/simd.h"
+
+namespace symfuse::detail {
+namespace {
+
+struct Avx512 : Vectors<16> {
+  // 6 x 4 vectors: 24 sums, 4 vectors of weights, a broadcast and a mask fill 30 of the 32 registers.
+  static constexpr int kPanelVectors = 4;
+  static constexpr int kFloatRows = 6;
+  static constexpr __mmask16 kAll = 0xffff;  // GCC 12 warns about its own unmasked conversions.
+
+  SYMFUSE_INLINE static F32 multiply_add(F32 a, F32 b, F32 sum) { return _mm512_fmadd_ps(a, b, sum); }
+  SYMFUSE_INLINE static F32 from_fp16(U16 half) { return _mm512_maskz_cvtph_ps(kAll, bits_as<__m256i>(half)); }
+  SYMFUSE_INLINE static U16 to_fp16(F32 value) {
+    return bits_as<U16>(_mm512_maskz_cvtps_ph(kAll, value, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  SYMFUSE_INLINE static U32 look_up(Table table, U32 indices) {
+    const auto words = bits_as<Vector<std::uint32_t, 4>>(table);
+    const U32 all_quarters = __builtin_shufflevector(words, words, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3);
+    return bits_as<U32>(_mm512_shuffle_epi8(bits_as<__m512i>(all_quarters), bits_as<__m512i>(indices)));
+  }
+};
+
+/// `PackRow` for the instructions that multiply bf16 as it is. It pads to their longest step.
+SYMFUSE_INLINE void copy_bf16(std::byte* packed, const std::byte* row, int64_t count) {
+  std::memcpy(packed, row, 2 * count);
+  std::memset(packed + 2 * count, 0, 64);
+}
+
+}  // namespace
+}  // namespace symfuse::detail

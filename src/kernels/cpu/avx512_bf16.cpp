@@ -1,0 +1,46 @@
+// AVX512-BF16, for rows in bf16. vdpbf16ps equals two multiply-adds, the odd element first, with subnormals flushed. It
+// serves every number of rows, so that a row's bits do not depend on the batch.
+
+#include "kernels/cpu/avx512.h"
+#include "kernels/cpu/coded_kernel.h"
+#include "kernels/cpu/micro_kernel.h"
+
+namespace symfuse::detail {
+namespace {
+
+SYMFUSE_INLINE Avx512::F32 dot_pairs(Avx512::F32 sum, Avx512::U32 a, Avx512::U32 b) {
+  return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+}
+
+/// On the panels of `Bf16Product`. The sums travel as bits, like the pairs.
+struct PairProduct : Int8Product<Avx512, 6, 0> {
+  static constexpr int kDepthPerStep = 2;
+  static constexpr int kGroup = 2;
+
+  SYMFUSE_INLINE static void accumulate(Sum& sum, Sum a, Sum b) {
+    sum = bits_as<Sum>(dot_pairs(bits_as<Avx512::F32>(sum), a, b));
+  }
+};
+
+/// Every code is exact in bf16, since its scale comes afterwards.
+struct PairDot : FloatDot<Avx512> {
+  static constexpr int kParts = 2;
+
+  template <class Decoder>
+  SYMFUSE_INLINE static U32 weights(const std::byte* block, int step, int part, int vector) {
+    return bits_as<U32>(Decoder::floats(block, step, 2 * part, vector)) >> 16 |
+           bits_as<U32>(Decoder::floats(block, step, 2 * part + 1, vector));
+  }
+  SYMFUSE_INLINE static int word(int step, int part) { return step * kParts + part; }
+  SYMFUSE_INLINE static void store_words(std::uint32_t* words, int vector, F32 values) {
+    store(words + vector * Avx512::kLanes / 2, Avx512::truncate(bits_as<U32>(values) >> 16));
+  }
+  SYMFUSE_INLINE static void accumulate(F32& partial, U32 a, U32 codes) { partial = dot_pairs(partial, a, codes); }
+};
+
+}  // namespace
+
+constinit const GemmKernel kAvx512Bf16Gemm = gemm_kernel<Avx512, PairProduct>(copy_bf16);
+constinit const CodedKernels kAvx512Bf16Coded = coded_kernels<Avx512, PairDot>();
+
+}  // namespace symfuse::detail

@@ -1,0 +1,191 @@
+// A task's product with coded panels.
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/cpu/panels.h"
+
+namespace symfuse::detail {
+namespace {
+
+constexpr int64_t kStageBlocks = kStageInputs / kBlockInputs;
+
+/// Every tile reads the expanded codes, so they stay in half of L1. Every panel reads a pass of A, from half of L2.
+constexpr int64_t kExpandedBytes = 16 * kKiB;
+constexpr int64_t kPassBytes = 256 * kKiB;
+
+}  // namespace
+
+class CodedPanels::Product {
+ public:
+  Product(const CodedPanels& b, const Task& task)
+      : b_(b),
+        task_(task),
+        kernel_(b.kernel(task.rows.type)),
+        buffers_(*new (task.room) Buffers),
+        rows_(std::ssize(task.rows.data)),
+        columns_(b.table_->panel_columns),
+        panel_bytes_(b.panel_bytes()),
+        is_direct_(rows_ <= kernel_.direct_rows),
+        panels_at_once_(is_direct_ ? kernel_.direct[rows_ - 1].panels : 1),
+        tile_rows_(is_direct_ ? rows_ : kernel_.rows) {
+    // The kernels fetch the next stage as they go, each block of each tile a share of it.
+    const int64_t share = ceil_div(b.stage_bytes(), kStageBlocks * ceil_div(rows_, tile_rows_));
+    args_.panel_stride = panel_bytes_;
+    args_.halves = b.coding_.group < kBlockInputs;
+    args_.sums_stride = task.sums_stride;
+    args_.prefetch_step = share;
+    args_.prefetch_lines = ceil_div(share, kCacheLine);
+  }
+
+  void run() {
+    const int64_t stages = ceil_div(b_.depth_, kStageInputs);
+    const int64_t pass = ceil_div(stages, ceil_div(stages, kPassBytes / a_stage_bytes()));
+    for (int64_t first = 0; first < stages; first += pass) {
+      const Range part = Range{0, stages}.part(first, pass);
+      pack_rows(part);
+      const int64_t next_pass = part.end() < stages ? part.end() * b_.stage_bytes() : task_.panels * panel_bytes_;
+      for (const PanelRun& run : task_.runs) sweep(run, part, task_.after(run, first * b_.stage_bytes(), next_pass));
+    }
+  }
+
+ private:
+  /// What a task keeps in its room. A is [stage][tile][block][row], so that tiles read it from front to back.
+  struct alignas(kCacheLine) Buffers {
+    std::byte expanded[kExpandedBytes];
+    float scales[kStageFactors * kColumnStep];
+    float offsets[kStageFactors * kColumnStep];
+    std::byte gathered[4 * kStageInputs];
+    float widened[kStageInputs];
+    std::byte a[kPassBytes];
+  };
+  static_assert(sizeof(Buffers) <= kGemmRoom);
+
+  int64_t a_stage_bytes() const { return kStageBlocks * rows_ * kernel_.packed_bytes; }
+  Range inputs_of(int64_t stage) const { return Range{0, b_.depth_}.part(stage * kStageInputs, kStageInputs); }
+
+  /// These inputs of a row, in the matrix's order, as floats that are padded to whole blocks.
+  const float* floats_of(const std::byte* row, Range inputs) const {
+    const int64_t size = size_of(task_.rows.type);
+    const std::byte* values = row + inputs.first * size;
+    if (task_.order != nullptr) {
+      for (int64_t i = 0; i < inputs.count; ++i) {
+        const std::byte* const from = row + task_.order[inputs.first + i] * size;
+        size == 4 ? std::memcpy(buffers_.gathered + 4 * i, from, 4) : std::memcpy(buffers_.gathered + 2 * i, from, 2);
+      }
+      values = buffers_.gathered;
+    }
+    kernels_for(*b_.table_, task_.rows.type).widen(buffers_.widened, values, inputs.count);
+    std::fill(buffers_.widened + inputs.count, buffers_.widened + round_up(inputs.count, kBlockInputs), 0.F);
+    return buffers_.widened;
+  }
+
+  void pack_rows(Range stages) const {
+    for_each_tile(rows_, tile_rows_, [&](Range tile) {
+      for (int64_t row = 0; row < tile.count; ++row) {
+        std::byte* place = buffers_.a + (tile.first * kStageBlocks + row) * kernel_.packed_bytes;
+        for (int64_t stage = stages.first; stage < stages.end(); ++stage, place += a_stage_bytes()) {
+          const Range inputs = inputs_of(stage);
+          kernel_.pack(place, tile.count * kernel_.packed_bytes, floats_of(task_.rows.data[tile.first + row], inputs),
+                       ceil_div(inputs.count, kBlockInputs), args_.halves);
+        }
+      }
+    });
+  }
+
+  /// One pass over a run. `after` is what will be read next.
+  void sweep(const PanelRun& run, Range stages, std::uintptr_t after) {
+    for (int64_t panel = 0; panel < task_.panels; panel += panels_at_once_) {
+      const std::byte* stage = run.first + panel * panel_bytes_ + stages.first * b_.stage_bytes();
+      const std::uintptr_t next_panels =
+          panel + panels_at_once_ < task_.panels ? address_of(stage) + panels_at_once_ * panel_bytes_ : after;
+      std::byte* const sums = run.sums + 4 * panel * columns_;
+      for (int64_t row = 0; stages.first == 0 && row < rows_; ++row)
+        std::memset(sums + row * task_.sums_stride, 0, 4 * panels_at_once_ * columns_);
+      for (int64_t index = 0; index < stages.count; ++index) {
+        args_.prefetch = index + 1 < stages.count ? address_of(stage) + b_.stage_bytes() : next_panels;
+        decode_factors(stage);
+        const std::byte* const a = buffers_.a + index * a_stage_bytes();
+        const int64_t blocks = ceil_div(inputs_of(stages.first + index).count, kBlockInputs);
+        is_direct_ ? multiply_directly(a, stage + b_.codes_at_, blocks, sums)
+                   : multiply_expanded(a, stage + b_.codes_at_, blocks, sums);
+        stage += index + 1 < stages.count ? b_.stage_bytes() : 0;
+      }
+    }
+  }
+
+  void decode_factors(const std::byte* stage) const {
+    const Coding& coding = b_.coding_;
+    const FactorKernels& decoders = b_.table_->factors;
+    for (int64_t panel = 0; panel < panels_at_once_; ++panel) {
+      const int64_t place = panel * kStageFactors * columns_;
+      FactorArgs factors = factors_;
+      factors.stored = stage + panel * panel_bytes_;
+      factors.scales = buffers_.scales + place;
+      decoders.scales[static_cast<int>(coding.scales)](buffers_.scales + place, factors);
+      if (coding.offsets == Factor::kNone) continue;
+      factors.stored += b_.offsets_at_;
+      decoders.offsets[static_cast<int>(coding.offsets)](buffers_.offsets + place, factors);
+    }
+  }
+
+  void use_factors_from(int64_t block) {
+    const int64_t first = block * (args_.halves ? 2 : 1) * columns_;
+    args_.scales = buffers_.scales + first;
+    args_.offsets = b_.coding_.offsets != Factor::kNone ? buffers_.offsets + first : nullptr;
+  }
+
+  void multiply_directly(const std::byte* a, const std::byte* codes, int64_t blocks, std::byte* sums) {
+    use_factors_from(0);
+    args_.a = a;
+    args_.b = codes;
+    args_.blocks = blocks;
+    args_.sums = sums;
+    kernel_.direct[rows_ - 1].run(args_);
+  }
+
+  void multiply_expanded(const std::byte* a, const std::byte* codes, int64_t blocks, std::byte* sums) {
+    args_.b = buffers_.expanded;
+    for (int64_t block = 0; block < blocks; block += args_.blocks) {
+      args_.blocks = std::min(blocks - block, expanded_blocks_);
+      kernel_.expand(buffers_.expanded, codes + block * b_.block_bytes_, args_.blocks);
+      use_factors_from(block);
+      for_each_tile(rows_, tile_rows_, [&](Range tile) {
+        args_.a = a + (tile.first * kStageBlocks + block * tile.count) * kernel_.packed_bytes;
+        args_.sums = sums + tile.first * task_.sums_stride;
+        kernel_.tile[tile.count - 1].run(args_);
+        args_.prefetch += args_.blocks * args_.prefetch_step;
+      });
+    }
+  }
+
+  const CodedPanels& b_;
+  const Task& task_;
+  const CodedKernel& kernel_;
+  Buffers& buffers_;
+  const int64_t rows_;
+  const int64_t columns_;
+  const int64_t panel_bytes_;
+  const bool is_direct_;
+  const int64_t panels_at_once_;
+  const int64_t tile_rows_;
+  const int64_t expanded_blocks_ = kExpandedBytes / kernel_.expanded_bytes;
+  const FactorArgs factors_{nullptr, kStageInputs / b_.coding_.group, std::max(1, b_.coding_.group / kBlockInputs),
+                            static_cast<float>(1 << (kBitsOfCodes[static_cast<int>(b_.coding_.codes)] - 1)), nullptr};
+  CodedArgs args_{};
+};
+
+const CodedKernel& CodedPanels::kernel(DType rows) const {
+  const CodedKernels* const kernels =
+      encoding_ == Encoding::kInt8Blocks ? table_->coded_int8 : kernels_for(*table_, rows).coded;
+  return kernels->by_codes[static_cast<int>(coding_.codes)];
+}
+
+/// One row reads the most panels at once.
+int64_t CodedPanels::column_step() const {
+  return int64_t{table_->panel_columns} * kernel(DType::kFloat32).direct[0].panels;
+}
+
+void CodedPanels::multiply(const Task& task) const { Product(*this, task).run(); }
+
+}  // namespace symfuse::detail

@@ -1,0 +1,132 @@
+// Packs coded weights, as coded_table.h describes.
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/cpu/panels.h"
+
+namespace symfuse::detail {
+namespace {
+
+int bits_of(Codes codes) { return kBitsOfCodes[static_cast<int>(codes)]; }
+
+int bits_of(Factor type) {
+  if (type == Factor::kNone) return 0;
+  if (type == Factor::kFp32) return 32;
+  if (type == Factor::kFp16 || type == Factor::kBf16) return 16;
+  return type == Factor::kScaledNibbles ? 4 : 8;
+}
+
+int64_t shared_bytes(Factor type) { return type == Factor::kScaledBytes || type == Factor::kScaledNibbles ? 2 : 0; }
+
+/// For each column of a stage.
+int64_t factor_bytes(Factor type, int64_t groups) {
+  const int64_t bits = bits_of(type) * groups;
+  return shared_bytes(type) + (bits_of(type) >= 16 ? bits / 8 : round_up(bits, 32) / 8);
+}
+
+/// One column of some lines.
+struct Lane {
+  std::byte* lines;
+  int64_t column;
+  int64_t columns;
+
+  /// In a run of `Word`s for each column.
+  template <class Word>
+  void put(int64_t run, Word word) const {
+    std::memcpy(lines + (run * columns + column) * sizeof(Word), &word, sizeof word);
+  }
+  Lane after(int64_t bytes_per_column) const { return {lines + bytes_per_column * columns, column, columns}; }
+};
+
+void pack_factors(Lane lane, Factor type, int groups, const Stage::Factors& factors) {
+  if (shared_bytes(type) > 0) lane.put(0, factors.shared);
+  lane = lane.after(shared_bytes(type));
+  const int bits = bits_of(type);
+  if (bits == 0) return;
+  if (bits == 16) {
+    for (int group = 0; group < groups; ++group) lane.put(group, static_cast<std::uint16_t>(factors.bits[group]));
+    return;
+  }
+  for (int line = 0, group = 0; group < groups; ++line) {
+    std::uint32_t word = 0;
+    for (int bit = 0; bit < 32 && group < groups; bit += bits)
+      word |= (factors.bits[group++] & ~0U >> (32 - bits)) << bit;
+    lane.put(line, word);
+  }
+}
+
+template <int kBits, int kPlaneBits>
+void pack_plane(const Lane& lane, const std::uint32_t (&steps)[kBlockSteps]) {
+  if constexpr ((kBits & kPlaneBits) != 0) {
+    constexpr int kBelow = kBits & -2 * kPlaneBits;
+    constexpr int kStepsPerLine = 8 / kPlaneBits;
+    constexpr std::uint32_t kMask = ((1U << kPlaneBits) - 1) * 0x01010101U;
+    for (int line = 0; line < kPlaneBits; ++line) {
+      std::uint32_t word = 0;
+      for (int i = 0; i < kStepsPerLine; ++i)
+        word |= (steps[line * kStepsPerLine + i] >> kBelow & kMask) << i * kPlaneBits;
+      lane.put(kBelow + line, word);
+    }
+  }
+}
+
+template <int kBits>
+void pack_planes(Lane lane, const std::uint8_t* codes, int64_t blocks) {
+  for (; blocks > 0; --blocks, codes += kBlockInputs, lane = lane.after(int64_t{4} * kBits)) {
+    std::uint32_t steps[kBlockSteps];
+    std::memcpy(steps, codes, sizeof steps);
+    pack_plane<kBits, 8>(lane, steps);
+    pack_plane<kBits, 4>(lane, steps);
+    pack_plane<kBits, 2>(lane, steps);
+    pack_plane<kBits, 1>(lane, steps);
+  }
+}
+
+void pack_pairs(Lane lane, const std::uint8_t* codes, int64_t blocks) {
+  for (int64_t pair = 0; pair < blocks * kBlockInputs / 2; ++pair)
+    lane.put(pair, static_cast<std::uint16_t>(codes[2 * pair] | codes[2 * pair + 1] << 8));
+}
+
+auto packer_of(Codes codes) {
+  constexpr decltype(&pack_pairs) kByBits[] = {nullptr,        nullptr,        pack_planes<2>,
+                                               pack_planes<3>, pack_planes<4>, pack_planes<5>,
+                                               pack_planes<6>, nullptr,        pack_planes<8>};
+  return codes == Codes::kE4m3 ? pack_pairs : kByBits[bits_of(codes)];
+}
+
+}  // namespace
+
+CodedPanels::CodedPanels(const KernelTable& table, Coding coding, int64_t depth, bool quantize_activations)
+    : table_(&table),
+      coding_(coding),
+      encoding_(quantize_activations && table.coded_int8->by_codes[static_cast<int>(coding.codes)].pack != nullptr
+                    ? Encoding::kInt8Blocks
+                    : Encoding::kFloats),
+      depth_(depth),
+      offsets_at_(table.panel_columns * factor_bytes(coding.scales, kStageInputs / coding.group)),
+      codes_at_(offsets_at_ + table.panel_columns * factor_bytes(coding.offsets, kStageInputs / coding.group)),
+      block_bytes_(int64_t{4} * table.panel_columns * bits_of(coding.codes)) {}
+
+int64_t CodedPanels::panel_bytes() const {
+  return ceil_div(depth_, kStageInputs) * codes_at_ + ceil_div(depth_, kBlockInputs) * block_bytes_;
+}
+
+void CodedPanels::pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* /*scratch*/) const {
+  const int64_t columns = table_->panel_columns;
+  const int groups = kStageInputs / coding_.group;
+  const auto pack_codes = packer_of(coding_.codes);
+  for (int64_t column = 0; column < columns; ++column) {
+    std::byte* lines = place.panel;
+    for (int64_t first = 0; first < depth_; first += kStageInputs, lines += stage_bytes()) {
+      const Range inputs = Range{0, depth_}.part(first, kStageInputs);
+      Stage stage{};
+      if (column < outputs.count) matrix.format->read(matrix, outputs[column], inputs, stage);
+      pack_factors({lines, column, columns}, coding_.scales, groups, stage.scales);
+      pack_factors({lines + offsets_at_, column, columns}, coding_.offsets, groups, stage.offsets);
+      pack_codes({lines + codes_at_, column, columns}, stage.codes, ceil_div(inputs.count, kBlockInputs));
+    }
+  }
+}
+
+}  // namespace symfuse::detail

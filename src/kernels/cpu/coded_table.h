@@ -1,0 +1,96 @@
+#pragma once
+
+// The kernels for weights in a `Coding`. Like kernel_table.h, this holds only plain data.
+//
+// A panel is a run of stages, and a stage is [scales] [offsets] [up to 8 blocks of codes]. All are made of *lines*, in
+// which each column of the panel has 32 bits:
+//
+// - A *step* is four inputs, whose codes a kernel wants in the four bytes of a lane. A block of n-bit codes has n
+// lines,
+//   as a plane of 8 bits, or as planes of 4, 2 and 1 bits that hold the codes from their low bits up. In a plane of p
+//   bits, step s lies in line s * p / 8, at bit s * p % 8 of each byte.
+// - e4m3 is widened through fp16, so it has 16 bits for each column: two inputs in each half of a line.
+// - Factors of a byte or a nibble fill a lane in the order of their groups. Others lie as [group][column]. A shared
+// fp16
+//   comes before them.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/formats/coding.h"
+
+namespace symfuse::detail {
+
+using std::int64_t;
+
+inline constexpr int kBlockSteps = kBlockInputs / 4;
+
+/// Decoded factors lie as [panel][block, or half of one][column]. This is how many a column of a panel has room for.
+inline constexpr int kStageFactors = kStageInputs / kSmallestGroup;
+
+/// One call of a kernel: sums += a * b over some blocks, for a few rows and one or more panels. Strides are in bytes.
+struct CodedArgs {
+  const std::byte* a;  ///< [block][row], as `PackBlocks` leaves them.
+  const std::byte* b;
+  int64_t panel_stride;
+  int64_t blocks;
+  bool halves;  ///< Each half of a block has factors of its own.
+  const float* scales;
+  const float* offsets;  ///< Or null.
+  std::byte* sums;
+  int64_t sums_stride;
+  /// In each block it prefetches `prefetch_lines` cache lines for each panel, and then moves on by `prefetch_step`.
+  std::uintptr_t prefetch;
+  int64_t prefetch_step;
+  int64_t prefetch_lines;
+};
+
+struct CodedTile {
+  void (*run)(const CodedArgs&);
+  int panels;
+};
+
+/// Encodes whole blocks of a row of A, `stride` bytes apart.
+using PackBlocks = void (*)(std::byte* packed, int64_t stride, const float* row, int64_t blocks, bool halves);
+
+/// For one kind of codes and one encoding of A. The two ways give the same bits.
+struct CodedKernel {
+  static constexpr int kMaxRows = 6;
+
+  PackBlocks pack;
+  int packed_bytes;  ///< Of one block of one row.
+
+  /// A few rows are bound by memory, and decode in registers.
+  int direct_rows;
+  CodedTile direct[kMaxRows];  ///< By rows - 1.
+
+  /// More rows share the decoding: `expand` puts some blocks of a panel into the cache, for the tiles to read.
+  void (*expand)(std::byte* expanded, const std::byte* codes, int64_t blocks);
+  int expanded_bytes;  ///< Of one block.
+  int rows;            ///< Of the largest tile.
+  CodedTile tile[kMaxRows];
+};
+
+struct CodedKernels {
+  CodedKernel by_codes[kKindsOfCodes];  ///< Without `pack` where the encoding does not suit the codes.
+};
+
+/// One stage's factors for one panel, on their way to floats.
+struct FactorArgs {
+  const std::byte* stored;
+  int groups;
+  int copies;  ///< Of each: the blocks in a group.
+  /// For offsets. Kernels count codes from their middle, so the offset that they get is larger by middle * scale.
+  float middle;
+  const float* scales;
+};
+
+using DecodeFactors = void (*)(float* out, const FactorArgs& args);
+
+/// By `Factor`.
+struct FactorKernels {
+  DecodeFactors scales[kKindsOfFactors];
+  DecodeFactors offsets[kKindsOfFactors];
+};
+
+}  // namespace symfuse::detail

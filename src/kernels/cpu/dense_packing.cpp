@@ -1,0 +1,143 @@
+// Packs floats and int8, as `GemmKernel` describes.
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/cpu/panels.h"
+
+namespace symfuse::detail {
+namespace {
+
+/// A panel's columns in the caller's memory. Null marks padding.
+struct Columns {
+  std::array<const std::byte*, kColumnStep> data{};
+  int64_t count = 0;
+  int64_t stride = 0;  ///< Along the depth, in bytes.
+  int64_t depth = 0;
+};
+
+bool are_adjacent(const Columns& columns, int64_t element_size) {
+  for (int64_t i = 0; i < columns.count; ++i) {
+    if (columns.data[i] == nullptr || columns.data[i] != columns.data[0] + i * element_size) return false;
+  }
+  return true;
+}
+
+/// `count` is a multiple of 8, as every panel's width is.
+template <int kBytes, int kGroup>
+void interleave_step(std::byte* __restrict to, const std::byte* __restrict from, int64_t stride, int64_t count) {
+  using Word =
+      std::conditional_t<kBytes == 1, std::uint8_t, std::conditional_t<kBytes == 2, std::uint16_t, std::uint32_t>>;
+  for (int64_t first = 0; first < count; first += 8) {
+    Word rows[kGroup][8];
+    Word groups[8][kGroup];
+    for (int k = 0; k < kGroup; ++k) std::memcpy(rows[k], from + k * stride + first * kBytes, sizeof rows[k]);
+    for (int i = 0; i < 8 * kGroup; ++i) groups[i / kGroup][i % kGroup] = rows[i % kGroup][i / kGroup];
+    std::memcpy(to + first * kGroup * kBytes, groups, sizeof groups);
+  }
+}
+
+/// Writes [depth / kGroup][column][kGroup] over zeroed memory. It takes a cache line's worth of depth at a time, so
+/// that whichever way the source is laid out, its lines are used up while they are in the cache.
+template <int kBytes, int kGroup>
+void interleave(std::byte* panel, const Columns& columns) {
+  constexpr int64_t kRun = kCacheLine / kBytes;
+  constexpr int64_t kGroupBytes = int64_t{kBytes} * kGroup;
+  const int64_t stride = columns.stride;
+  const int64_t step_bytes = columns.count * kGroupBytes;
+  int64_t first = 0;
+  // Neighbouring columns that are neighbours in the source too move a vector at a time.
+  for (const int64_t end = are_adjacent(columns, kBytes) ? columns.depth - kGroup : -1; first <= end; first += kGroup) {
+    const std::byte* from = columns.data[0] + first * stride;
+    __builtin_prefetch(from + 16 * stride);
+    interleave_step<kBytes, kGroup>(panel + first / kGroup * step_bytes, from, stride, columns.count);
+  }
+  for (; first < columns.depth; first += kRun) {
+    const int64_t run = std::min(kRun, columns.depth - first);
+    for (int64_t column = 0; column < columns.count; ++column) {
+      if (columns.data[column] == nullptr) continue;
+      const std::byte* from = columns.data[column] + first * stride;
+      std::byte* to = panel + first / kGroup * step_bytes + column * kGroupBytes;
+      if (run == kRun && stride == kBytes) {
+        for (int64_t g = 0; g < kRun / kGroup; ++g)
+          std::memcpy(to + g * step_bytes, from + g * kGroupBytes, kGroupBytes);
+        continue;
+      }
+      for (int64_t k = 0; k < run; ++k) {
+        std::memcpy(to + k / kGroup * step_bytes + k % kGroup * kBytes, from + k * stride, kBytes);
+      }
+    }
+  }
+}
+
+void interleave(std::byte* panel, const Columns& columns, int64_t element_size, int group) {
+  if (element_size == 1) return interleave<1, 4>(panel, columns);
+  if (element_size == 4) return interleave<4, 1>(panel, columns);
+  return group == 2 ? interleave<2, 2>(panel, columns) : interleave<2, 1>(panel, columns);
+}
+
+/// Quantizes a float column into `out`, and returns its scale. `buffer` has room for the column.
+float quantize_column(std::int8_t* out, const std::byte* column, const Columns& columns, const KernelTable& table,
+                      DType type, std::byte* buffer) {
+  const int64_t size = size_of(type);
+  if (columns.stride != size) {
+    for (int64_t k = 0; k < columns.depth; ++k) {
+      const std::byte* from = column + k * columns.stride;
+      size == 4 ? std::memcpy(buffer + 4 * k, from, 4) : std::memcpy(buffer + 2 * k, from, 2);
+    }
+    column = buffer;
+  }
+  return kernels_for(table, type).quantize(out, column, columns.depth);
+}
+
+/// Quantizes each column in turn into its place in the panel.
+void quantize_panel(std::byte* panel, float* scales, const Columns& columns, const KernelTable& table, DType type,
+                    std::byte* scratch) {
+  static_assert(5 * (kMaxInt8Depth + 1) <= ThreadPool::kScratchBytes);
+  auto* quantized = reinterpret_cast<std::int8_t*>(scratch);
+  for (int64_t column = 0; column < columns.count; ++column) {
+    if (columns.data[column] == nullptr) continue;
+    scales[column] =
+        quantize_column(quantized, columns.data[column], columns, table, type, scratch + kMaxInt8Depth + 1);
+    std::fill(quantized + columns.depth, quantized + round_up(columns.depth, 4), 0);
+    for (int64_t k = 0; k < columns.depth; k += 4)
+      std::memcpy(panel + k * columns.count + 4 * column, quantized + k, 4);
+  }
+}
+
+/// Sets each sum's start to cancel the offset that the kernel adds to A.
+void cancel_offset(std::uint32_t* start, std::span<const std::byte> panel, int64_t columns, int a_offset) {
+  std::array<std::int32_t, 4 * kColumnStep> sums{};
+  const int64_t step_bytes = 4 * columns;
+  for (int64_t step = 0; step < std::ssize(panel); step += step_bytes) {
+    for (int64_t i = 0; i < step_bytes; ++i) sums[i] += static_cast<std::int8_t>(panel[step + i]);
+  }
+  for (int64_t i = 0; i < step_bytes; ++i) start[i / 4] -= static_cast<std::uint32_t>(sums[i]) * a_offset;
+}
+
+}  // namespace
+
+DensePanels::DensePanels(const KernelTable& table, Dense layout, int64_t depth)
+    : table_(&table), type_(layout.type), depth_(depth) {
+  // No kernel has a longer step than the one for rows of the weights' own type.
+  panel_bytes_ = round_up(depth, kernel(type_).depth_step) * table.panel_columns * size_of(type_);
+}
+
+void DensePanels::pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* scratch) const {
+  const GemmKernel& gemm = kernel(type_);
+  const int64_t width = table_->panel_columns;
+  Columns columns{{}, width, matrix.data.column_stride, depth_};
+  for (int64_t column = 0; column < outputs.count; ++column) columns.data[column] = matrix.data.at(outputs[column]);
+  if (depth_ % gemm.depth_step != 0 || outputs.count < width) std::fill_n(place.panel, panel_bytes_, std::byte{0});
+  std::fill_n(place.start, width, 0);
+  if (matrix.data.type == type_) {
+    interleave(place.panel, columns, size_of(type_), gemm.group);
+  } else {
+    quantize_panel(place.panel, place.scales, columns, *table_, matrix.data.type, scratch);
+  }
+  if (gemm.a_offset != 0) cancel_offset(place.start, {place.panel, place.panel + panel_bytes_}, width, gemm.a_offset);
+}
+
+}  // namespace symfuse::detail

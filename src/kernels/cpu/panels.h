@@ -1,0 +1,140 @@
+#pragma once
+
+// The two ways in which a matrix is packed and multiplied. Both cut its outputs into panels of
+// `KernelTable::panel_columns` columns, and have the same members.
+
+#include <span>
+
+#include "base/thread_pool.h"
+#include "kernels/cpu/encoding.h"
+#include "kernels/formats/format.h"
+
+namespace symfuse::detail {
+
+/// The largest block of a product that one task computes. The rows divide into tiles of 4, 5 or 6.
+inline constexpr int64_t kBlockRows = 180;
+inline constexpr int64_t kBlockColumns = 1024;
+
+/// What is left of a thread's scratch memory after the sums.
+inline constexpr int64_t kGemmRoom = ThreadPool::kScratchBytes - kBlockRows * (4 * kBlockColumns + kCacheLine);
+
+/// Prefetches may point anywhere, so they work on numbers.
+inline std::uintptr_t address_of(const std::byte* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
+/// Rows of A, as a `RowEncoder` leaves them.
+struct Rows {
+  std::span<const std::byte* const> data;
+  DType type;
+};
+
+/// Some panels of one matrix, and the place for their sums.
+struct PanelRun {
+  const std::byte* first;
+  const std::byte* start;  ///< Dense: what each column's sum starts from.
+  std::byte* sums;
+};
+
+/// One task's product. The depth is not 0, and the runs are as long as each other, and share the packing of A.
+struct Task {
+  Rows rows;
+  std::span<const PanelRun> runs;
+  int64_t panels;
+  int64_t sums_stride;
+  const std::int32_t* order;  ///< As in `Matrix`, or null.
+  std::byte* room;            ///< `kGemmRoom` bytes.
+
+  /// What to prefetch at the end of a pass over `run`: the same pass of the next run, or else the next of the first.
+  /// Passes are given by their offsets in a panel. After the last, another task most likely takes the next columns.
+  std::uintptr_t after(const PanelRun& run, int64_t pass, int64_t next_pass) const {
+    return &run != &runs.back() ? address_of((&run + 1)->first) + pass : address_of(runs.front().first) + next_pass;
+  }
+};
+
+/// Every `step`-th output of a matrix from `first` on.
+struct Outputs {
+  int64_t first;
+  int64_t step;
+  int64_t count;
+
+  int64_t operator[](int64_t index) const { return first + index * step; }
+};
+
+/// A panel to be filled, and what belongs to its columns.
+struct PanelPlace {
+  std::byte* panel;
+  std::uint32_t* start;
+  float* scales;
+};
+
+/// Cuts rows into the fewest tiles of at most `most`, as evenly as can be, and calls `visit(rows)` for each.
+template <class Visit>
+void for_each_tile(int64_t rows, int64_t most, Visit visit) {
+  const int64_t tiles = ceil_div(rows, most);
+  const int64_t height = rows / tiles;
+  for (int64_t first = 0, taller = rows % tiles; first < rows; --taller) {
+    const Range tile{first, height + (taller > 0 ? 1 : 0)};
+    visit(tile);
+    first = tile.end();
+  }
+}
+
+class DensePanels {
+ public:
+  static constexpr int64_t kStartBytes = 4;  ///< For each column.
+
+  DensePanels() = default;
+  DensePanels(const KernelTable& table, Dense layout, int64_t depth);
+  bool operator==(const DensePanels&) const = default;
+
+  Encoding encoding() const { return type_ == DType::kInt8 ? Encoding::kInt8Row : Encoding::kFloats; }
+  int64_t panel_bytes() const { return panel_bytes_; }
+  /// What the outputs are padded to.
+  int64_t column_step() const { return table_->panel_columns; }
+
+  /// It overwrites whatever was there. `scratch` is a thread pool's.
+  void pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
+  void multiply(const Task& task) const;
+
+ private:
+  const GemmKernel& kernel(DType rows) const {
+    return type_ == DType::kInt8 ? table_->int8_gemm : kernels_for(*table_, rows).gemm[static_cast<int>(type_)];
+  }
+
+  const KernelTable* table_ = nullptr;
+  DType type_ = DType::kFloat32;
+  int64_t depth_ = 0;
+  int64_t panel_bytes_ = 0;
+};
+
+/// coded_table.h has the layout.
+class CodedPanels {
+ public:
+  static constexpr int64_t kStartBytes = 0;
+
+  CodedPanels(const KernelTable& table, Coding coding, int64_t depth, bool quantize_activations);
+  bool operator==(const CodedPanels&) const = default;
+
+  Encoding encoding() const { return encoding_; }
+  int64_t panel_bytes() const;
+  int64_t column_step() const;
+
+  void pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
+  void multiply(const Task& task) const;
+
+ private:
+  class Product;
+
+  const CodedKernel& kernel(DType rows) const;
+  int64_t stage_bytes() const { return codes_at_ + kStageInputs / kBlockInputs * block_bytes_; }
+
+  const KernelTable* table_;
+  Coding coding_;
+  Encoding encoding_;
+  int64_t depth_;
+  // In a stage, which begins with the scales.
+  int64_t offsets_at_;
+  int64_t codes_at_;
+  int64_t block_bytes_;
+};
+
+}  // namespace symfuse::detail

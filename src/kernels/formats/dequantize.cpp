@@ -1,0 +1,120 @@
+// A weight's values, one by one. This is the definition of what the kernels compute with.
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/errors.h"
+#include "base/float_bits.h"
+#include "base/float_mode.h"
+#include "kernels/formats/format.h"
+
+namespace symfuse {
+namespace detail {
+namespace {
+
+float from_e4m3(std::uint32_t bits) {
+  const std::uint32_t magnitude = bits & 127;
+  const float finite =
+      magnitude < 8 ? static_cast<float>(magnitude) * 0x1p-9F : bits_as<float>((magnitude + (120 << 3)) << 20);
+  return magnitude == 127 ? NAN : (bits & 128) != 0 ? -finite : finite;
+}
+
+float value_of(Factor type, const Stage::Factors& factors, int64_t group) {
+  const std::uint32_t bits = factors.bits[group];
+  switch (type) {
+    case Factor::kFp32:
+      return bits_as<float>(bits);
+    case Factor::kFp16:
+      return widen_fp16<float>(bits & 0xffff);
+    case Factor::kBf16:
+      return bits_as<float>(bits << 16);
+    case Factor::kE8m0:
+      return (bits & 255) == 255 ? NAN : std::ldexp(1.F, static_cast<int>(bits) - 127);
+    case Factor::kE4m3:
+      return from_e4m3(bits);
+    case Factor::kScaledBytes:
+    case Factor::kScaledNibbles:
+      return widen_fp16<float, std::uint32_t>(factors.shared) * static_cast<float>(static_cast<std::int8_t>(bits));
+    default:
+      return static_cast<float>(bits);
+  }
+}
+
+float value_of(const Coding& coding, std::uint8_t code, float scale, float offset) {
+  if (coding.codes == Codes::kE4m3) return from_e4m3(code) * scale;
+  if (coding.codes == Codes::kE2m1) return static_cast<float>(kDoubledE2m1[code]) / 2 * scale;
+  if (coding.codes == Codes::kIq4) return static_cast<float>(kIq4Values[code]) * scale;
+  const int middle = 1 << (kBitsOfCodes[static_cast<int>(coding.codes)] - 1);
+  if (coding.offsets == Factor::kNone) return static_cast<float>(code - middle) * scale;
+  if (coding.offsets == Factor::kZeroPoints) return (static_cast<float>(code) - offset) * scale;
+  return static_cast<float>(code) * scale + offset;
+}
+
+void dequantize_row(std::span<float> row, const Coding& coding, const Matrix& matrix, int64_t output) {
+  for (int64_t first = 0; first < matrix.inputs; first += kStageInputs) {
+    const Range inputs = Range{0, matrix.inputs}.part(first, kStageInputs);
+    Stage stage{};
+    matrix.format->read(matrix, output, inputs, stage);
+    for (int64_t group = 0; group * coding.group < inputs.count; ++group) {
+      const float scale = value_of(coding.scales, stage.scales, group);
+      const float offset = value_of(coding.offsets, stage.offsets, group);
+      const Range members = inputs.part(group * coding.group, coding.group);
+      for (int64_t i = members.first; i < members.end(); ++i)
+        row[matrix.order.empty() ? i : matrix.order[i]] = value_of(coding, stage.codes[i - first], scale, offset);
+    }
+  }
+}
+
+void dequantize_row(std::span<float> row, const Dense& dense, const Matrix& matrix, int64_t output) {
+  const Grid& data = matrix.data;
+  for (int64_t i = 0; i < matrix.inputs; ++i)
+    row[i] = data.type == DType::kInt8 ? static_cast<float>(data.integer(output, i)) : data.real(output, i);
+  if (dense.type == data.type) return;
+  float largest = 0;
+  for (const float value : row) largest = std::isnan(value) ? value : std::max(largest, std::abs(value));
+  const float scale = largest / 127 == 0 ? 1 : largest / 127;
+  for (float& value : row) value = std::clamp(std::nearbyint(value / scale), -127.F, 127.F) * scale;
+}
+
+Stack check_alone(const Weight& weight, Quantization quantize) {
+  Expected expected = expect_own_shape("weight", weight, weight.data.rank() > 2);
+  expected.quantize = quantize;
+  return {weight, expected};
+}
+
+}  // namespace
+}  // namespace detail
+
+using namespace detail;
+
+Dims shape_of(const Weight& weight) {
+  const Expected expected = expect_own_shape("weight", weight, weight.data.rank() > 2);
+  if (!expected.experts) return {expected.outputs, expected.inputs};
+  return {*expected.experts, expected.outputs, expected.inputs};
+}
+
+void dequantize(const TensorView& out, const Weight& weight, Quantization quantize) {
+  const StandardFloatMode mode;
+  const Stack stack = check_alone(weight, quantize);
+  const auto inputs = static_cast<std::size_t>(stack.expected.inputs);
+  check_shape("out", out, shape_of(weight));
+  check_dtype("out", out, DType::kFloat32);
+  check_device("out", out, {});
+  const int last = out.rank() - 1;
+  if (inputs == 0) return;
+  require(out.stride(last) == 1 || inputs == 1, "out has a stride of {} along its rows, which must be contiguous",
+          out.stride(last));
+  for (int64_t expert = 0; expert < stack.experts(); ++expert) {
+    const Matrix matrix = stack.matrix(expert);
+    for (int64_t output = 0; output < stack.expected.outputs; ++output) {
+      const std::span row(static_cast<float*>(out.data()) + expert * out.stride(0) + output * out.stride(last - 1),
+                          inputs);
+      std::visit([&](const auto& layout) { dequantize_row(row, layout, matrix, output); }, stack.kind.layout);
+      if (matrix.output_scales.data == nullptr) continue;
+      const float scale = matrix.output_scales.real(output);
+      for (float& value : row) value *= scale;
+    }
+  }
+}
+
+}  // namespace symfuse

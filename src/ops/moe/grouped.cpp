@@ -1,0 +1,150 @@
+#include "symfuse/grouped.h"
+
+#include <mutex>
+
+#include "base/errors.h"
+#include "ops/moe/blocks.h"
+#include "ops/moe/check.h"
+#include "ops/moe/placement.h"
+#include "ops/moe/projections.h"
+#include "runtime/group.h"
+
+namespace symfuse {
+
+using namespace detail;
+
+class GroupedMatmul::Impl {
+ public:
+  /// Makes room for `experts` matrices like those of `stack`.
+  Impl(const Team& team, const Stack& stack, int64_t experts, const GroupedOptions& options)
+      : job_(Group::of(team).shared_job()) {
+    weights_.reserve(job_->kernels(), {stack.kind, experts, stack.expected.outputs, stack.expected.inputs,
+                                       options.quantize_activations});
+  }
+
+  static Stack check(const Weight& weight, bool stacked, const GroupedOptions& options) {
+    for_each_view(weight, [](std::string_view /*part*/, const ConstTensorView& view) {
+      require(view.device().is_cpu(), "the weight is on {}, and GroupedMatmul runs only on CPUs",
+              to_string(view.device()));
+    });
+    Expected expected = expect_own_shape("weight", weight, stacked);
+    check_width("the number of outputs", expected.outputs);
+    check_width("the number of inputs", expected.inputs);
+    expected.quantize = options.quantize;
+    return {weight, expected};
+  }
+
+  void pack(int64_t first, const Stack& stack) {
+    for (int64_t i = 0; i < stack.experts(); ++i) weights_.pack(job_->pool(), first + i, stack.matrix(i));
+  }
+
+  const PackedWeights& weights() const { return weights_; }
+
+  void forward(const TensorView& out, const ConstTensorView& rows, std::span<const int64_t> offsets) const {
+    job_->check_usable();
+    check_call(out, rows, offsets);
+    const RowEncoder encoder(job_->kernels(), weights_.encoding(), rows.dtype(), weights_.plan().inputs);
+    const int64_t wave_rows = std::max(kBlockRows, std::min(16 * kMiB / encoder.bytes(), 16 * kKiB));
+    Buffers& buffers = job_->extension<Buffers>();
+    const std::lock_guard turn(buffers.turn);
+    buffers.blocks.reserve(wave_rows);
+    buffers.held.rows.reserve(wave_rows);
+    if (encoder.changes_rows()) buffers.held.memory.reserve(wave_rows * encoder.bytes(), "quantized rows");
+    for_each_wave(offsets, wave_rows, buffers.blocks, [&](Range wave) {
+      encode(buffers.held, encoder, rows_of(rows, wave));
+      multiply(rows_of(out, wave), buffers, encoder);
+    });
+  }
+
+ private:
+  /// All of a job's grouped products share them, and take turns as they do for its threads.
+  struct Buffers {
+    std::mutex turn;
+    std::vector<Block> blocks;
+    HeldRows held;
+  };
+
+  void check_call(const TensorView& out, const ConstTensorView& rows, std::span<const int64_t> offsets) const {
+    const StackPlan& plan = weights_.plan();
+    check_view("rows", rows, 2);
+    check_compute_float("rows", rows.dtype());
+    check_rows("rows", rows, rows.dtype(), {rows.size(0), plan.inputs});
+    check_compute_float("out", out.dtype());
+    check_rows("out", out, out.dtype(), {rows.size(0), plan.outputs});
+    check_rows_disjoint("out", out);
+    require(rows.size(0) == 0 || out.data() != rows.data(), "out is rows, and they must not overlap");
+    require(std::ssize(offsets) == plan.matrices + 1, "expert_offsets has {} entries, expected {} for {} experts",
+            offsets.size(), plan.matrices + 1, plan.matrices);
+    require(offsets.front() == 0 && offsets.back() == rows.size(0),
+            "expert_offsets run from {} to {}, expected 0 to {}", offsets.front(), offsets.back(), rows.size(0));
+    for (std::size_t i = 1; i < offsets.size(); ++i)
+      require(offsets[i - 1] <= offsets[i], "expert_offsets fall from {} to {} at entry {}", offsets[i - 1], offsets[i],
+              i);
+  }
+
+  void encode(HeldRows& held, const RowEncoder& encoder, const ConstTensorView& rows) const {
+    held.rows.resize(rows.size(0));
+    const int64_t stride = encoder.changes_rows() ? encoder.bytes() : 0;
+    job_->pool().parallel_ranges(rows.size(0), 64 * kKiB / (stride + 1), [&](Range part, std::byte* /*scratch*/) {
+      for (int64_t row = part.first; row < part.end(); ++row)
+        held.rows[row] = encoder.encode(row_of(rows, row), held.memory.data() + row * stride);
+    });
+  }
+
+  void multiply(const TensorView& out, const Buffers& buffers, const RowEncoder& encoder) const {
+    const std::array stacks = {&weights_};
+    const auto narrow = kernels_for(job_->kernels(), out.dtype()).narrow;
+    const GroupedProduct product{"grouped product", buffers.blocks, {buffers.held.rows, encoder.type()}, stacks};
+    const auto poll = [&] { job_->check_usable(); };
+    product.run(job_->compute(), poll, [&](const BlockSums& sums, int64_t index, int64_t row, Range columns) {
+      narrow(row_of(out, row) + columns.first * size_of(out.dtype()),
+             sums.finish(0, index, encoder.scale_of(buffers.held.rows[row])), columns.count);
+    });
+  }
+
+  const std::shared_ptr<Job> job_;
+  PackedWeights weights_;
+};
+
+GroupedMatmul::GroupedMatmul(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+
+GroupedMatmul::GroupedMatmul(const Team& team, const Weight& weight, const GroupedOptions& options) {
+  const Stack stack = Impl::check(weight, true, options);
+  const auto impl = std::make_shared<Impl>(team, stack, stack.experts(), options);
+  impl->pack(0, stack);
+  impl_ = impl;
+}
+
+GroupedMatmul GroupedMatmul::load(const Team& team, int64_t experts, const std::function<Weight(int64_t)>& matrix,
+                                  const GroupedOptions& options) {
+  require(experts >= 1 && experts <= kMaxExperts, "experts is {}, expected 1 to {}", experts, kMaxExperts);
+  require(matrix != nullptr, "the loader is empty");
+  const Stack first = Impl::check(matrix(0), false, options);
+  const auto impl = std::make_shared<Impl>(team, first, experts, options);
+  impl->pack(0, first);
+  for (int64_t expert = 1; expert < experts; ++expert) {
+    const Weight weight = matrix(expert);
+    about_expert(expert, [&] {
+      const Stack stack(weight, first.expected);
+      check_like_first(stack, entry_of(first));
+      impl->pack(expert, stack);
+    });
+  }
+  return GroupedMatmul(impl);
+}
+
+void GroupedMatmul::forward(const TensorView& out, const ConstTensorView& rows,
+                            std::span<const int64_t> expert_offsets) const {
+  require(impl_ != nullptr, "this GroupedMatmul has been moved from");
+  impl_->forward(out, rows, expert_offsets);
+}
+
+Dims GroupedMatmul::shape() const {
+  require(impl_ != nullptr, "this GroupedMatmul has been moved from");
+  const StackPlan& plan = impl_->weights().plan();
+  return {plan.matrices, plan.outputs, plan.inputs};
+}
+
+int64_t GroupedMatmul::weight_bytes() const { return impl_ ? impl_->weights().bytes() : 0; }
+
+}  // namespace symfuse
