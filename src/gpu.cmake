@@ -4,7 +4,7 @@ set(gpu_sources
   runtime/gpu/job_gpu.cpp
   runtime/gpu/segment.cpp
   runtime/gpu/team_gpu.cpp
-  collectives/gpu_gatherer.cpp
+  collectives/gpu_mover.cpp
   ops/matmul/gpu/gather.cpp
   ops/matmul/gpu/product.cpp
   ops/matmul/gpu/reduce.cpp

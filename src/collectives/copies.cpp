@@ -35,10 +35,9 @@ int64_t agree_on_pieces(Collective& call, CollectiveBuffers& buffers, DType type
 using namespace detail;
 
 void Team::all_gather(const TensorView& out, const ConstTensorView& in, const AllGatherOptions& options) const {
-  Collective::run(group(), "all_gather", [&](Collective& call) {
+  Mover::run(group(), "all_gather", in.device(), options.stream, [&](Collective& call, Mover& mover) {
     auto& buffers = call.state<CollectiveBuffers>();
     Parts& parts = buffers.received;
-    Mover mover(call, in.device(), options.stream);
     std::span<std::byte> result;
     call.open([&](Signature& signature) {
       const std::span input = mover.input("in", in);
@@ -58,10 +57,9 @@ void Team::all_gather(const TensorView& out, const ConstTensorView& in, const Al
 }
 
 void Team::all_to_all(const TensorView& out, const ConstTensorView& in, const AllToAllOptions& options) const {
-  Collective::run(group(), "all_to_all", [&](Collective& call) {
+  Mover::run(group(), "all_to_all", in.device(), options.stream, [&](Collective& call, Mover& mover) {
     auto& buffers = call.state<CollectiveBuffers>();
     const bool even = options.send_counts.empty() && options.receive_counts.empty();
-    Mover mover(call, in.device(), options.stream);
     std::span<std::byte> result;
     call.open([&](Signature& signature) {
       const std::span input = mover.input("in", in);
@@ -84,8 +82,7 @@ void Team::all_to_all(const TensorView& out, const ConstTensorView& in, const Al
 }
 
 void Team::broadcast(const TensorView& data, int root, const BroadcastOptions& options) const {
-  Collective::run(group(), "broadcast", [&](Collective& call) {
-    Mover mover(call, data.device(), options.stream);
+  Mover::run(group(), "broadcast", data.device(), options.stream, [&](Collective& call, Mover& mover) {
     std::span<std::byte> bytes;
     call.open([&](Signature& signature) {
       bytes = {static_cast<std::byte*>(data.data()), mover.input("data", data).size()};

@@ -1,36 +1,28 @@
 #include "collectives/mover.h"
 
 #include <algorithm>
-#include <array>
 #include <functional>
+
+#include "runtime/gpu/devices.h"
 
 namespace symfuse::detail {
 namespace {
-
-struct SeparateInput {
-  Pages copy;
-};
 
 struct ReducedShare {
   Pages memory;
 };
 
-/// What reduces the stretches of a flow, whose pieces for this PE are as long as `out`, into it.
-auto reducer(Collective& call, std::span<std::byte> out, DType type, ReduceOp op) {
-  const Reduce kernel = call.job().kernels().reduce.by_type[static_cast<int>(type)].by_op[static_cast<int>(op)];
-  return [=](int64_t offset, std::span<const std::span<const std::byte>> parts) {
-    if (parts[0].empty()) return;
-    std::array<const std::byte*, kMaxPes> terms;
-    for (std::size_t rank = 0; rank < parts.size(); ++rank) terms[rank] = parts[rank].data();
-    kernel(&out[offset], terms.data(), std::ssize(parts), std::ssize(parts[0]) / size_of(type));
-  };
-}
-
 }  // namespace
+
+void Mover::run(Group& group, std::string_view name, Device device, Stream stream, Body body) {
+  Collective::run(group, name, [&](Collective& call) {
+    device.is_cpu() ? move_on_cpu(call, body) : move_on_gpu(call, device, stream, body);
+  });
+}
 
 std::span<const std::byte> Mover::input(std::string_view name, const ConstTensorView& view) const {
   const std::span bytes = flat_input(name, view);
-  if (gpu_ || !view.device().is_cpu()) check_resident(name, view, device_);
+  check_resident(name, view, device_);
   return bytes;
 }
 
@@ -41,43 +33,21 @@ std::span<std::byte> Mover::output(const TensorView& out, DType type) const {
 }
 
 void Mover::offer(Signature& opening, const Offer& offer) {
-  std::span input = offer.input;
+  const std::span input = offer.input;
   const std::less before;
-  const bool separate = !offer.in_place && before(input.data(), offer.out.data() + offer.out.size()) &&
+  const bool overlaps = before(input.data(), offer.out.data() + offer.out.size()) &&
                         before(offer.out.data(), input.data() + input.size());
-  if (gpu_) return gpu_->offer(opening, input, separate, offer.overwritten);
-  if (separate) {
-    Pages& copy = call_.state<SeparateInput>().copy;
-    copy.reserve(std::ssize(input), "a copy of an input that overlaps its output");
-    std::copy(input.begin(), input.end(), copy.data());
-    input = {copy.data(), input.size()};
-  }
-  host_.offer(opening, input, offer.longest, offer.overwritten);
-  host_.offer_output(offer.out);
-}
-
-void Mover::copy(const Flow& flow, std::span<std::byte> out, FunctionRef<int64_t(int)> place) {
-  gpu_ ? gpu_->copy(flow, out.data(), place) : host_.copy(flow, out, place);
-}
-
-void Mover::reduce(const Flow& flow, std::span<std::byte> out, DType type, ReduceOp op) {
-  gpu_ ? gpu_->reduce(flow, out.data(), type, op) : host_.run(flow, reducer(call_, out, type, op));
+  offer_first(opening, offer, overlaps && !offer.in_place);
 }
 
 void Mover::reduce_shares(FunctionRef<Range(int)> share, int64_t longest, std::span<std::byte> out, DType type,
                           ReduceOp op) {
   const std::span mine = out.subspan(share(call_.rank()).first, share(call_.rank()).count);
   const auto readers_share = [&](int /*source*/, int reader) { return share(reader); };
-  if (!gpu_ && host_.is_staged())
-    return host_.run_and_answer({readers_share, longest, false}, reducer(call_, mine, type, op), out);
   reduce({readers_share, longest, false}, mine, type, op);
-  gpu_ ? gpu_->offer_next(mine) : host_.offer_next(mine);
+  offer_next(mine);
   const auto sources_share = [&](int source, int /*reader*/) { return Range{0, share(source).count}; };
   copy({sources_share, longest, true}, out, [&](int source) { return share(source).first; });
-}
-
-bool Mover::crowds_the_root(int64_t bytes) const {
-  return !gpu_ && !call_.group().is_mapped() && call_.size() > 2 && bytes > 32 * kKiB;
 }
 
 void Mover::broadcast_in_shares(std::span<std::byte> data, int root) {
@@ -88,7 +58,7 @@ void Mover::broadcast_in_shares(std::span<std::byte> data, int root) {
   const Range mine = share(call_.rank());
   const auto from_root = [&](int source, int reader) { return source == root ? share(reader) : Range{}; };
   copy({from_root, longest, false}, data, [&](int /*source*/) { return mine.first; });
-  host_.offer_next(data.subspan(mine.first, mine.count));
+  offer_next(data.subspan(mine.first, mine.count));
   const auto from_each = [&](int source, int reader) { return Range{0, reader == root ? 0 : share(source).count}; };
   copy({from_each, longest, false}, data, [&](int source) { return share(source).first; });
 }
@@ -100,7 +70,7 @@ void Mover::reduce_in_shares(int64_t bytes, std::span<std::byte> out, int root, 
   memory.reserve(longest, "a share of a reduction");
   const std::span mine(memory.data(), share(call_.rank()).count);
   reduce({[&](int /*source*/, int reader) { return share(reader); }, longest, false}, mine, type, op);
-  host_.offer_next(mine);
+  offer_next(mine);
   const auto to_root = [&](int source, int reader) { return Range{0, reader == root ? share(source).count : 0}; };
   copy({to_root, longest, false}, out, [&](int source) { return share(source).first; });
 }

@@ -1,18 +1,19 @@
 #pragma once
 
-#include <optional>
-
-#include "collectives/gatherer.h"
-#include "collectives/gpu_gatherer.h"
+#include "collectives/flow.h"
+#include "runtime/collective.h"
+#include "symfuse/collectives.h"
+#include "symfuse/tensor.h"
 
 namespace symfuse::detail {
 
-/// Carries out a collective's flows on the device that its arrays are on.
+/// Carries out a collective's flows. Each type of device has one of its own; what they do alike is here.
 class Mover {
  public:
-  Mover(Collective& call, Device device, Stream stream) : call_(call), device_(device), host_(call) {
-    if (!device.is_cpu()) gpu_.emplace(call, device, stream);
-  }
+  using Body = FunctionRef<void(Collective& call, Mover& mover)>;
+
+  /// `Collective::run`, with the mover of `device`.
+  static void run(Group& group, std::string_view name, Device device, Stream stream, Body body);
 
   /// How a PE's input relates to the rest of the call.
   struct Offer {
@@ -31,22 +32,25 @@ class Mover {
   void offer(Signature& opening, const Offer& offer);
 
   /// Right after `open`.
-  void learn_offers() { gpu_ ? gpu_->learn_offers() : host_.learn_offers(); }
+  virtual void learn_offers() = 0;
+
+  /// Up to this much reading, every PE of an all-reduce reduces everything: that saves the second round of waiting.
+  virtual int64_t one_step_bytes() const = 0;
 
   // The rest is collective.
 
   /// Copies what comes from each source to `out`, at `place(source)`.
-  void copy(const Flow& flow, std::span<std::byte> out, FunctionRef<int64_t(int source)> place);
+  virtual void copy(const Flow& flow, std::span<std::byte> out, PlaceOf place) = 0;
 
   /// Reduces this PE's pieces, which are as long as `out`, into it.
-  void reduce(const Flow& flow, std::span<std::byte> out, DType type, ReduceOp op);
+  virtual void reduce(const Flow& flow, std::span<std::byte> out, DType type, ReduceOp op) = 0;
 
   /// Each PE reduces its `share` of `out`, none longer than `longest`, and all of them end up with every share.
-  void reduce_shares(FunctionRef<Range(int rank)> share, int64_t longest, std::span<std::byte> out, DType type,
-                     ReduceOp op);
+  virtual void reduce_shares(FunctionRef<Range(int rank)> share, int64_t longest, std::span<std::byte> out, DType type,
+                             ReduceOp op);
 
   /// Whether a call with a root, on `bytes`, would crowd the root's link. The next two then share out the work.
-  bool crowds_the_root(int64_t bytes) const;
+  virtual bool crowds_the_root(int64_t bytes) const = 0;
 
   /// The root sends each other PE a share of `data`, and they send theirs to each other.
   void broadcast_in_shares(std::span<std::byte> data, int root);
@@ -54,11 +58,21 @@ class Mover {
   /// Each PE reduces a share of `bytes`, and sends it to the root's `out`.
   void reduce_in_shares(int64_t bytes, std::span<std::byte> out, int root, DType type, ReduceOp op);
 
- private:
+ protected:
+  Mover(Collective& call, Device device) : call_(call), device_(device) {}
+  ~Mover() = default;
+
+  /// With `separate`, the input overlaps the output, and has to be copied.
+  virtual void offer_first(Signature& opening, const Offer& offer, bool separate) = 0;
+  /// Collective. Offers another input in the middle of a call.
+  virtual void offer_next(std::span<const std::byte> input) = 0;
+
   Collective& call_;
   const Device device_;
-  Gatherer host_;
-  std::optional<GpuGatherer> gpu_;
 };
+
+/// Run `body` with their own mover.
+void move_on_cpu(Collective& call, Mover::Body body);
+void move_on_gpu(Collective& call, Device device, Stream stream, Mover::Body body);
 
 }  // namespace symfuse::detail

@@ -9,10 +9,6 @@ namespace symfuse {
 namespace detail {
 namespace {
 
-/// Up to this much reading, every PE reduces everything: that saves the second round of waiting.
-constexpr int64_t kOneStepBytes = 8 * kKiB;
-constexpr int64_t kOneStepBytesOnGpus = 512 * kKiB;
-
 void describe(Signature& signature, std::span<const std::byte> input, DType type, ReduceOp op) {
   signature.add("dtype", name_of(type)).add("count", std::ssize(input) / size_of(type)).add("op", name_of(op));
 }
@@ -23,10 +19,9 @@ void describe(Signature& signature, std::span<const std::byte> input, DType type
 using namespace detail;
 
 void Team::reduce_scatter(const TensorView& out, const ConstTensorView& in, const ReduceScatterOptions& options) const {
-  Collective::run(group(), "reduce_scatter", [&](Collective& call) {
+  Mover::run(group(), "reduce_scatter", in.device(), options.stream, [&](Collective& call, Mover& mover) {
     auto& buffers = call.state<CollectiveBuffers>();
     Parts& parts = buffers.sent;
-    Mover mover(call, in.device(), options.stream);
     std::span<std::byte> result;
     call.open([&](Signature& signature) {
       const std::span input = mover.input("in", in);
@@ -45,8 +40,7 @@ void Team::reduce_scatter(const TensorView& out, const ConstTensorView& in, cons
 }
 
 void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const ReduceOptions& options) const {
-  Collective::run(group(), "all_reduce", [&](Collective& call) {
-    Mover mover(call, in.device(), options.stream);
+  Mover::run(group(), "all_reduce", in.device(), options.stream, [&](Collective& call, Mover& mover) {
     std::span<std::byte> result;
     bool one_step = false;
     call.open([&](Signature& signature) {
@@ -54,10 +48,10 @@ void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const Re
       result = mover.output(out, in.dtype());
       check_length("out", std::ssize(result), std::ssize(input), in.dtype());
       describe(signature, input, in.dtype(), options.op);
-      const int64_t most = in.device().is_cpu() ? kOneStepBytes : kOneStepBytesOnGpus;
       // With more than two PEs that moves more bytes than a ring would, which a network minds.
       const bool free_to_read = call.group().is_mapped() || call.size() == 2;
-      one_step = std::ssize(input) <= std::max(free_to_read ? most / call.size() : 0, Mailbox::kMaxPayload);
+      one_step =
+          std::ssize(input) <= std::max(free_to_read ? mover.one_step_bytes() / call.size() : 0, Mailbox::kMaxPayload);
       const bool in_place = input.data() == result.data();
       mover.offer(signature, {input, result, in_place, std::ssize(input), in_place && one_step});
     });
@@ -76,8 +70,7 @@ void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const Re
 }
 
 void Team::reduce(const TensorView& out, const ConstTensorView& in, int root, const ReduceOptions& options) const {
-  Collective::run(group(), "reduce", [&](Collective& call) {
-    Mover mover(call, in.device(), options.stream);
+  Mover::run(group(), "reduce", in.device(), options.stream, [&](Collective& call, Mover& mover) {
     std::span<const std::byte> input;
     std::span<std::byte> result;
     call.open([&](Signature& signature) {

@@ -1,6 +1,7 @@
-#include "collectives/gpu_gatherer.h"
-
 #include <algorithm>
+
+#include "collectives/mover.h"
+#include "runtime/gpu/team_gpu.h"
 
 namespace symfuse::detail {
 namespace {
@@ -8,9 +9,46 @@ namespace {
 /// Long enough that a round's handshake is small beside its copies, even over NVLink.
 constexpr int64_t kLongestChunk = 16 * kMiB;
 
-}  // namespace
+/// The copy engines push each PE's pieces into its readers' workspaces, in double-buffered chunks. If data is only
+/// moved and all inputs are symmetric, readers fetch it straight into place instead.
+class GpuMover final : public Mover {
+ public:
+  GpuMover(Collective& call, Device device, Stream stream) : Mover(call, device), stream_(stream) {}
 
-void GpuGatherer::offer(Signature& opening, std::span<const std::byte> input, bool separate, bool overwritten) {
+  void learn_offers() override;
+  int64_t one_step_bytes() const override { return 512 * kKiB; }
+  void copy(const Flow& flow, std::span<std::byte> output, PlaceOf place) override;
+  void reduce(const Flow& flow, std::span<std::byte> out, DType type, ReduceOp op) override;
+  bool crowds_the_root(int64_t /*bytes*/) const override { return false; }
+
+ private:
+  using Location = GpuHeap::Location;
+
+  /// The stretch of every piece that starts at `offset`. What `rank` sent of it is at `lanes + rank * bytes`.
+  struct Chunk {
+    int64_t offset;
+    int64_t bytes;
+    const std::byte* lanes;
+  };
+
+  struct Buffers {
+    GpuBuffer copy;
+    std::vector<Location> inputs;
+  };
+
+  void offer_first(Signature& opening, const Offer& offer, bool separate) override;
+  void offer_next(std::span<const std::byte> input) override;
+  void announce(Signature& opening, bool overwritten);
+  void push(GpuCall& gpu, const Flow& flow, FunctionRef<void(const Chunk&)> consume) const;
+
+  Buffers& buffers_ = call_.state<Buffers>();
+  const Stream stream_;
+  std::span<const std::byte> input_;
+  Location location_;
+};
+
+void GpuMover::offer_first(Signature& opening, const Offer& offer, bool separate) {
+  const std::span input = offer.input;
   Gpu& gpu = GpuCall::prepare(call_, opening, device_, stream_);
   input_ = input;
   if (separate && !input.empty()) {
@@ -19,28 +57,29 @@ void GpuGatherer::offer(Signature& opening, std::span<const std::byte> input, bo
     gpu.copy(copy, input.data(), std::ssize(input), stream_);
     input_ = {copy, input.size()};
   }
-  announce(opening, overwritten);
+  announce(opening, offer.overwritten);
 }
 
 /// Peers may read the input, and write to the workspace, as soon as the exchange is over.
-void GpuGatherer::announce(Signature& opening, bool overwritten) {
+void GpuMover::announce(Signature& opening, bool overwritten) {
   if (call_.size() > 1) synchronize(device_, stream_);
   location_ = overwritten ? Location{} : TeamGpu::of(call_.group()).heap.locate(input_);
   opening.carry(std::as_bytes(std::span(&location_, 1)));
 }
 
-void GpuGatherer::learn_offers() {
+void GpuMover::learn_offers() {
   buffers_.inputs.resize(call_.size());
   for (int rank = 0; rank < call_.size(); ++rank) buffers_.inputs[rank] = call_.payload_as<Location>(rank);
 }
 
-void GpuGatherer::offer_next(std::span<const std::byte> input) {
+void GpuMover::offer_next(std::span<const std::byte> input) {
   input_ = input;
   call_.open([&](Signature& opening) { announce(opening, false); });
   learn_offers();
 }
 
-void GpuGatherer::copy(const Flow& flow, std::byte* out, FunctionRef<int64_t(int)> place) {
+void GpuMover::copy(const Flow& flow, std::span<std::byte> output, PlaceOf place) {
+  std::byte* const out = output.data();
   const int me = call_.rank();
   const auto copy_own = [&](GpuCall& gpu, int64_t offset, int64_t bytes) {
     const Range own = flow.piece(me, me).part(offset, bytes);
@@ -68,20 +107,20 @@ void GpuGatherer::copy(const Flow& flow, std::byte* out, FunctionRef<int64_t(int
   });
 }
 
-void GpuGatherer::reduce(const Flow& flow, std::byte* out, DType type, ReduceOp op) {
+void GpuMover::reduce(const Flow& flow, std::span<std::byte> out, DType type, ReduceOp op) {
   const int me = call_.rank();
   GpuCall::run(call_, stream_, [&](GpuCall& gpu) {
     push(gpu, flow, [&](const Chunk& chunk) {
       const Range own = flow.piece(me, me).part(chunk.offset, chunk.bytes);
       if (own.count == 0) return;
-      gpu.queue(task::Reduce{out + chunk.offset, chunk.lanes, chunk.bytes, input_.data() + own.first, me, call_.size(),
-                             own.count / size_of(type), type, op});
+      gpu.queue(task::Reduce{out.data() + chunk.offset, chunk.lanes, chunk.bytes, input_.data() + own.first, me,
+                             call_.size(), own.count / size_of(type), type, op});
     });
   });
 }
 
 /// Two buffers suffice: when the PEs meet for round r, all have consumed round r - 1, whose buffer r + 1 fills.
-void GpuGatherer::push(GpuCall& gpu, const Flow& flow, FunctionRef<void(const Chunk&)> consume) const {
+void GpuMover::push(GpuCall& gpu, const Flow& flow, FunctionRef<void(const Chunk&)> consume) const {
   const int me = call_.rank();
   const int pes = call_.size();
   if (flow.longest == 0) return;
@@ -105,6 +144,13 @@ void GpuGatherer::push(GpuCall& gpu, const Flow& flow, FunctionRef<void(const Ch
     send(offset + bytes);  // The next chunk travels while this one is consumed.
     consume({offset, bytes, lanes(offset).local()});
   }
+}
+
+}  // namespace
+
+void move_on_gpu(Collective& call, Device device, Stream stream, Mover::Body body) {
+  GpuMover mover(call, device, stream);
+  body(call, mover);
 }
 
 }  // namespace symfuse::detail

@@ -1,0 +1,84 @@
+#include <algorithm>
+#include <array>
+
+#include "base/float_mode.h"
+#include "collectives/gatherer.h"
+#include "collectives/mover.h"
+
+namespace symfuse::detail {
+namespace {
+
+class CpuMover final : public Mover {
+ public:
+  explicit CpuMover(Collective& call) : Mover(call, {}), gatherer_(call) {}
+
+  void learn_offers() override { gatherer_.learn_offers(); }
+  int64_t one_step_bytes() const override { return 8 * kKiB; }
+
+  void copy(const Flow& flow, std::span<std::byte> out, PlaceOf place) override { gatherer_.copy(flow, out, place); }
+
+  void reduce(const Flow& flow, std::span<std::byte> out, DType type, ReduceOp op) override {
+    gatherer_.run(flow, Reducer{kernel(type, op), out, type});
+  }
+
+  void reduce_shares(FunctionRef<Range(int)> share, int64_t longest, std::span<std::byte> out, DType type,
+                     ReduceOp op) override {
+    if (!gatherer_.is_staged()) return Mover::reduce_shares(share, longest, out, type, op);
+    const Range mine = share(call_.rank());
+    gatherer_.run_and_answer({[&](int /*source*/, int reader) { return share(reader); }, longest, false},
+                             Reducer{kernel(type, op), out.subspan(mine.first, mine.count), type}, out);
+  }
+
+  bool crowds_the_root(int64_t bytes) const override {
+    return !call_.group().is_mapped() && call_.size() > 2 && bytes > 32 * kKiB;
+  }
+
+ private:
+  struct SeparateInput {
+    Pages copy;
+  };
+
+  /// Reduces the stretches of a flow, whose pieces for this PE are as long as `out`, into it.
+  struct Reducer {
+    Reduce kernel;
+    std::span<std::byte> out;
+    DType type;
+
+    void operator()(int64_t offset, std::span<const std::span<const std::byte>> parts) const {
+      if (parts[0].empty()) return;
+      std::array<const std::byte*, kMaxPes> terms;
+      for (std::size_t rank = 0; rank < parts.size(); ++rank) terms[rank] = parts[rank].data();
+      const StandardFloatMode mode;
+      kernel(&out[offset], terms.data(), std::ssize(parts), std::ssize(parts[0]) / size_of(type));
+    }
+  };
+
+  Reduce kernel(DType type, ReduceOp op) const {
+    return call_.job().kernels().reduce.by_type[static_cast<int>(type)].by_op[static_cast<int>(op)];
+  }
+
+  void offer_first(Signature& opening, const Offer& offer, bool separate) override {
+    std::span input = offer.input;
+    if (separate) {
+      Pages& copy = call_.state<SeparateInput>().copy;
+      copy.reserve(std::ssize(input), "a copy of an input that overlaps its output");
+      std::copy(input.begin(), input.end(), copy.data());
+      input = {copy.data(), input.size()};
+    }
+    gatherer_.offer(opening, input, offer.longest, offer.overwritten);
+    gatherer_.offer_output(offer.out);
+  }
+
+  void offer_next(std::span<const std::byte> input) override { gatherer_.offer_next(input); }
+
+  Gatherer gatherer_;
+};
+
+}  // namespace
+
+void move_on_cpu(Collective& call, Mover::Body body) {
+  CpuMover mover(call);
+  body(call, mover);
+}
+
+}  // namespace symfuse::detail
