@@ -35,11 +35,12 @@ add_suite(runtime_test
                   runtime/one_sided_test.cpp runtime/team_test.cpp
           LIBRARIES test_support symfuse::symfuse)
 
-add_library(operator_tests OBJECT collectives/collectives_test.cpp ops/matmul_test.cpp ops/moe_test.cpp)
+add_library(operator_tests OBJECT collectives/collectives_test.cpp ops/formats_test.cpp ops/matmul_test.cpp
+                                  ops/moe_test.cpp)
 target_link_libraries(operator_tests PUBLIC test_support)
 add_library(more_operator_tests OBJECT ops/moe_errors_test.cpp ops/route_test.cpp ops/topk_test.cpp)
 target_link_libraries(more_operator_tests PUBLIC test_support)
-add_suite(ops_test SOURCES ops/dispatch_test.cpp ops/traffic_test.cpp
+add_suite(ops_test SOURCES ops/dispatch_test.cpp ops/format_errors_test.cpp ops/traffic_test.cpp
           LIBRARIES operator_tests more_operator_tests symfuse::symfuse)
 
 add_executable(mixed_team mixed_team.cpp)  # cli/test_hosts.py runs it.

@@ -10,7 +10,7 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "ops/moe_model.h"
+#include "ops/coded_model.h"
 #include "support/jobs.h"
 
 namespace {
@@ -87,6 +87,28 @@ TEST(Memory, SteadyCallsAllocateNothing) {
       matmul_all_reduce(world, product.view(), tokens.x.view(), tokens.x.view().transposed());
       world.put_async(inbox, large, 1 - world.pe());
       world.barrier();
+      EXPECT_EQ(allocations == before, call > 0);
+    }
+  };
+  run_job(2, body, {.threads = 2, .workspace_bytes = 40000});
+}
+
+TEST(Memory, SteadyCallsOnFormatsAllocateNothing) {
+  MoeConfig config{6, 64, 32, DType::kBFloat16};
+  config.weighting = Weighting::kInput;
+  config.quantize_activations = true;
+  const CodedModel model(config, {}, {"int4", 4, 32, DType::kFloat16, 0, true, true}, {"q8_0"}, true, true,
+                         std::mt19937_64(1));
+  const auto body = [&](Team& world) {
+    MoeLayer layer = model.loaded_layer(world);
+    const GroupedMatmul grouped(world, model.up.weight());
+    Values product(DType::kFloat32, {100, 64});
+    for (int64_t call = 0; call < 5; ++call) {
+      Tokens tokens = model.tokens(100, 4);
+      const std::vector<int64_t> offsets = {0, call, 2 * call, 3 * call, 4 * call, 5 * call, 100};
+      const int64_t before = allocations;
+      layer.forward(tokens.x.view(), tokens.x.view(), tokens.id_view(), tokens.weights.view());
+      grouped.forward(product.view(), tokens.x.view(), offsets);
       EXPECT_EQ(allocations == before, call > 0);
     }
   };

@@ -194,6 +194,61 @@ TEST(GpuOperators, ExpertsShareBatchesOrSpanSeveralWhateverTheirLoad) {
   }
 }
 
+TEST(GpuOperators, ExpertsLoadOneByOneWithGateAndUpInAnyArrangement) {
+  const Team world = init({.pes = 1});
+  const Model model({3, 21, 9, DType::kFloat16}, true);
+  Card card;
+  MoeConfig config = model.config;
+  config.device = card.device();
+  const auto rows = [](const Values& stack, const Values& scales, int64_t first, int64_t count) {
+    return Weight{{stack.at(first * stack.size(2)), DType::kInt8, {count, stack.size(2)}},
+                  {scales.at(first), DType::kFloat32, {count}}};
+  };
+  for (const bool interleaved : {false, true}) {
+    const auto loader = [&](int64_t expert) {
+      const Weight down = rows(model.down, model.down_scales, 21 * expert, 21);
+      const auto half = [&](int64_t first, int64_t count) {
+        return rows(model.gate_up, model.gate_up_scales, 18 * expert + first, count);
+      };
+      return interleaved ? MoeWeights{.gate_up = half(0, 18), .down = down, .interleaved = true}
+                         : MoeWeights{.down = down, .gate = half(9, 9), .up = half(0, 9)};
+    };
+    Later later;
+    MoeLayer on_gpu = MoeLayer::load(world, config, loader);
+    MoeLayer on_cpu = MoeLayer::load(world, model.config, loader);
+    forward_later(later, card, on_gpu, on_cpu, model.tokens(20, 2), 0);
+    later.check(card);
+  }
+}
+
+TEST(GpuOperators, WhatGpusLackIsRefusedByName) {
+  const Team world = init({.pes = 1});
+  Card card;
+  const Model floats({1, 32, 32, DType::kFloat32}, false);
+  const Model integers({1, 32, 32, DType::kFloat32}, true);
+  const auto refused = [&](const std::function<void(MoeConfig&, MoeWeights&)>& ask, const std::string& phrase) {
+    MoeConfig config = floats.config;
+    config.device = card.device();
+    MoeWeights weights{{floats.gate_up.view()}, {floats.down.view()}};
+    ask(config, weights);
+    expect_error([&] { MoeLayer(world, config, weights); }, ErrorCode::kInvalidArgument, 0, {phrase});
+  };
+  refused([](MoeConfig&, MoeWeights& w) { w.down.format = "q4_k"; }, "down has the format q4_k, and GPUs have only");
+  refused([&](MoeConfig&, MoeWeights& w) { w.down.bias = floats.down_scales.view(); }, "down has a bias");
+  refused(
+      [&](MoeConfig&, MoeWeights& w) {
+        w.down = {integers.down.view(), integers.down_scales.view()};
+      },
+      "both or neither");
+  refused([](MoeConfig& c, MoeWeights&) { c.quantize = Quantization::kFp8; }, "quantize is fp8");
+  refused([](MoeConfig& c, MoeWeights&) { c.activation = Activation::kGptOss; }, "the activation is gpt_oss");
+  refused([](MoeConfig& c, MoeWeights&) { c.limit = 10; }, "a limit");
+  refused([](MoeConfig& c, MoeWeights&) { c.weighting = Weighting::kInput; }, "the weighting is input");
+  const Weight on_card{.data = card.upload(floats.down.view()), .format = "f32"};
+  expect_error([&] { PackedMatrix::from_weight(world, on_card); }, ErrorCode::kInvalidArgument, {}, {"the format f32"});
+  expect_error([&] { GroupedMatmul(world, on_card); }, ErrorCode::kInvalidArgument, {}, {"runs only on CPUs"});
+}
+
 TEST(GpuOperators, NaNOrInfinitySpoilsOnlyItsOwnToken) {
   const Team world = init({.pes = 1});
   for (const bool int8 : {false, true}) {

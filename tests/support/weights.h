@@ -74,9 +74,14 @@ class RandomWeight {
 
   const Weight& weight() const { return weight_; }
   const Values& values() const { return values_; }
-  float bias(int64_t expert, int64_t output) const {
+
+  /// One output of an expert's product with `x`, bias included.
+  double times(int64_t expert, int64_t output, const std::vector<double>& x) const {
+    const int64_t row = expert * values_.size(1) + output;
     const auto* biases = static_cast<const float*>(weight_.bias.data());
-    return biases != nullptr ? biases[expert * values_.size(1) + output] : 0;
+    double sum = biases != nullptr ? biases[row] : 0;
+    for (int64_t k = 0; k < std::ssize(x); ++k) sum += values_[row * values_.size(2) + k] * x[k];
+    return sum;
   }
 
   /// One expert's, without their axis.
