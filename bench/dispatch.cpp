@@ -77,8 +77,9 @@ void compare(const symfuse::Team& world) {
     with_mpi(batch, world.size(), sorted.data<float>(), received.data<float>());
     return 1;
   };
-  measure(world,
-          {"dispatch and combine, 256 tokens per PE, fp32", "us", {"symfuse", ours}, {{{{"Open MPI", theirs}}}}});
+  measure(
+      world,
+      {"dispatch and combine, 256 tokens per PE, fp32", "us", {"symfuse", ours}, {{Contender{"Open MPI", theirs}}}});
 }
 
 }  // namespace

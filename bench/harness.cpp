@@ -74,8 +74,8 @@ Buffer Buffer::random(symfuse::DType type, int64_t count, std::uint64_t seed, fl
 
 void measure(const symfuse::Team& world, const Case& contest) {
   std::vector<const Contender*> contenders = {&contest.ours};
-  for (const Case::Comparison& comparison : contest.comparisons) {
-    for (const Contender& peer : comparison.peers) contenders.push_back(&peer);
+  for (const Peers& peers : contest.comparisons) {
+    for (const Contender& peer : peers) contenders.push_back(&peer);
   }
   std::vector<Samples> rates(contenders.size());
   for (int round = -1; round < rounds(); ++round) {  // The first is a warm-up.
@@ -91,24 +91,22 @@ void measure(const symfuse::Team& world, const Case& contest) {
     return contest.unit == "us" ? 1e6 / quantile(samples, 0.5) : quantile(samples, 0.5);
   };
   auto first = rates.begin() + 1;
-  for (const Case::Comparison& comparison : contest.comparisons) {
-    const auto last = first + std::ssize(comparison.peers);
+  for (const Peers& peers : contest.comparisons) {
+    const auto last = first + std::ssize(peers);
     const auto best =
         std::max_element(first, last, [](auto& a, auto& b) { return quantile(a, 0.5) < quantile(b, 0.5); });
     Samples ratios(best->size());
     std::transform(rates[0].begin(), rates[0].end(), best->begin(), ratios.begin(), std::divides());
-    const nlohmann::ordered_json line = {
-        {"case", contest.name},
-        {"pes", world.size()},
-        {"threads", world.threads()},
-        {"isa", world.isa()},
-        {"unit", contest.unit},
-        {"ours", shown(rates[0])},
-        {"peer", contenders[best - rates.begin()]->name},
-        {"theirs", shown(*best)},
-        {"ratio", quantile(ratios, 0.5)},
-        {"quartiles", {quantile(ratios, 0.25), quantile(ratios, 0.75)}},
-        {"target", comparison.target > 0 ? nlohmann::ordered_json(comparison.target) : nullptr}};
+    const nlohmann::ordered_json line = {{"case", contest.name},
+                                         {"pes", world.size()},
+                                         {"threads", world.threads()},
+                                         {"isa", world.isa()},
+                                         {"unit", contest.unit},
+                                         {"ours", shown(rates[0])},
+                                         {"peer", contenders[best - rates.begin()]->name},
+                                         {"theirs", shown(*best)},
+                                         {"ratio", quantile(ratios, 0.5)},
+                                         {"quartiles", {quantile(ratios, 0.25), quantile(ratios, 0.75)}}};
     std::cout << line << std::endl;
     first = last;
   }

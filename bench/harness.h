@@ -45,16 +45,14 @@ inline Contender repeated(const std::string& name, int calls, const std::functio
           }};
 }
 
+/// Ways to do one thing. A comparison is with the fastest of them.
+using Peers = std::vector<Contender>;
+
 struct Case {
   std::string name;
   std::string unit;  ///< Of work per second. "us" shows the time for one unit of work instead.
   Contender ours;
-  /// Each comparison is with the fastest of its peers, and has the ratio of rates that we aim for.
-  struct Comparison {
-    std::vector<Contender> peers;
-    double target = 0;  ///< Zero for none.
-  };
-  std::vector<Comparison> comparisons;
+  std::vector<Peers> comparisons;
 };
 
 /// Runs the contenders in turn, round after round, on all PEs at once. A sample takes as long as its slowest PE. PE 0

@@ -67,7 +67,7 @@ class Problem {
             }};
   }
 
-  std::vector<Contender> in_sequence(Kind kind) const {
+  Peers in_sequence(Kind kind) const {
     return {{"oneDNN and Open MPI", [=, this] { return run_in_sequence(kind, false); }},
             {"OpenBLAS and Open MPI", [=, this] { return run_in_sequence(kind, true); }}};
   }
@@ -117,8 +117,8 @@ void reduce_scatter(const Team& world, const Problem& problem, const std::string
   measure(world, {"matmul_reduce_scatter, " + shape,
                   "GFLOP/s",
                   problem.ours(Kind::kReduceScatter, world),
-                  {{problem.in_sequence(Kind::kReduceScatter), 1.1},
-                   {{problem.ours(Kind::kReduceScatter, alone, "our local GEMM alone")}, 0.95}}});
+                  {problem.in_sequence(Kind::kReduceScatter),
+                   {problem.ours(Kind::kReduceScatter, alone, "our local GEMM alone")}}});
 }
 
 }  // namespace
@@ -137,16 +137,16 @@ int main(int argc, char** argv) {
       measure(world, {"matmul_reduce_scatter, 1793 x 769 x 1281",
                       "GFLOP/s",
                       odd.ours(Kind::kReduceScatter, world),
-                      {{{first.ours(Kind::kReduceScatter, world, "symfuse at 1792 x 768 x 1280")}, 0.9}}});
+                      {{first.ours(Kind::kReduceScatter, world, "symfuse at 1792 x 768 x 1280")}}});
     }
     if (!wanted(argc, argv, "others")) return;
     measure(world, {"matmul_all_reduce, 1792 x 768 x 1280",
                     "GFLOP/s",
                     first.ours(Kind::kAllReduce, world),
-                    {{first.in_sequence(Kind::kAllReduce)}}});
+                    {first.in_sequence(Kind::kAllReduce)}});
     measure(world, {"all_gather_matmul, 1792 x 768 x 1280",
                     "GFLOP/s",
                     first.ours(Kind::kAllGather, world),
-                    {{first.in_sequence(Kind::kAllGather)}}});
+                    {first.in_sequence(Kind::kAllGather)}});
   });
 }

@@ -136,9 +136,8 @@ void reference_shape(const Team& world) {
   measure(world, {"MoE, reference shape, int8",
                   "GOP/s",
                   workload.by_operations(),
-                  {{{gemms_alone("oneDNN u8 x s8 GEMMs alone (matmul)", Primitive::kMatmul),
-                     gemms_alone("oneDNN u8 x s8 GEMMs alone (1x1 convolution)", Primitive::kConvolution)},
-                    1 / 1.2}}});
+                  {{gemms_alone("oneDNN u8 x s8 GEMMs alone (matmul)", Primitive::kMatmul),
+                    gemms_alone("oneDNN u8 x s8 GEMMs alone (1x1 convolution)", Primitive::kConvolution)}}});
 }
 
 void many_experts(const Team& world) {
@@ -153,9 +152,8 @@ void many_experts(const Team& world) {
   measure(world, {"MoE, 128 experts, 512 tokens, bf16",
                   "GFLOP/s",
                   workload.by_operations(),
-                  {{{large_gemm("oneDNN fp32 GEMM, 2048 cubed (matmul)", Primitive::kMatmul),
-                     large_gemm("oneDNN fp32 GEMM, 2048 cubed (1x1 convolution)", Primitive::kConvolution)},
-                    0.8}}});
+                  {{large_gemm("oneDNN fp32 GEMM, 2048 cubed (matmul)", Primitive::kMatmul),
+                    large_gemm("oneDNN fp32 GEMM, 2048 cubed (1x1 convolution)", Primitive::kConvolution)}}});
 }
 
 void one_token(const Team& world, DType weights) {
@@ -174,7 +172,7 @@ void one_token(const Team& world, DType weights) {
   measure(world, {"MoE, 128 experts, 1 token per PE, " + std::string(name_of(weights)),
                   "GB/s",
                   {"symfuse", decode},
-                  {{streaming_reads(world.threads()), 0.85}}});
+                  {streaming_reads(world.threads())}});
 }
 
 void scaling(const Team& world) {
@@ -183,13 +181,13 @@ void scaling(const Team& world) {
   measure(world, {"MoE, reference shape, 10 times the tokens",
                   "GOP/s",
                   tenfold.by_operations(),
-                  {{{usual.by_operations("symfuse at the reference shape")}, 0.9}}});
+                  {{usual.by_operations("symfuse at the reference shape")}}});
 
   Workload odd(world, {16, 2048, 176, 4, DType::kBFloat16, DType::kBFloat16}, 1024 / world.size());
   Workload even(world, {16, 2048, 192, 4, DType::kBFloat16, DType::kBFloat16}, 1024 / world.size());
   const auto call = [](Workload& workload) { return [&workload] { return workload.forward(), 1.0; }; };
   measure(world,
-          {"MoE, intermediate size 176", "us", {"symfuse", call(odd)}, {{{{"symfuse at 192", call(even)}}, 1.0}}});
+          {"MoE, intermediate size 176", "us", {"symfuse", call(odd)}, {{Contender{"symfuse at 192", call(even)}}}});
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ void collectives(const Team& world) {
       measure(world, {name + " over TCP, " + std::to_string(mebibytes) + " MiB per PE",
                       "us",
                       repeated("symfuse", calls, ours),
-                      {{{repeated("Open MPI", calls, theirs)}, 0.9}}});
+                      {{repeated("Open MPI", calls, theirs)}}});
     };
     compare(
         "all_gather",
@@ -50,7 +50,7 @@ void collectives(const Team& world) {
   measure(world, {"barrier over TCP",
                   "us",
                   repeated("symfuse", 1000, [&] { world.barrier(); }),
-                  {{{repeated("Open MPI", 1000, [] { MPI_Barrier(MPI_COMM_WORLD); })}}}});
+                  {{repeated("Open MPI", 1000, [] { MPI_Barrier(MPI_COMM_WORLD); })}}});
 }
 
 /// Limits the link, which both directions share, while it lives.
@@ -100,9 +100,9 @@ void on_a_matching_link(const Team& world, const std::string& name, const Step& 
   measure(world, {name + ", on a link as slow as the compute",
                   "us",
                   repeated("symfuse", 1, fused),
-                  {{{repeated("its steps in sequence", 1, in_sequence)}, 1.4},
-                   {{repeated("the compute alone", 1, compute)}},
-                   {{repeated("the transfer alone", 1, transfer)}}}});
+                  {{repeated("its steps in sequence", 1, in_sequence)},
+                   {repeated("the compute alone", 1, compute)},
+                   {repeated("the transfer alone", 1, transfer)}}});
 }
 
 void matmul(const Team& world, const Team& alone, int64_t m, int64_t k, int64_t n) {

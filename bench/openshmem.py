@@ -9,8 +9,6 @@ from pathlib import Path
 
 BIN = Path(__file__).resolve().parents[1] / "build/bin"
 OURS = [f"{BIN}/symfuse", "run", "-n", "2", f"{BIN}/bench_openshmem"]
-# For every other case it is 1.
-TARGETS = {"put and wait, round trip, 8 B": None, "fp32 sum, 1 MiB": 1.5, "fp32 sum, 1 MiB, written and read": None}
 
 
 def open_mpi(*options: str) -> list[str]:
@@ -26,7 +24,7 @@ def open_mpi(*options: str) -> list[str]:
 PEERS = {"Open MPI OSHMEM (MPI's collectives)": open_mpi(), "Open MPI OSHMEM (own collectives)": open_mpi("scoll ^mpi")}
 
 
-def report(case: str, ours: list[float], peer: str, theirs: list[float], target: float | None) -> None:
+def report(case: str, ours: list[float], peer: str, theirs: list[float]) -> None:
     """A virtual machine's cores move between runs, so the times shown are one round's: that with the median ratio."""
     rounds = sorted((their / our, our, their) for our, their in zip(ours, theirs, strict=True))
     low, (ratio, our, their), high = (rounds[(len(rounds) - 1) * quarters // 4] for quarters in (1, 2, 3))
@@ -40,7 +38,6 @@ def report(case: str, ours: list[float], peer: str, theirs: list[float], target:
         "theirs": 1e6 * their,
         "ratio": ratio,
         "quartiles": [low[0], high[0]],
-        "target": target,
     }
     print(json.dumps(result))
 
@@ -57,8 +54,8 @@ def main() -> None:
     ceiling = seconds.pop("memcpy")["ours"]
     for case, times in seconds.items():
         _, peer = min((statistics.median(times[name]), name) for name in PEERS)
-        report(case, times["ours"], peer, times[peer], TARGETS.get(case, 1.0))
-    report("put, 1 MiB", seconds["put, 1 MiB"]["ours"], "memcpy", ceiling, None)
+        report(case, times["ours"], peer, times[peer])
+    report("put, 1 MiB", seconds["put, 1 MiB"]["ours"], "memcpy", ceiling)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from chart import draw_chart
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = ROOT / "build/bin/symfuse"
-SUITES = ["moe", "matmul", "collectives", "dispatch", "topk", "network", "openshmem"]
+SUITES = ["moe", "matmul", "collectives", "dispatch", "topk", "openshmem", "network"]
 
 Result = dict[str, Any]
 
@@ -44,7 +44,7 @@ def run(suite: str, rounds: int) -> Iterator[Result]:
         env |= {"SYMFUSE_THREADS": str(threads), "BENCH_ROUNDS": str(rounds)}
         with subprocess.Popen(words, env=env, stdout=subprocess.PIPE, text=True) as process:
             assert process.stdout is not None
-            yield from map(json.loads, process.stdout)
+            yield from ({"suite": suite} | json.loads(line) for line in process.stdout)
         if process.returncode != 0:
             sys.exit(f"the {suite} benchmark failed with status {process.returncode}")
 
@@ -54,8 +54,6 @@ def figure(value: float) -> str:
 
 
 def table_row(result: Result) -> str:
-    target = result["target"]
-    verdict = "" if target is None else f"{target:.2f}{'' if result['ratio'] >= target else ', missed'}"
     low, high = result["quartiles"]
     cells = [
         result["case"],
@@ -64,33 +62,54 @@ def table_row(result: Result) -> str:
         result["peer"],
         figure(result["theirs"]),
         f"**{result['ratio']:.2f}** ({low:.2f} to {high:.2f})",
-        verdict,
     ]
     return f"| {' | '.join(cells)} |"
+
+
+def rows_to_keep(path: Path, machine: dict[str, Any], suites: list[str]) -> list[Result]:
+    """The other suites' rows in an earlier file, which must be of the same machine."""
+    if not path.exists():
+        return []
+    earlier = json.loads(path.read_text())
+    kept = [result for result in earlier["results"] if result.get("suite") in set(SUITES) - set(suites)]
+    if kept and describe(earlier) != describe(machine):
+        sys.exit(f"{path} is of {describe(earlier)}, not {describe(machine)}: run every suite, or give another --out")
+    return kept
+
+
+def describe(machine: dict[str, Any]) -> str:
+    return f"{machine['cpu']}, 2 cores, {machine['isa']}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--rounds", type=int, default=21, help="samples of each contender (21)")
-    parser.add_argument("--out", type=Path, default=ROOT / "build/bench", help="the folder for the JSON and the chart")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=ROOT / "build/bench",
+        help="the folder for the JSON and the chart; the rows of other suites there are kept",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite: {', '.join(unknown)}")
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     machine = json.loads(subprocess.check_output([PROGRAM, "info", "--json"]))
-    print("| case | PEs x threads | symfuse | peer | theirs | speed ratio (quartiles) | target |")
-    print("| --- " * 7 + "|")
-    results = []
-    for suite in arguments.suites or SUITES:
+    suites = arguments.suites or SUITES
+    results = rows_to_keep(arguments.out / "results.json", machine, suites)
+    print("| case | PEs x threads | symfuse | peer | theirs | speed ratio (quartiles) |")
+    print("| --- " * 6 + "|")
+    for suite in suites:
         for result in run(suite, arguments.rounds):
             print(table_row(result), flush=True)
             results.append(result)
 
+    results.sort(key=lambda result: SUITES.index(result["suite"]))
     summary = {key: machine[key] for key in ("version", "cpu", "cores", "isa")}
     (arguments.out / "results.json").write_text(json.dumps(summary | {"results": results}, indent=1) + "\n")
-    draw_chart(results, f"{machine['cpu']}, 2 cores, {machine['isa']}", arguments.out / "ratios.svg")
+    draw_chart(results, describe(machine), arguments.out / "ratios.svg")
     print(f"\nWrote results.json and ratios.svg to {arguments.out}")
 
 

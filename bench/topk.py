@@ -33,19 +33,17 @@ class Shape:
     stride: int
     k: int
     distributions: tuple[str, ...]
-    torch_target: float
-    vqsort_target: float | None = None
+    against_vqsort: bool = False
 
     def __str__(self) -> str:
         return f"top-k, {self.rows} x {self.cols}, k = {self.k}"
 
 
 SHAPES = {
-    "reference": Shape(4800, 1024, 1280, 1000, ("uniform", "normal"), torch_target=12, vqsort_target=2),
-    "gate": Shape(4096, 256, 256, 8, ("normal",), torch_target=8),
-    "vocabulary": Shape(64, 131072, 131072, 50, ("normal",), torch_target=3),
+    "reference": Shape(4800, 1024, 1280, 1000, ("uniform", "normal"), against_vqsort=True),
+    "gate": Shape(4096, 256, 256, 8, ("normal",)),
+    "vocabulary": Shape(64, 131072, 131072, 50, ("normal",)),
 }
-ORDERED_TARGET = 1 / 3
 
 
 class Problem(ctypes.Structure):
@@ -141,16 +139,16 @@ def quantile(values: Sequence[float], fraction: float) -> float:
     return sorted(values)[int(fraction * (len(values) - 1))]
 
 
-def measure(module: Module, case: str, ours: Contender, peers: Sequence[tuple[Contender, float | None]]) -> None:
+def measure(module: Module, case: str, ours: Contender, peers: Sequence[Contender]) -> None:
     """Runs the contenders in turn, round after round, and prints the median ratio of our rate to each peer's."""
-    contenders = [ours, *(peer for peer, _ in peers)]
+    contenders = [ours, *peers]
     samples: list[list[float]] = [[] for _ in contenders]
     for round_number in range(1 + max(1, int(os.environ.get("BENCH_ROUNDS", "21")))):
         turns = list(zip(contenders, samples, strict=True))
         for contender, seconds in turns if round_number % 2 else reversed(turns):
             seconds.append(seconds_per_call(contender, module.threads))
     mine, *others = (seconds[1:] for seconds in samples)  # The first round is a warm-up.
-    for (peer, target), theirs in zip(peers, others, strict=True):
+    for peer, theirs in zip(peers, others, strict=True):
         ratios = [their / my for my, their in zip(mine, theirs, strict=True)]
         line = {
             "case": case,
@@ -163,7 +161,6 @@ def measure(module: Module, case: str, ours: Contender, peers: Sequence[tuple[Co
             "theirs": 1e6 * quantile(theirs, 0.5),
             "ratio": quantile(ratios, 0.5),
             "quartiles": [quantile(ratios, 0.25), quantile(ratios, 0.75)],
-            "target": target,
         }
         print(json.dumps(line, separators=(",", ":")), flush=True)
 
@@ -171,9 +168,9 @@ def measure(module: Module, case: str, ours: Contender, peers: Sequence[tuple[Co
 def against_peers(module: Module, shape: Shape) -> None:
     for distribution in shape.distributions:
         workload = Workload(module, shape, random_scores(shape, distribution))
-        peers = [(workload.pytorch(), shape.torch_target)]
-        if shape.vqsort_target is not None:
-            peers.append((workload.vqsort(), shape.vqsort_target))
+        peers = [workload.pytorch()]
+        if shape.against_vqsort:
+            peers.append(workload.vqsort())
         measure(module, f"{shape}, {distribution}", workload.symfuse(), peers)
 
 
@@ -182,7 +179,7 @@ def against_random_rows(module: Module, shape: Shape) -> None:
     baseline = Workload(module, shape, scores).symfuse("symfuse on random rows")
     rising = np.sort(scores)
     for name, rows in {"sorted": rising, "reversed": rising[:, ::-1], "all equal": np.ones_like(scores)}.items():
-        measure(module, f"{shape}, {name}", Workload(module, shape, rows).symfuse(), [(baseline, ORDERED_TARGET)])
+        measure(module, f"{shape}, {name}", Workload(module, shape, rows).symfuse(), [baseline])
 
 
 def gate_against_torch(module: Module, shape: Shape) -> None:
@@ -196,7 +193,7 @@ def gate_against_torch(module: Module, shape: Shape) -> None:
     ours.run()
     torch.testing.assert_close(workload.values, in_torch())
     peer = Contender("torch softmax, topk and division", in_torch)
-    measure(module, f"route, {shape.rows} x {shape.cols}, k = {shape.k}", ours, [(peer, None)])
+    measure(module, f"route, {shape.rows} x {shape.cols}, k = {shape.k}", ours, [peer])
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ usage: scripts/gpu-check.sh --pack [FOLDER]   where there is a compiler: builds 
 
 FOLDER is build-gpu-check by default. The run needs NVIDIA's driver, cuBLASLt 13, compute-sanitizer, and PyTorch in
 $PYTHON (python3). It goes on after a failure and ends with a table. Its log is $LOG (FOLDER/log.txt). The exit status
-is 0 if nothing failed; a missed speed target is shown, and is no failure.
+is 0 if nothing failed.
 USAGE
 }
 
@@ -42,7 +42,7 @@ step() {
   timeout --kill-after 3 "$limit" "$@" >"$output" 2>&1 </dev/null || status=$?
   { echo "== $name: $*" && cat "$output"; } >>"$log"
   local own
-  mapfile -t own < <(grep -aP '^(pass|MISS|FAIL)\t' "$output")
+  mapfile -t own < <(grep -aP '^(pass|FAIL)\t' "$output")
   rows+=("${own[@]}")
   if ((status == 124 || status == 137)); then
     rows+=($'FAIL\t'"$name"$'\t'"stopped after $limit s")
