@@ -3,12 +3,22 @@ find_package(OpenMP REQUIRED)
 # oneDNN's own CMake package asks for OpenCL's headers, which its CPU half does not need.
 find_library(DNNL_LIBRARY dnnl REQUIRED)
 
-add_library(bench_harness STATIC bandwidth.cpp harness.cpp onednn.cpp)
+add_library(bench_harness STATIC bandwidth.cpp harness.cpp onednn.cpp workload.cpp)
 target_link_libraries(bench_harness PUBLIC symfuse::symfuse
                                     PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${DNNL_LIBRARY})
 
 add_executable(bench_moe moe.cpp)
 target_link_libraries(bench_moe PRIVATE bench_harness)
+
+# scripts/bench.sh fetches and builds ggml. clang-tidy needs only its headers.
+set(ggml_headers ${PROJECT_SOURCE_DIR}/build-ggml-source/ggml/include)
+set(ggml_libraries ${PROJECT_SOURCE_DIR}/build-ggml/native/bin)
+if(EXISTS ${ggml_headers})
+  add_executable(bench_formats formats.cpp ggml_layer.cpp quantized_experts.cpp)
+  target_include_directories(bench_formats SYSTEM PRIVATE ${ggml_headers})
+  target_link_libraries(bench_formats PRIVATE bench_harness
+                                              ${ggml_libraries}/libggml-cpu.so ${ggml_libraries}/libggml-base.so)
+endif()
 
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)

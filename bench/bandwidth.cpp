@@ -30,18 +30,20 @@ WIDEST_VECTORS std::uint64_t read_piece(const std::byte* piece, int64_t streams,
 
 }  // namespace
 
-std::vector<Contender> streaming_reads(int threads) {
-  const auto memory = std::make_shared<Buffer>(kBytes);
-  std::vector<Contender> ways;
-  for (const int64_t streams : {1, 4, 8}) {
-    for (const int64_t ahead : {0, 1024}) {
-      const auto read = [=] {
+Peers streaming_reads(const symfuse::Team& world, int64_t bytes, double work) {
+  static const Buffer memory(kBytes);
+  static int64_t next = 0;
+  Peers ways;
+  for (const int64_t streams : {1, 2, 4, 8}) {
+    for (const int64_t ahead : {0, 512}) {
+      const auto read = [=, threads = world.threads()] {
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
-        for (int64_t offset = 0; offset < kBytes; offset += kPiece) {
-          const std::uint64_t sum = read_piece(memory->data() + offset, streams, ahead);
+        for (int64_t offset = next; offset < next + bytes; offset += kPiece) {
+          const std::uint64_t sum = read_piece(memory.data() + offset % kBytes, streams, ahead);
           asm volatile("" ::"r"(sum));
         }
-        return kBytes / 1e9;
+        next += bytes / kPiece * kPiece;
+        return work;
       };
       ways.push_back({"streaming read", read});
     }

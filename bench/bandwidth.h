@@ -1,12 +1,10 @@
 #pragma once
 
-#include <vector>
-
 #include "harness.h"
 
 namespace bench {
 
-/// Ways to read memory that is in no cache, on `threads`. Their work is in GB, and the fastest is the ceiling.
-std::vector<Contender> streaming_reads(int threads);
+/// Ways to read `bytes` that are in no cache, on this PE's threads. Each counts as `work`. The fastest is the ceiling.
+Peers streaming_reads(const symfuse::Team& world, int64_t bytes, double work);
 
 }  // namespace bench

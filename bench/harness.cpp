@@ -1,6 +1,8 @@
 #include "harness.h"
 
+#include <sched.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -10,6 +12,7 @@
 #include <thread>
 
 #include <nlohmann/json.hpp>
+#include <omp.h>
 
 namespace bench {
 namespace {
@@ -27,9 +30,31 @@ int rounds() {
   return text != nullptr ? std::max(1, std::stoi(text)) : 21;
 }
 
+/// Binds the calling thread to the `index`-th CPU that it may use, if the PE has one for each of its threads.
+void take_core(const symfuse::Team& world, int index) {
+  cpu_set_t cpus;
+  if (::sched_getaffinity(0, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) != world.threads()) return;
+  for (int cpu = 0, seen = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &cpus) && seen++ != index) CPU_CLR(cpu, &cpus);
+  }
+  ::sched_setaffinity(0, sizeof cpus, &cpus);
+}
+
+/// Waits until the last contender's threads have stopped spinning, and keeps the cores awake meanwhile. A hypervisor
+/// places a core anew when it wakes, and the bandwidth of two differs by a third with whether they share a chiplet.
+void settle(const symfuse::Team& world) {
+  const auto stay_awake = [end = Clock::now() + std::chrono::milliseconds(30)] {
+    while (Clock::now() < end) std::this_thread::yield();
+  };
+  std::vector<std::jthread> others;
+  for (int index = 1; index < world.threads(); ++index) {
+    others.emplace_back([&, index] { take_core(world, index), stay_awake(); });
+  }
+  stay_awake();
+}
+
 double sample_rate(const symfuse::Team& world, const Contender& contender) {
-  // Lets the last contender's threads stop spinning.
-  if (world.threads() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(30));
+  if (world.threads() > 1) settle(world);
   world.barrier();
   const Clock::time_point start = Clock::now();
   const double work = contender.run();
@@ -51,9 +76,9 @@ void fill_normal(T* data, int64_t count, std::uint64_t seed, float deviation) {
 Buffer::Buffer(int64_t bytes) {
   constexpr std::size_t kHugePage = std::size_t{2} << 20;
   const std::size_t padded = (bytes / kHugePage + 1) * kHugePage;
-  data_.reset(std::aligned_alloc(kHugePage, padded));
+  data_.reset(std::aligned_alloc(kHugePage, padded), std::free);
   if (!data_) throw std::bad_alloc();
-  ::madvise(data_.get(), padded, MADV_HUGEPAGE);
+  advise_huge_pages(data_.get(), padded);
   std::memset(data_.get(), 1, padded);  // Pages that were never written all read from one page of zeros.
 }
 
@@ -70,6 +95,18 @@ Buffer Buffer::random(symfuse::DType type, int64_t count, std::uint64_t seed, fl
     std::generate_n(buffer.data<std::uint64_t>(), count * size_of(type) / 8 + 1, std::mt19937_64(seed));
   }
   return buffer;
+}
+
+void advise_huge_pages(void* data, std::size_t bytes) {
+  const std::size_t into_page = reinterpret_cast<std::uintptr_t>(data) % ::getpagesize();
+  ::madvise(static_cast<std::byte*>(data) - into_page, bytes + into_page, MADV_HUGEPAGE);
+}
+
+void configure_openmp(const symfuse::Team& world) {
+  omp_set_num_threads(world.threads());
+  // A thread that is free to move often wakes on its caller's core, and the two then share it for milliseconds.
+#pragma omp parallel
+  if (omp_get_thread_num() > 0) take_core(world, omp_get_thread_num());
 }
 
 void measure(const symfuse::Team& world, const Case& contest) {

@@ -14,7 +14,7 @@ namespace bench {
 
 using std::int64_t;
 
-/// Memory on huge pages, as the library's weights are, so that peers and ceilings get the same.
+/// Memory on huge pages, as the library's weights are, so that peers and ceilings get the same. Copies share it.
 class Buffer {
  public:
   explicit Buffer(int64_t bytes);
@@ -28,8 +28,14 @@ class Buffer {
   }
 
  private:
-  std::unique_ptr<void, decltype(&std::free)> data_{nullptr, std::free};
+  std::shared_ptr<void> data_;
 };
+
+/// Asks for huge pages under memory that has not been written yet.
+void advise_huge_pages(void* data, std::size_t bytes);
+
+/// Gives OpenMP, which the peers use, this PE's threads, and places them on its cores as the library places its own.
+void configure_openmp(const symfuse::Team& world);
 
 struct Contender {
   std::string name;

@@ -1,7 +1,6 @@
 #include "onednn.h"
 
 #include <dnnl.hpp>
-#include <omp.h>
 
 namespace bench {
 namespace {
@@ -41,9 +40,11 @@ Plan make_plan(Primitive primitive, bool int8, int64_t m, int64_t k, int64_t n, 
 }  // namespace
 
 void configure_onednn(const symfuse::Team& world) {
-  omp_set_num_threads(world.threads());
+  configure_openmp(world);
   if (world.isa() == "avx2") dnnl::set_max_cpu_isa(dnnl::cpu_isa::avx2);
   if (world.isa() == "avx512") dnnl::set_max_cpu_isa(dnnl::cpu_isa::avx512_core_vnni);
+  if (world.isa() == "avx512bf16") dnnl::set_max_cpu_isa(dnnl::cpu_isa::avx512_core_bf16);
+  if (world.isa() == "amx") dnnl::set_max_cpu_isa(dnnl::cpu_isa::avx512_core_amx);
   if (world.isa() == "portable") dnnl_set_max_cpu_isa(dnnl_cpu_isa_sse41);
 }
 

@@ -13,7 +13,7 @@ from chart import draw_chart
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = ROOT / "build/bin/symfuse"
-SUITES = ["moe", "matmul", "collectives", "dispatch", "topk", "openshmem", "network"]
+SUITES = ["moe", "formats", "matmul", "collectives", "dispatch", "topk", "openshmem", "network"]
 
 Result = dict[str, Any]
 
@@ -23,6 +23,8 @@ def commands(suite: str) -> list[tuple[int, list[str | Path]]]:
     binary = ROOT / f"build/bin/bench_{suite}"
     if suite == "moe":
         return [(1, [PROGRAM, "run", "-n", "2", binary]), (2, [binary, "reference", "prefill", "decode"])]
+    if suite == "formats":
+        return [(2, [binary])]
     if suite == "topk":
         return [(2, [sys.executable, ROOT / "bench/topk.py", ROOT / "build/lib/libbench_topk.so"])]
     if suite == "openshmem":

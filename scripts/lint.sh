@@ -10,6 +10,7 @@ need_test_packages
 need_packages git clang-format-14 clang-tidy-14 libomp-14-dev shellcheck g++-aarch64-linux-gnu
 need_python scripts/requirements.txt
 need_cuda
+need_llama_source
 
 files() { git ls-files -z --cached --others --exclude-standard "$@"; }
 

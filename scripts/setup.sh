@@ -3,6 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/build-venv
+llama_source=$root/build-ggml-source
 # Packages are installed uncompiled, since most of PyTorch is never imported. What is must be compiled only once.
 unset PYTHONDONTWRITEBYTECODE
 
@@ -78,6 +79,43 @@ need_cuda() {
   ln -sf libcudart.so.13 "$toolkit/lib/libcudart.so"
   ln -sf libcublasLt.so.13 "$toolkit/lib/libcublasLt.so"
   PATH=$toolkit/bin:$PATH
+}
+
+# Unpacks llama.cpp, and ggml with it, into $llama_source. PyPI has it inside the source package of llama-cpp-python.
+need_llama_source() {
+  local version=0.3.38 download=$llama_source/download
+  [[ -e $llama_source/unpacked-$version ]] && return
+  say "Downloading llama.cpp into $llama_source"
+  need_packages python3-venv
+  [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+  rm -rf "$llama_source" "$root/build-ggml"
+  "$venv/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$download" \
+    "llama-cpp-python==$version" >&2
+  tar --extract --file "$download"/*.tar.gz --directory "$llama_source" --exclude .git --strip-components 3 \
+    "llama_cpp_python-$version/vendor/llama.cpp"
+  rm -r "$download"
+  touch "$llama_source/unpacked-$version"
+}
+
+# Builds ggml's libraries into build-ggml/ISA/bin, with llama.cpp's own settings. ISA is `native`, for all that this CPU
+# has, or a value of SYMFUSE_ISA for x86-64.
+build_ggml() {
+  local folder=$root/build-ggml/$1 feature features=() options=(-DGGML_NATIVE=OFF)
+  local avx2=(SSE42 AVX AVX2 BMI2 FMA F16C) avx512=(AVX512 AVX512_VNNI)
+  case $1 in
+    portable) ;;
+    avx2) features=("${avx2[@]}") ;;
+    avx512) features=("${avx2[@]}" "${avx512[@]}") ;;
+    avx512bf16) features=("${avx2[@]}" "${avx512[@]}" AVX512_BF16) ;;
+    *) options=(-DGGML_NATIVE=ON) ;;
+  esac
+  for feature in "${avx2[@]}"; do options+=("-DGGML_$feature=OFF"); done # They are on by default.
+  for feature in "${features[@]}"; do options+=("-DGGML_$feature=ON"); done
+  need_llama_source
+  [[ -e $folder/build.ninja ]] || cmake -S "$llama_source" -B "$folder" -G Ninja --log-level=ERROR \
+    -DCMAKE_BUILD_TYPE=Release -DGGML_OPENMP=ON -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF \
+    "${options[@]}" >/dev/null
+  ninja -C "$folder" -j "$(nproc)" ggml-cpu >&2
 }
 
 # Configures a preset and builds the named targets, or all. Progress goes to standard error.

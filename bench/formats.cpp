@@ -1,0 +1,200 @@
+// One MoE layer in each weight format, beside ggml, our own int8 and bf16, and the memory's bandwidth.
+//
+//     bench_formats [FORMAT...] [TOKENS...] [quantized | float]
+//
+// The last word is for the activations. Of a kind that no word names, all the usual cases run.
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <stdexcept>
+
+#include "bandwidth.h"
+#include "ggml_layer.h"
+#include "quantized_experts.h"
+
+namespace bench {
+namespace {
+
+using symfuse::DType;
+using symfuse::MoeLayer;
+using symfuse::Team;
+
+/// With quantized activations the tokens are fp32, as llama.cpp's are. Otherwise they are bf16, as Transformers' are.
+constexpr MoeShape kBf16Tokens = kManyExperts;
+constexpr MoeShape kFp32Tokens{kManyExperts.experts, kManyExperts.hidden, kManyExperts.intermediate, kManyExperts.slots,
+                               DType::kFloat32};
+/// From here on the time is that of the arithmetic.
+constexpr int64_t kManyTokens = 128;
+
+bool is_gguf(const std::string& word) {
+  return std::ranges::any_of(symfuse::weight_formats(), [&](const symfuse::FormatInfo& format) {
+    return format.name == word && format.block_inputs > 1;
+  });
+}
+
+/// What the command line asks for.
+class Selection {
+ public:
+  explicit Selection(std::span<char* const> words) {
+    for (const std::string word : words) {
+      if (word == "quantized" || word == "float") {
+        activations_ = word;
+      } else if (is_gguf(word) || word == "fp8" || word == "int4" || word == "bf16") {
+        formats_.push_back(word);
+      } else if (word.find_first_not_of("0123456789") == std::string::npos && std::atoi(word.c_str()) > 0) {
+        tokens_.push_back(std::stoi(word));
+      } else {
+        throw std::invalid_argument("\"" + word + "\" is not a quantized GGUF type, fp8, int4, bf16, a number of " +
+                                    "tokens, \"quantized\" or \"float\"");
+      }
+    }
+  }
+
+  bool has_activations(const std::string& kind) const { return activations_.empty() || activations_ == kind; }
+  bool has_format(const std::string& name) const { return formats_.empty() || std::ranges::count(formats_, name) > 0; }
+  std::vector<std::string> formats(const std::vector<std::string>& usual) const {
+    return formats_.empty() ? usual : formats_;
+  }
+  std::vector<int64_t> tokens(const std::vector<int64_t>& usual) const { return tokens_.empty() ? usual : tokens_; }
+
+ private:
+  std::string activations_;
+  std::vector<std::string> formats_;
+  std::vector<int64_t> tokens_;
+};
+
+/// The batch of a case, and its contenders.
+class Contest {
+ public:
+  Contest(const Team& world, const MoeShape& shape, int64_t tokens, int64_t bytes_per_expert)
+      : world_(world),
+        batch_(world, shape, tokens),
+        bytes_per_call_(batch_.active_experts()[0] * bytes_per_expert),
+        calls_(tokens >= kManyTokens ? 1 : static_cast<int>(kSampleBytes / bytes_per_call_) + 1) {}
+
+  const Batch& batch() const { return batch_; }
+
+  Contender contender(const std::string& name, const std::function<void(const Batch&)>& call) const {
+    return with_new_routes(name, batch_, calls_, call);
+  }
+
+  Contender contender(const std::string& name, MoeLayer& layer) const {
+    return contender(name, [&layer](const Batch& batch) { batch.forward(layer); });
+  }
+
+  /// With one token, the time to read the checkpoint's bytes is one more comparison.
+  void run(const std::string& weights, MoeLayer& layer, std::vector<Peers> comparisons) const {
+    const int64_t tokens = batch_.x().size(0);
+    if (tokens == 1) comparisons.push_back(streaming_reads(world_, calls_ * bytes_per_call_, calls_));
+    measure(world_, {"MoE, " + weights + ", " + std::to_string(tokens) + (tokens == 1 ? " token" : " tokens"), "us",
+                     contender("symfuse", layer), comparisons});
+  }
+
+ private:
+  static constexpr int64_t kSampleBytes = int64_t{2} << 30;  // So long that waking the threads does not show.
+
+  Team world_;
+  Batch batch_;
+  int64_t bytes_per_call_;
+  int calls_;
+};
+
+/// Each side rounds the activations twice, to 8 bits, in its own blocks. That leaves a difference of 1 to 2%.
+void require_close(const std::string& name, const symfuse::ConstTensorView& ours, const float* theirs) {
+  double difference = 0;
+  double norm = 0;
+  for (int64_t i = 0; i < ours.size(0) * ours.size(1); ++i) {
+    difference += std::pow(static_cast<const float*>(ours.data())[i] - theirs[i], 2);
+    norm += std::pow(theirs[i], 2);
+  }
+  const double error = std::sqrt(difference / norm);
+  if (!(error < 0.04)) throw std::runtime_error(name + " differs from our result by " + std::to_string(error));
+}
+
+class Suite {
+ public:
+  Suite(const Team& world, Selection selection) : world_(world), selection_(std::move(selection)) {}
+
+  void run() {
+    if (selection_.has_activations("quantized")) {
+      for (const std::string& format : selection_.formats({"q8_0", "q4_0", "q4_k", "q6_k", "mxfp4"})) {
+        if (is_gguf(format)) quantized_activations(format);
+      }
+    }
+    if (!selection_.has_activations("float")) return;
+    if (selection_.has_format("fp8")) float_activations("fp8 in 128 x 128 blocks", fp8_experts(kBf16Tokens));
+    if (selection_.has_format("mxfp4")) float_activations("mxfp4", gguf_experts(kBf16Tokens, "mxfp4"));
+    if (selection_.has_format("int4")) {
+      float_activations("int4 in groups of 32", int4_experts(kBf16Tokens, 32));
+      float_activations("int4 in groups of 128", int4_experts(kBf16Tokens, 128));
+    }
+    if (selection_.has_format("bf16")) bf16();
+  }
+
+ private:
+  void quantized_activations(const std::string& format) {
+    const Experts experts = gguf_experts(kFp32Tokens, format);
+    MoeLayer layer = make_layer(world_, kFp32Tokens, experts, true);
+    const std::vector<GgmlLayer> ggml = GgmlLayer::all_ways(world_, kFp32Tokens, experts);
+    for (const int64_t tokens : selection_.tokens({1, 8, 32, 512})) {
+      const Contest contest(world_, kFp32Tokens, tokens, experts.bytes_each);
+      contest.batch().forward(layer);
+      std::vector<Peers> comparisons(1);
+      for (const GgmlLayer& way : ggml) {
+        const auto call = way.plan(contest.batch());
+        require_close(way.name() + " in " + format, contest.batch().out(), call(contest.batch()));
+        comparisons[0].push_back(contest.contender(way.name(), call));
+      }
+      if (tokens >= kManyTokens) {
+        comparisons.push_back({contest.contender("our int8", plain_layer(kFp32Tokens, DType::kInt8))});
+      }
+      contest.run(format + ", int8 activations", layer, comparisons);
+    }
+  }
+
+  void float_activations(const std::string& name, const Experts& experts) {
+    MoeLayer layer = make_layer(world_, kBf16Tokens, experts);
+    for (const int64_t tokens : selection_.tokens({1, 512})) {
+      const Contest contest(world_, kBf16Tokens, tokens, experts.bytes_each);
+      contest.run(name + ", bf16 activations", layer,
+                  {{contest.contender("our bf16", plain_layer(kBf16Tokens, DType::kBFloat16))}});
+    }
+  }
+
+  void bf16() {
+    for (const int64_t tokens : selection_.tokens({512})) {
+      const Contest contest(world_, kBf16Tokens, tokens, 2 * kBf16Tokens.weights_per_expert());
+      contest.run("bf16", plain_layer(kBf16Tokens, DType::kBFloat16),
+                  {{contest.contender("our int8", plain_layer(kBf16Tokens, DType::kInt8))}});
+    }
+  }
+
+  /// Made when it is first needed.
+  MoeLayer& plain_layer(const MoeShape& shape, DType weights) {
+    const std::pair key(shape.dtype, weights);
+    if (!plain_layers_.contains(key)) {
+      plain_layers_.emplace(key, make_layer(world_, shape, plain_experts(world_, shape, weights)));
+    }
+    return plain_layers_.at(key);
+  }
+
+  Team world_;
+  Selection selection_;
+  std::map<std::pair<DType, DType>, MoeLayer> plain_layers_;
+};
+
+}  // namespace
+}  // namespace bench
+
+int main(int argc, char** argv) {
+  using namespace bench;
+  return guarded([&] {
+    const Selection selection({argv + 1, argv + argc});
+    const Team world = symfuse::init();
+    if (world.size() != 1) throw std::invalid_argument("ggml is one process, so this runs on one PE");
+    configure_ggml(world);
+    Suite(world, selection).run();
+    world.close();
+  });
+}
