@@ -30,6 +30,17 @@ int rounds() {
   return text != nullptr ? std::max(1, std::stoi(text)) : 21;
 }
 
+double sample_rate(const symfuse::Team& world, const Contender& contender) {
+  // Lets the last contender's threads stop spinning.
+  if (world.threads() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(30));
+  world.barrier();
+  const Clock::time_point start = Clock::now();
+  const double work = contender.run();
+  double seconds = symfuse::Seconds(Clock::now() - start).count();
+  world.all_reduce({&seconds, {1}}, {&seconds, {1}}, {symfuse::ReduceOp::kMax});
+  return work / seconds;
+}
+
 /// Binds the calling thread to the `index`-th CPU that it may use, if the PE has one for each of its threads.
 void take_core(const symfuse::Team& world, int index) {
   cpu_set_t cpus;
@@ -38,29 +49,6 @@ void take_core(const symfuse::Team& world, int index) {
     if (CPU_ISSET(cpu, &cpus) && seen++ != index) CPU_CLR(cpu, &cpus);
   }
   ::sched_setaffinity(0, sizeof cpus, &cpus);
-}
-
-/// Waits until the last contender's threads have stopped spinning, and keeps the cores awake meanwhile. A hypervisor
-/// places a core anew when it wakes, and the bandwidth of two differs by a third with whether they share a chiplet.
-void settle(const symfuse::Team& world) {
-  const auto stay_awake = [end = Clock::now() + std::chrono::milliseconds(30)] {
-    while (Clock::now() < end) std::this_thread::yield();
-  };
-  std::vector<std::jthread> others;
-  for (int index = 1; index < world.threads(); ++index) {
-    others.emplace_back([&, index] { take_core(world, index), stay_awake(); });
-  }
-  stay_awake();
-}
-
-double sample_rate(const symfuse::Team& world, const Contender& contender) {
-  if (world.threads() > 1) settle(world);
-  world.barrier();
-  const Clock::time_point start = Clock::now();
-  const double work = contender.run();
-  double seconds = symfuse::Seconds(Clock::now() - start).count();
-  world.all_reduce({&seconds, {1}}, {&seconds, {1}}, {symfuse::ReduceOp::kMax});
-  return work / seconds;
 }
 
 template <class T>
