@@ -20,6 +20,7 @@ add_executable(symfuse_cli
   matmul/shapes.cpp
   matmul/verify.cpp
   moe/command.cpp
+  moe/formats.cpp
   moe/inputs.cpp
   moe/verify.cpp)
 set_target_properties(symfuse_cli PROPERTIES OUTPUT_NAME symfuse)

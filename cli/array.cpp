@@ -52,7 +52,7 @@ Array::Array(DType type, const Dims& shape) {
 
 void Array::randomize(std::uint64_t seed, std::uint64_t stream, float deviation) const {
   Random random(seed, stream);
-  if (dtype() == DType::kInt8) {
+  if (size_of(dtype()) == 1) {
     for (std::size_t i = 0; i < bytes_.size(); i += 8) {
       const std::uint64_t bits = random.next();
       std::memcpy(&bytes_[i], &bits, std::min<std::size_t>(8, bytes_.size() - i));

@@ -35,7 +35,7 @@ class Array {
     return static_cast<T*>(view_.data());
   }
 
-  /// Fills a float array with normal values, and an int8 array with uniform ones. Each (seed, stream) differs.
+  /// Fills a float array with normal values, and one of bytes with uniform ones. Each (seed, stream) differs.
   void randomize(std::uint64_t seed, std::uint64_t stream, float deviation = 1) const;
 
  private:

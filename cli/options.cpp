@@ -11,6 +11,7 @@
 
 #include <symfuse/info.h>
 #include <symfuse/init.h>
+#include <symfuse/weight.h>
 
 #include "compat/spellings.h"
 #include "usage_error.h"
@@ -29,6 +30,7 @@ Exit status: 0; 1 if a check or a PE failed; 2 for bad flags or files.)";
 
 constexpr const char* kMoeExamples = R"(Examples:
   symfuse moe -M 256 -K 2048 --intermediate 768 --experts-per-pe 64 --data-type bf16
+  symfuse moe --data-type bf16 --weights q4_k --quantize-activations
   symfuse moe --data inputs --out outputs --json)";
 
 constexpr int64_t kLargest = int64_t{1} << 40;
@@ -123,6 +125,22 @@ void add_job_flags(CLI::App& app, JobFlags& flags, const std::string& devices = 
   add_meeting_flags(app, flags);
 }
 
+void add_weights(CLI::App& moe, MoeFlags& flags, const CLI::Option* data_type) {
+  std::vector<std::string> names = {"int8"};
+  std::string list = names[0];
+  for (const FormatInfo& format : weight_formats()) list += ", " + names.emplace_back(format.name);
+  const auto set = [&flags, data_type, names, list](const std::string& text) {
+    flags.weights = CLI::detail::to_lower(text);
+    if (std::find(names.begin(), names.end(), flags.weights) == names.end())
+      throw CLI::ValidationError("--weights", fmt::format("\"{}\" is none of: {}", text, list));
+    if (flags.has_format() && data_type->empty()) flags.data_type = MoeFlags::kBFloat16;
+  };
+  moe.add_option_function<std::string>("--weights", set, "Their format, with bf16 tokens by default: " + list)
+      ->type_name("NAME");
+  moe.add_flag("--quantize-activations", flags.quantize_activations,
+               "To int8 in blocks of 32, if the format has integer codes");
+}
+
 CLI::App* add_moe(CLI::App& app, MoeFlags& flags) {
   CLI::App& moe = *app.add_subcommand("moe", "Run the expert-parallel MoE layer")->footer(kMoeExamples);
   add_number(moe, "-M,--tokens", flags.tokens, "Tokens on each PE (64)", whole(0));
@@ -137,10 +155,10 @@ CLI::App* add_moe(CLI::App& app, MoeFlags& flags) {
   add_number(moe, "--intermediate", flags.intermediate, "Half of -N", whole(1))->excludes(columns);
   add_number(moe, "--experts-per-pe", flags.experts_per_pe, "Experts on each PE (2)", whole(1));
   add_number(moe, "--top-k", flags.top_k, "Experts that each token names (8)", whole(1));
-  moe.add_option("--data-type", flags.data_type,
-                 "0 or fp16; 1 or bf16; 2 or int8-fp16 (the default); 3 or int8-bf16; 4 or fp32")
-      ->transform(numbered({std::begin(MoeFlags::kTypeNames), std::end(MoeFlags::kTypeNames)}))
-      ->type_name("TYPE");
+  CLI::Option* data_type = moe.add_option(
+      "--data-type", flags.data_type, "0 or fp16; 1 or bf16; 2 or int8-fp16 (the default); 3 or int8-bf16; 4 or fp32");
+  data_type->transform(numbered({std::begin(MoeFlags::kTypeNames), std::end(MoeFlags::kTypeNames)}))->type_name("TYPE");
+  add_weights(moe, flags, data_type);
   add_switch(moe, "--trans-b", flags.trans_b, "Weight files hold each matrix transposed (0)");
   add_switch(moe, "--weight-nz", flags.weight_nz, "Weight files hold padded column panels (1)");
   add_number(moe, "--max-rows", flags.max_rows, "A PE serves only this many slots (0, no limit)", whole(0));

@@ -43,17 +43,23 @@ struct MoeFlags {
   int64_t experts_per_pe = 2;
   int64_t top_k = 8;
   int data_type = 2;
+  std::string weights;  ///< "int8" or one of `weight_formats()`. If empty, `data_type` says what they are.
+  bool quantize_activations = false;
   bool trans_b = false;
   bool weight_nz = true;
   int64_t max_rows = 0;
 
   /// By `data_type`.
   static constexpr const char* kTypeNames[] = {"fp16", "bf16", "int8-fp16", "int8-bf16", "fp32"};
+  static constexpr int kBFloat16 = 1;
 
-  bool int8() const { return data_type == 2 || data_type == 3; }
+  bool type_is_int8() const { return data_type == 2 || data_type == 3; }
+  bool int8() const { return type_is_int8() || weights == "int8"; }
+  bool has_format() const { return !weights.empty() && weights != "int8"; }
   DType dtype() const {
     return data_type == 4 ? DType::kFloat32 : data_type % 2 == 0 ? DType::kFloat16 : DType::kBFloat16;
   }
+  /// Of weights without a format.
   DType weight_type() const { return int8() ? DType::kInt8 : dtype(); }
 };
 

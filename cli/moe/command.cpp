@@ -4,6 +4,7 @@
 #include <symfuse/moe.h>
 
 #include "compat/moe_files.h"
+#include "moe/formats.h"
 #include "moe/verify.h"
 #include "usage_error.h"
 #include "workload.h"
@@ -11,17 +12,43 @@
 namespace symfuse::cli {
 namespace {
 
+void check_weights(const MoeFlags& flags) {
+  if (flags.has_format()) {
+    if (flags.type_is_int8()) {
+      throw UsageError("--data-type {} has int8 weights, not {}: give fp16, bf16 or fp32",
+                       MoeFlags::kTypeNames[flags.data_type], flags.weights);
+    }
+    if (flags.job.device != "cpu")
+      throw UsageError("--weights {} runs on CPUs only, not on --device {}", flags.weights, flags.job.device);
+    check_width(flags.weights, "-K", flags.hidden);
+    check_width(flags.weights, "the intermediate size (half of -N)", flags.intermediate);
+  }
+  const auto folder = MoeFiles::input_folder(flags.job);
+  if (folder && !flags.weights.empty() && !flags.type_is_int8()) {
+    throw UsageError("--weights {} makes random weights, and cannot take those in {} ({})", flags.weights,
+                     folder->string(), flags.job.data ? "--data" : "INPUT_PATH");
+  }
+}
+
+/// As they are given, as they are packed, and for a format one expert's in fp32 for the check.
+double memory_for_weights(const MoeFlags& flags) {
+  const auto count =
+      static_cast<double>(bytes_of(DType::kInt8, {flags.experts_per_pe, 3, flags.hidden, flags.intermediate}));
+  if (!flags.has_format()) return 2 * count * static_cast<double>(size_of(flags.weight_type()));
+  return count * (2 * bytes_per_weight(flags.weights) + 4 / static_cast<double>(flags.experts_per_pe));
+}
+
 /// Everything that can be found wrong before a PE starts.
 void check_flags(const MoeFlags& flags, const JobLayout& layout) {
-  const auto weights =
-      static_cast<double>(bytes_of(flags.weight_type(), {flags.experts_per_pe, 3, flags.hidden, flags.intermediate}));
+  check_weights(flags);
+  const double weights = memory_for_weights(flags);
   const auto tokens = static_cast<double>(bytes_of(flags.dtype(), {flags.tokens, flags.hidden}));
   const auto slots = static_cast<double>(bytes_of(DType::kInt64, {flags.tokens, flags.top_k}));
   if (const auto folder = MoeFiles::input_folder(flags.job)) {
     for (int pe = layout.first_pe; pe < layout.first_pe + layout.local_pes; ++pe)
       MoeFiles(*folder, flags, pe, layout.pes).check();
   }
-  check_memory(layout.local_pes * (2 * weights + 2 * tokens + slots));  // The weights as given, and packed.
+  check_memory(layout.local_pes * (weights + 2 * tokens + slots));
   if (const auto folder = MoeFiles::output_folder(flags.job)) prepare_output_folder(*folder);
 }
 
@@ -31,9 +58,13 @@ Report describe(const MoeFlags& flags) {
   const std::string type = MoeFlags::kTypeNames[flags.data_type];
   report.shape = fmt::format("M={} K={} N={}, {} per PE, top {}, {}", flags.tokens, flags.hidden,
                              2 * flags.intermediate, counted(flags.experts_per_pe, "expert"), flags.top_k, type);
+  const std::string weights = flags.has_format() ? flags.weights : std::string(name_of(flags.weight_type()));
+  const std::string activations(encoding_of(flags) == Encoding::kFloats ? name_of(flags.dtype()) : "int8");
+  if (!flags.weights.empty()) report.shape += fmt::format(", {} weights, {} activations", weights, activations);
   report.fields = {{"M", flags.tokens},           {"K", flags.hidden},
                    {"N", 2 * flags.intermediate}, {"experts_per_pe", flags.experts_per_pe},
                    {"top_k", flags.top_k},        {"data_type", type},
+                   {"weights", weights},          {"activations", activations},
                    {"max_rows", flags.max_rows}};
   return report;
 }
@@ -48,7 +79,7 @@ void add_load(Report& report, const Pe& self, const MoeFlags& flags, const MoeSt
   const auto [fewest, most] = std::minmax_element(rows.begin(), rows.end());
   report.rate =
       6e-9 * static_cast<double>(total) * static_cast<double>(flags.hidden * flags.intermediate) / report.seconds;
-  report.rate_unit = flags.int8() ? "GOP/s" : "GFLOP/s";
+  report.rate_unit = encoding_of(flags) == Encoding::kFloats ? "GFLOP/s" : "GOP/s";
   report.lines.emplace_back("rows", fmt::format("{} computed, {} to {} per expert; {} dropped", total, *fewest, *most,
                                                 counted(dropped, "slot")));
   report.fields.emplace_back("rows_per_expert", rows);
@@ -72,7 +103,8 @@ bool run_on_pe(const Pe& self, const MoeFlags& flags) {
                   .hidden_size = flags.hidden,
                   .intermediate_size = flags.intermediate,
                   .dtype = flags.dtype(),
-                  .device = device},
+                  .device = device,
+                  .quantize_activations = flags.quantize_activations && flags.has_format()},
                  {inputs.gate_up.weight(), inputs.down.weight()});
   const Array out(flags.dtype(), {flags.tokens, flags.hidden});
   const Resident result(out, device);

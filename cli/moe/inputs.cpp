@@ -3,7 +3,19 @@
 #include <algorithm>
 #include <cmath>
 
+#include "moe/formats.h"
+
 namespace symfuse::cli {
+
+Weight MoeInputs::Matrices::weight() const {
+  return {.data = transposed ? data.view() : data.view().transposed(),
+          .scales = scales.view(),
+          .format = format,
+          .group_size = group_size,
+          .group_outputs = group_outputs,
+          .global_scale = global_scale.view(),
+          .inputs = inputs};
+}
 
 MoeInputs random_inputs(const MoeFlags& flags, int pe, int pes) {
   std::uint64_t stream = std::uint64_t{16} * pe;
@@ -16,6 +28,8 @@ MoeInputs random_inputs(const MoeFlags& flags, int pe, int pes) {
     constexpr float kInt8Deviation = 74;
     const float deviation = 1 / std::sqrt(static_cast<float>(inputs));
     const int64_t experts = flags.experts_per_pe;
+    if (flags.has_format())
+      return random_in_format(flags.weights, {experts, outputs, inputs}, deviation, {flags.job.seed, stream++});
     const Dims shape = flags.trans_b ? Dims{experts, outputs, inputs} : Dims{experts, inputs, outputs};
     return MoeInputs::Matrices{
         random(flags.weight_type(), shape, deviation),

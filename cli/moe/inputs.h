@@ -10,11 +10,17 @@ namespace symfuse::cli {
 /// One PE's part of the MoE workload.
 struct MoeInputs {
   struct Matrices {
-    Array data;    ///< [experts, inputs, outputs], or [experts, outputs, inputs] if `transposed`.
-    Array scales;  ///< int8 only: fp32 [experts, outputs].
-    bool transposed;
+    Array data;      ///< [experts, inputs, outputs], or [experts, outputs, inputs] if `transposed`.
+    Array scales{};  ///< For int8, fp32 [experts, outputs].
+    bool transposed = true;
+    // The rest is for a format, as in `Weight`.
+    std::string format{};
+    int64_t group_size = 0;
+    int64_t group_outputs = 0;
+    Array global_scale{};
+    int64_t inputs = 0;
 
-    Weight weight() const { return {transposed ? data.view() : data.view().transposed(), scales.view()}; }
+    Weight weight() const;
   };
 
   Array x;

@@ -3,9 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numeric>
+#include <set>
 
 #include <fmt/core.h>
+
+#include "moe/formats.h"
 
 namespace symfuse::cli {
 namespace {
@@ -18,21 +22,53 @@ Row row_of(const Array& array, int64_t index) {
   return row;
 }
 
-/// `x` times one expert's matrix, read in the order that it is stored.
-Row multiply(const Row& x, const MoeInputs::Matrices& matrices, int64_t expert) {
-  const TensorView& view = matrices.data.view();
-  Row result(view.size(matrices.transposed ? 1 : 2));
-  Row line(view.size(2));
-  for (int64_t i = 0; i < view.size(1); ++i) {
-    read_values(line, view.data(), view.dtype(), expert * view.stride(0) + i * view.stride(1));
-    if (matrices.transposed) {
-      result[i] = std::inner_product(line.begin(), line.end(), x.begin(), 0.0);
+/// Entry `index` of a stack. What is not there stays so.
+ConstTensorView entry(const ConstTensorView& stack, int64_t index) {
+  if (stack.rank() == 0) return stack;
+  const auto rest = [](const Dims& dims) { return Dims(std::span(dims.begin() + 1, dims.end())); };
+  const auto* first = static_cast<const std::byte*>(stack.data()) + index * stack.stride(0) * size_of(stack.dtype());
+  return {first, stack.dtype(), rest(stack.shape()), rest(stack.strides())};
+}
+
+/// One expert's matrix, as floats or as int8. One in a format is dequantized.
+class Matrix {
+ public:
+  Matrix(const MoeInputs::Matrices& stack, int64_t expert) : transposed_(stack.transposed) {
+    Weight weight = stack.weight();
+    for (ConstTensorView* view : {&weight.data, &weight.scales, &weight.global_scale}) *view = entry(*view, expert);
+    if (weight.format.empty()) {
+      values_ = entry(stack.data.view(), expert);
+      scales_ = static_cast<const float*>(weight.scales.data());
     } else {
-      for (std::size_t j = 0; j < line.size(); ++j) result[j] += x[i] * line[j];
+      dequantized_ = Array(DType::kFloat32, shape_of(weight));
+      dequantize(dequantized_.view(), weight);
+      values_ = dequantized_.view();
     }
   }
-  return result;
-}
+
+  /// It reads the matrix in the order that it is stored, and leaves out int8's scales.
+  Row times(const Row& x) const {
+    Row result(values_.size(transposed_ ? 0 : 1));
+    Row line(values_.size(1));
+    for (int64_t i = 0; i < values_.size(0); ++i) {
+      read_values(line, values_.data(), values_.dtype(), i * values_.stride(0));
+      if (transposed_) {
+        result[i] = std::inner_product(line.begin(), line.end(), x.begin(), 0.0);
+      } else {
+        for (std::size_t j = 0; j < line.size(); ++j) result[j] += x[i] * line[j];
+      }
+    }
+    return result;
+  }
+
+  float scale(std::size_t output) const { return scales_[output]; }
+
+ private:
+  bool transposed_;
+  Array dequantized_;
+  ConstTensorView values_;
+  const float* scales_ = nullptr;
+};
 
 float round11(float value) {
   int exponent = 0;
@@ -40,28 +76,53 @@ float round11(float value) {
   return std::ldexp(std::nearbyint(fraction * 2048), exponent - 11);
 }
 
-Row multiply_int8(Row x, const MoeInputs::Matrices& matrices, int64_t expert, bool first_product) {
+/// Turns `values` into integers up to 127, in fp32, and returns their scale.
+float quantize(std::span<double> values) {
   float largest = 0;
-  for (const double value : x)
+  for (const double value : values)
     largest = std::isnan(value) ? NAN : std::max(largest, std::abs(static_cast<float>(value)));
   const float scale = largest / 127 == 0 ? 1 : largest / 127;
-  for (double& value : x) value = std::nearbyint(static_cast<float>(value) / scale);
-  Row result = multiply(x, matrices, expert);
-  const float* column_scales = matrices.scales.data<float>() + expert * std::ssize(result);
+  for (double& value : values) value = std::nearbyint(static_cast<float>(value) / scale);
+  return scale;
+}
+
+Row multiply_int8_row(Row x, const Matrix& matrix, bool first_product) {
+  const float scale = quantize(x);
+  Row result = matrix.times(x);
   for (std::size_t j = 0; j < result.size(); ++j) {
-    const float scaled = static_cast<float>(result[j]) * column_scales[j];
+    const float scaled = static_cast<float>(result[j]) * matrix.scale(j);
     result[j] = (first_product ? round11(scaled) : scaled) * scale;
   }
   return result;
 }
 
-std::vector<float> apply_expert(const Row& x, const MoeFlags& flags, const MoeInputs& inputs, int64_t expert) {
-  const Row h = flags.int8() ? multiply_int8(x, inputs.gate_up, expert, true) : multiply(x, inputs.gate_up, expert);
-  Row g(flags.intermediate);
-  for (std::size_t i = 0; i < g.size(); ++i) {
-    g[i] = round_to(flags.int8() ? DType::kFloat32 : flags.dtype(), h[i] / (1 + std::exp(-h[i])) * h[g.size() + i]);
+Row multiply_int8_blocks(Row x, const Matrix& matrix) {
+  constexpr std::size_t kBlock = 32;
+  for (std::size_t first = 0; first < x.size(); first += kBlock) {
+    const std::span block = std::span(x).subspan(first, std::min(kBlock, x.size() - first));
+    const float scale = quantize(block);
+    for (double& value : block) value *= scale;
   }
-  const Row y = flags.int8() ? multiply_int8(g, inputs.down, expert, false) : multiply(g, inputs.down, expert);
+  return matrix.times(x);
+}
+
+struct Expert {
+  Matrix gate_up;
+  Matrix down;
+};
+
+std::vector<float> apply_expert(const Row& x, const MoeFlags& flags, const Expert& expert) {
+  const Encoding encoding = encoding_of(flags);
+  const auto multiply = [&](const Row& row, const Matrix& matrix) {
+    if (encoding == Encoding::kInt8Rows) return multiply_int8_row(row, matrix, &matrix == &expert.gate_up);
+    return encoding == Encoding::kInt8Blocks ? multiply_int8_blocks(row, matrix) : matrix.times(row);
+  };
+  const Row h = multiply(x, expert.gate_up);
+  const DType intermediate_type = encoding == Encoding::kFloats ? flags.dtype() : DType::kFloat32;
+  Row g(flags.intermediate);
+  for (std::size_t i = 0; i < g.size(); ++i)
+    g[i] = round_to(intermediate_type, h[i] / (1 + std::exp(-h[i])) * h[g.size() + i]);
+  const Row y = multiply(g, expert.down);
   std::vector<float> rounded(y.size());
   std::transform(y.begin(), y.end(), rounded.begin(), [&](double value) { return round_to(flags.dtype(), value); });
   return rounded;
@@ -103,19 +164,24 @@ std::vector<Row> recompute(const Pe& self, const MoeFlags& flags, const MoeInput
   for (int64_t i = 0; i < samples; ++i) std::copy_n(row_of(inputs.x, tokens[i]).begin(), width, &x[i * width]);
   world.barrier();
 
+  std::map<int64_t, std::set<std::pair<int, int64_t>>> visitors;  // Of each of this PE's experts: PE and sample.
+  for (int pe = 0; pe < world.size(); ++pe) {
+    for (int64_t i = 0; i < samples; ++i) {
+      for (const std::int32_t id : slots_of(pe, i)) {
+        if (id >= 0 && id / flags.experts_per_pe == world.pe()) visitors[id].emplace(pe, i);
+      }
+    }
+  }
   Row token(width);
-  for (int64_t task = 0; task < samples * world.size(); ++task) {
-    if (task % (samples * world.size() / 100 + 1) == 0)
-      self.progress(fmt::format("checking token {} of {}", task + 1, samples * world.size()));
-    const auto pe = static_cast<int>(task / samples);
-    const int64_t i = task % samples;
-    world.get(token, x.slice(i * width, width), pe);
-    const auto slots = slots_of(pe, i);
-    for (auto id = slots.begin(); id != slots.end(); ++id) {
-      if (*id < 0 || *id / flags.experts_per_pe != world.pe() || std::find(slots.begin(), id, *id) != id) continue;
-      const std::vector<float> result = apply_expert(token, flags, inputs, *id % flags.experts_per_pe);
+  for (const auto& [id, sampled] : visitors) {
+    const int64_t local = id % flags.experts_per_pe;
+    self.progress(fmt::format("checking expert {} of {}", local + 1, flags.experts_per_pe));
+    const Expert expert{{inputs.gate_up, local}, {inputs.down, local}};
+    for (const auto& [pe, i] : sampled) {
+      world.get(token, x.slice(i * width, width), pe);
+      const std::vector<float> result = apply_expert(token, flags, expert);
       for (int64_t slot = 0; slot < flags.top_k; ++slot) {
-        if (slots[slot] == *id) world.put(y.slice((i * flags.top_k + slot) * width, width), result, pe);
+        if (slots_of(pe, i)[slot] == id) world.put(y.slice((i * flags.top_k + slot) * width, width), result, pe);
       }
     }
   }
@@ -153,7 +219,27 @@ Distance distance(const Row& got, const Row& want) {
   return sums;
 }
 
-Report::Check judge(const std::vector<Distance>& tokens, DType type, const std::string& against) {
+/// Of the relative error.
+struct Limits {
+  double whole;
+  double token;
+};
+
+Limits limits_for(const MoeFlags& flags, std::size_t tokens) {
+  const DType type = flags.dtype();
+  const Limits rounding = type == DType::kBFloat16  ? Limits{8e-3, 2e-2}
+                          : type == DType::kFloat16 ? Limits{1e-3, 1e-2}
+                                                    : Limits{1e-4, 1e-3};
+  if (encoding_of(flags) == Encoding::kFloats || flags.type_is_int8()) return rounding;
+  // The check quantizes as the layer does, but an intermediate value that lies near a tie may go to the other code.
+  // That moves its row by one step, which is at most 1/127 of the row's norm. About one value in 10^5 does so, and the
+  // step shrinks with the root of the row's length. So allow a full step in one token and in a hundredth of the others.
+  constexpr double kStep = 1.0 / 127;
+  const double share = std::min(1.0, 0.01 + 1 / static_cast<double>(std::max<std::size_t>(tokens, 1)));
+  return {std::hypot(rounding.whole, kStep * std::sqrt(share)), std::hypot(rounding.token, 2 * kStep)};
+}
+
+Report::Check judge(const std::vector<Distance>& tokens, const MoeFlags& flags, const std::string& against) {
   const auto relative = [](double error, double size) { return error == 0 ? 0 : std::sqrt(error / size); };
   Distance total;
   for (const Distance& token : tokens) total = {total.size + token.size, total.error + token.error};
@@ -164,11 +250,10 @@ Report::Check judge(const std::vector<Distance>& tokens, DType type, const std::
         worst, relative(token.error, std::max(token.size, 0.01 * total.size / static_cast<double>(tokens.size()))));
   }
   const double whole = relative(total.error, total.size);
-  const double limit = type == DType::kBFloat16 ? 8e-3 : type == DType::kFloat16 ? 1e-3 : 1e-4;
-  const double token_limit = type == DType::kBFloat16 ? 2e-2 : 10 * limit;
-  return {whole <= limit && worst <= token_limit, whole,
-          fmt::format("{:.1e} in all, {:.1e} in the worst token (limits {:.0e}, {:.0e}), against {}", whole, worst,
-                      limit, token_limit, against)};
+  const Limits limits = limits_for(flags, tokens.size());
+  return {whole <= limits.whole && worst <= limits.token, whole,
+          fmt::format("{:.1e} in all, {:.1e} in the worst token (limits {:.1e}, {:.1e}), against {}", whole, worst,
+                      limits.whole, limits.token, against)};
 }
 
 }  // namespace
@@ -180,12 +265,12 @@ Report::Check verify_moe(const Pe& self, const MoeFlags& flags, const MoeInputs&
   if (self.all_have(golden.has_value())) {
     for (int64_t token = 0; token < flags.tokens; ++token)
       mine.push_back(distance(row_of(out, token), row_of(*golden, token)));
-    return judge(self.all_gather<Distance>(mine), flags.dtype(), "the golden files");
+    return judge(self.all_gather<Distance>(mine), flags, "the golden files");
   }
   const std::vector<int64_t> tokens = sample_tokens(flags, pes);
   const std::vector<Row> expected = recompute(self, flags, inputs, tokens);
   for (std::size_t i = 0; i < tokens.size(); ++i) mine.push_back(distance(row_of(out, tokens[i]), expected[i]));
-  return judge(self.all_gather<Distance>(mine), flags.dtype(),
+  return judge(self.all_gather<Distance>(mine), flags,
                fmt::format("fp64 on {} of {} tokens", std::ssize(tokens) * pes, flags.tokens * pes));
 }
 

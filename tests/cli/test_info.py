@@ -31,7 +31,8 @@ def test_the_affinity_mask_is_respected(symfuse):
 
 def test_the_instruction_set_can_be_capped(symfuse):
     isas = symfuse.json("info")["isas"]
-    assert [symfuse.json("info", env={"SYMFUSE_ISA": isa})["isa"] for isa in ["auto", *isas]] == [isas[-1], *isas]
+    best = [isa for isa in isas if isa != "amx"][-1]
+    assert [symfuse.json("info", env={"SYMFUSE_ISA": isa})["isa"] for isa in ["auto", *isas]] == [best, *isas]
     symfuse.refuses("info", env={"SYMFUSE_ISA": "sse"}, saying='SYMFUSE_ISA is "sse"')
 
 
