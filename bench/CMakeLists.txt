@@ -14,7 +14,7 @@ target_link_libraries(bench_moe PRIVATE bench_harness)
 set(ggml_headers ${PROJECT_SOURCE_DIR}/build-ggml-source/ggml/include)
 set(ggml_libraries ${PROJECT_SOURCE_DIR}/build-ggml/native/bin)
 if(EXISTS ${ggml_headers})
-  add_executable(bench_formats formats.cpp ggml_layer.cpp quantized_experts.cpp)
+  add_executable(bench_formats formats.cpp ggml_layer.cpp kt_layer.cpp quantized_experts.cpp)
   target_include_directories(bench_formats SYSTEM PRIVATE ${ggml_headers})
   target_link_libraries(bench_formats PRIVATE bench_harness
                                               ${ggml_libraries}/libggml-cpu.so ${ggml_libraries}/libggml-base.so)

@@ -1,4 +1,4 @@
-// One MoE layer in each weight format, beside ggml, our own int8 and bf16, and the memory's bandwidth.
+// One MoE layer in each weight format, beside ggml, kt-kernel, our own int8 and bf16, and the memory's bandwidth.
 //
 //     bench_formats [FORMAT...] [TOKENS...] [quantized | float]
 //
@@ -7,10 +7,12 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <optional>
 #include <stdexcept>
 
 #include "bandwidth.h"
 #include "ggml_layer.h"
+#include "kt_layer.h"
 #include "quantized_experts.h"
 
 namespace bench {
@@ -74,6 +76,7 @@ class Contest {
         calls_(tokens >= kManyTokens ? 1 : static_cast<int>(kSampleBytes / bytes_per_call_) + 1) {}
 
   const Batch& batch() const { return batch_; }
+  int calls() const { return calls_; }
 
   Contender contender(const std::string& name, const std::function<void(const Batch&)>& call) const {
     return with_new_routes(name, batch_, calls_, call);
@@ -101,11 +104,11 @@ class Contest {
 };
 
 /// Each side rounds the activations twice, to 8 bits, in its own blocks. That leaves a difference of 1 to 2%.
-void require_close(const std::string& name, const symfuse::ConstTensorView& ours, const float* theirs) {
+void require_close(const std::string& name, const Batch& ours, std::span<const float> theirs) {
   double difference = 0;
   double norm = 0;
-  for (int64_t i = 0; i < ours.size(0) * ours.size(1); ++i) {
-    difference += std::pow(static_cast<const float*>(ours.data())[i] - theirs[i], 2);
+  for (std::size_t i = 0; i < theirs.size(); ++i) {
+    difference += std::pow(static_cast<const float*>(ours.out().data())[i] - theirs[i], 2);
     norm += std::pow(theirs[i], 2);
   }
   const double error = std::sqrt(difference / norm);
@@ -137,14 +140,24 @@ class Suite {
     const Experts experts = gguf_experts(kFp32Tokens, format);
     MoeLayer layer = make_layer(world_, kFp32Tokens, experts, true);
     const std::vector<GgmlLayer> ggml = GgmlLayer::all_ways(world_, kFp32Tokens, experts);
-    for (const int64_t tokens : selection_.tokens({1, 8, 32, 512})) {
+    const std::vector<int64_t> batches = selection_.tokens({1, 8, 32, 512});
+    std::optional<KtLayer> kt;
+    if (const int64_t most = std::ranges::max(batches);
+        most >= KtLayer::kFewestTokens && KtLayer::can_run(world_, format)) {
+      kt.emplace(world_, kFp32Tokens, experts, most);
+    }
+    for (const int64_t tokens : batches) {
       const Contest contest(world_, kFp32Tokens, tokens, experts.bytes_each);
       contest.batch().forward(layer);
       std::vector<Peers> comparisons(1);
       for (const GgmlLayer& way : ggml) {
         const auto call = way.plan(contest.batch());
-        require_close(way.name() + " in " + format, contest.batch().out(), call(contest.batch()));
+        require_close(way.name() + " in " + format, contest.batch(), call(contest.batch()));
         comparisons[0].push_back(contest.contender(way.name(), call));
+      }
+      if (kt && tokens >= KtLayer::kFewestTokens) {
+        require_close("kt-kernel in " + format, contest.batch(), kt->start_batch(contest.batch()));
+        comparisons.push_back({kt->with_new_routes(contest.batch(), contest.calls())});
       }
       if (tokens >= kManyTokens) {
         comparisons.push_back({contest.contender("our int8", plain_layer(kFp32Tokens, DType::kInt8))});

@@ -153,7 +153,7 @@ std::vector<GgmlLayer> GgmlLayer::all_ways(const symfuse::Team& world, const Moe
 
 const std::string& GgmlLayer::name() const { return impl_->name; }
 
-std::function<const float*(const Batch&)> GgmlLayer::plan(const Batch& batch) const {
+std::function<std::span<const float>(const Batch&)> GgmlLayer::plan(const Batch& batch) const {
   const std::shared_ptr<Graph> graph = impl_->build(batch.x().size(0));
   if (!ggml_gallocr_alloc_graph(graph->intermediates.get(), graph->nodes)) throw std::bad_alloc();
   use_huge_pages(graph->out->buffer);
@@ -164,7 +164,7 @@ std::function<const float*(const Batch&)> GgmlLayer::plan(const Batch& batch) co
     if (ggml_backend_graph_compute(impl->backend.get(), graph->nodes) != GGML_STATUS_SUCCESS) {
       throw std::runtime_error("ggml failed to compute the layer");
     }
-    return static_cast<const float*>(graph->out->data);
+    return std::span(static_cast<const float*>(graph->out->data), ggml_nelements(graph->out));
   };
 }
 

@@ -27,7 +27,7 @@ class GgmlLayer {
 
   /// Plans a call on the tokens of `batch`, which are fp32. The call takes the routes of a copy of `batch`, and returns
   /// the output, which is valid until the next.
-  std::function<const float*(const Batch&)> plan(const Batch& batch) const;
+  std::function<std::span<const float>(const Batch&)> plan(const Batch& batch) const;
 
  private:
   struct Impl;

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from chart import draw_chart
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = ROOT / "build/bin/symfuse"
+KT_KERNEL = ROOT / "build-kt-kernel"
 SUITES = ["moe", "formats", "matmul", "collectives", "dispatch", "topk", "openshmem", "network"]
 
 Result = dict[str, Any]
@@ -44,6 +46,8 @@ def run(suite: str, rounds: int) -> Iterator[Result]:
         # OpenBLAS picks its best kernels only if nothing overrides it.
         env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
         env |= {"SYMFUSE_THREADS": str(threads), "BENCH_ROUNDS": str(rounds)}
+        if KT_KERNEL.exists():
+            env["BENCH_KT_KERNEL"] = shlex.join(map(str, [sys.executable, ROOT / "bench/kt_server.py", KT_KERNEL]))
         with subprocess.Popen(words, env=env, stdout=subprocess.PIPE, text=True) as process:
             assert process.stdout is not None
             yield from ({"suite": suite} | json.loads(line) for line in process.stdout)

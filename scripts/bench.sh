@@ -6,6 +6,7 @@ source "$(dirname "$0")/setup.sh"
 
 need_bench_packages
 need_python "$root/bench/requirements.txt"
+need_kt_kernel
 isa=${SYMFUSE_ISA:-auto}
 build_ggml native
 if [[ $isa =~ ^(portable|avx2|avx512|avx512bf16)$ ]]; then # ggml gets the same cap.

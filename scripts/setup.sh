@@ -118,6 +118,14 @@ build_ggml() {
   ninja -C "$folder" -j "$(nproc)" ggml-cpu >&2
 }
 
+# Installs kt-kernel into build-kt-kernel, without the PyTorch that it pins: the benchmark uses its compiled part alone.
+need_kt_kernel() {
+  [[ -d $root/build-kt-kernel ]] && return
+  say "Installing kt-kernel into $root/build-kt-kernel"
+  "$venv/bin/pip" install --quiet --no-compile --no-deps --only-binary :all: --target "$root/build-kt-kernel" \
+    kt-kernel==0.7.2 >&2 || say "Going on without kt-kernel."
+}
+
 # Configures a preset and builds the named targets, or all. Progress goes to standard error.
 build() {
   local preset=$1 folder=$root/build
