@@ -47,8 +47,8 @@ class Selection {
       } else if (word.find_first_not_of("0123456789") == std::string::npos && std::atoi(word.c_str()) > 0) {
         tokens_.push_back(std::stoi(word));
       } else {
-        throw std::invalid_argument("\"" + word + "\" is not a quantized GGUF type, fp8, int4, bf16, a number of " +
-                                    "tokens, \"quantized\" or \"float\"");
+        throw std::invalid_argument(
+            word + " is none of: a quantized GGUF type, fp8, int4, bf16, a number of tokens, quantized, float");
       }
     }
   }
@@ -117,7 +117,7 @@ void require_close(const std::string& name, const Batch& ours, std::span<const f
 
 class Suite {
  public:
-  Suite(const Team& world, Selection selection) : world_(world), selection_(std::move(selection)) {}
+  Suite(Team world, Selection selection) : world_(std::move(world)), selection_(std::move(selection)) {}
 
   void run() {
     if (selection_.has_activations("quantized")) {
