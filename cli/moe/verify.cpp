@@ -231,9 +231,9 @@ Limits limits_for(const MoeFlags& flags, std::size_t tokens) {
                           : type == DType::kFloat16 ? Limits{1e-3, 1e-2}
                                                     : Limits{1e-4, 1e-3};
   if (encoding_of(flags) == Encoding::kFloats || flags.type_is_int8()) return rounding;
-  // The check quantizes as the layer does, but an intermediate value that lies near a tie may go to the other code.
-  // That moves its row by one step, which is at most 1/127 of the row's norm. About one value in 10^5 does so, and the
-  // step shrinks with the root of the row's length. So allow a full step in one token and in a hundredth of the others.
+  // The check quantizes as the layer does, but an intermediate value within fp32's error of a tie may go to the other
+  // code. That moves its row by one step: at most 1/127 of the row's norm, and less as longer rows make ties likelier.
+  // So the whole may have a full step in one token and in a hundredth of the others, and a token may have two.
   constexpr double kStep = 1.0 / 127;
   const double share = std::min(1.0, 0.01 + 1 / static_cast<double>(std::max<std::size_t>(tokens, 1)));
   return {std::hypot(rounding.whole, kStep * std::sqrt(share)), std::hypot(rounding.token, 2 * kStep)};
