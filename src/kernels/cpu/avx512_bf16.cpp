@@ -22,14 +22,12 @@ struct PairProduct : Int8Product<Avx512, 6, 0> {
   }
 };
 
-/// Every code is exact in bf16, since its scale comes afterwards.
 struct PairDot : FloatDot<Avx512> {
   static constexpr int kParts = 2;
 
   template <class Decoder>
   SYMFUSE_INLINE static U32 weights(const std::byte* block, int step, int part, int vector) {
-    return bits_as<U32>(Decoder::floats(block, step, 2 * part, vector)) >> 16 |
-           bits_as<U32>(Decoder::floats(block, step, 2 * part + 1, vector));
+    return Decoder::pairs(block, step, part, vector);
   }
   SYMFUSE_INLINE static int word(int step, int part) { return step * kParts + part; }
   SYMFUSE_INLINE static void store_words(std::uint32_t* words, int vector, F32 values) {

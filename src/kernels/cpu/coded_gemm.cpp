@@ -66,7 +66,7 @@ class CodedPanels::Product {
 
   /// These inputs of a row, in the matrix's order, as floats that are padded to whole blocks.
   const float* floats_of(const std::byte* row, Range inputs) const {
-    const int64_t size = size_of(task_.rows.type);
+    const int64_t size = element_size_;
     const std::byte* values = row + inputs.first * size;
     if (task_.order != nullptr) {
       for (int64_t i = 0; i < inputs.count; ++i) {
@@ -75,6 +75,7 @@ class CodedPanels::Product {
       }
       values = buffers_.gathered;
     }
+    if (task_.rows.type == DType::kFloat32 && inputs.count % kBlockInputs == 0) return reinterpret_cast<const float*>(values);
     kernels_for(*b_.table_, task_.rows.type).widen(buffers_.widened, values, inputs.count);
     std::fill(buffers_.widened + inputs.count, buffers_.widened + round_up(inputs.count, kBlockInputs), 0.F);
     return buffers_.widened;
@@ -169,6 +170,7 @@ class CodedPanels::Product {
   const bool is_direct_;
   const int64_t panels_at_once_;
   const int64_t tile_rows_;
+  const int64_t element_size_ = size_of(task_.rows.type);
   const int64_t expanded_blocks_ = kExpandedBytes / kernel_.expanded_bytes;
   const FactorArgs factors_{nullptr, kStageInputs / b_.coding_.group, std::max(1, b_.coding_.group / kBlockInputs),
                             static_cast<float>(1 << (kBitsOfCodes[static_cast<int>(b_.coding_.codes)] - 1)), nullptr};

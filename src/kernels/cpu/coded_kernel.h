@@ -17,6 +17,7 @@ namespace {
 /// In the place of a decoder: the codes are in the form that the dot multiplies.
 template <class Isa, class Dot>
 struct Expanded {
+  static constexpr bool kAlwaysHalves = false;
   static constexpr int kBlockBytes = kBlockSteps * Dot::kParts * Isa::kPanelVectors * sizeof(typename Isa::U32);
 };
 
@@ -36,22 +37,9 @@ void expand(std::byte* __restrict expanded, const std::byte* __restrict codes, i
 template <class Isa, class Dot, class Decoder, int kRows, int kPanels>
 class BlockProduct {
  public:
-  static void run(const CodedArgs& given) {
-    CodedArgs args = given;
-    for (; args.blocks > 0; --args.blocks) {
-      prefetch(args);
-      Partials partials;
-      start(partials, args, 0);
-      multiply(partials, args, 0);
-      if (args.halves) {
-        finish(partials, args, 0);
-        start(partials, args, 1);
-      }
-      multiply(partials, args, 1);
-      finish(partials, args, args.halves ? 1 : 0);
-      args.a += kRows * sizeof(PackedBlock<Dot>);
-      args.b += Decoder::kBlockBytes;
-    }
+  static void run(const CodedArgs& args) {
+    if (args.halves) return run_groups_of<kBlockSteps / 2>(args);
+    if constexpr (!Decoder::kAlwaysHalves) run_groups_of<kBlockSteps>(args);
   }
 
  private:
@@ -59,55 +47,37 @@ class BlockProduct {
   using U32 = typename Isa::U32;
   static constexpr int kVectors = Isa::kPanelVectors;
   static constexpr int kColumns = kVectors * Isa::kLanes;
+  static constexpr bool kIsExpanded = std::is_same_v<Decoder, Expanded<Isa, Dot>>;
   using Partials = typename Dot::Partial[kRows][kPanels * kVectors];
 
-  SYMFUSE_INLINE static const PackedBlock<Dot>& block_of(const CodedArgs& args, int row) {
-    return reinterpret_cast<const PackedBlock<Dot>*>(args.a)[row];
-  }
-
-  SYMFUSE_INLINE static void prefetch(CodedArgs& args) {
-    for (int64_t line = 0; line < args.prefetch_lines; ++line) {
-      SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-        __builtin_prefetch(reinterpret_cast<const void*>(args.prefetch + 64 * line + panel * args.panel_stride), 0, 2);
+  template <int kSteps>
+  [[gnu::noinline]] static void run_groups_of(const CodedArgs& given) {
+    CodedArgs args = given;
+    for (; args.blocks > 0; --args.blocks) {
+      if constexpr (kIsExpanded) {
+        for (int64_t line = 0; line < args.prefetch_lines; ++line) prefetch(args.prefetch + 64 * line);
+        for (int half = 0; half < kBlockSteps / kSteps; ++half) run_group<kSteps>(args, half);
+      } else {
+        SYMFUSE_UNROLL for (int half = 0; half < kBlockSteps / kSteps; ++half) run_group<kSteps>(args, half);
       }
+      args.a += kRows * sizeof(PackedBlock<Dot>);
+      args.b += Decoder::kBlockBytes;
+      args.prefetch += args.prefetch_step;
     }
-    args.prefetch += args.prefetch_step;
   }
 
-  SYMFUSE_INLINE static void start(Partials& partials, const CodedArgs& args, int half) {
+  template <int kSteps>
+  SYMFUSE_INLINE static void run_group(CodedArgs& args, int half) {
+    Partials partials;
     SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
       const U32 first = Dot::kIsInteger ? splat<U32>(block_of(args, row).correction[half]) : U32{};
       SYMFUSE_UNROLL for (auto& partial : partials[row]) partial = bits_as<typename Dot::Partial>(first);
     }
-  }
-
-  SYMFUSE_INLINE static U32 weights(const std::byte* block, int step, int part, int vector) {
-    if constexpr (std::is_same_v<Decoder, Expanded<Isa, Dot>>) {
-      return load_line<Isa>(block, step * Dot::kParts + part, vector);
+    if constexpr (kIsExpanded && Dot::kParts == 4) {
+      _Pragma("GCC unroll 1") for (int step = 0; step < kSteps; ++step) multiply(partials, args, half * kSteps + step);
     } else {
-      return Dot::template weights<Decoder>(block, step, part, vector);
+      SYMFUSE_UNROLL for (int step = 0; step < kSteps; ++step) multiply(partials, args, half * kSteps + step);
     }
-  }
-
-  SYMFUSE_INLINE static void multiply(Partials& partials, const CodedArgs& args, int half) {
-    SYMFUSE_UNROLL for (int step = half * kBlockSteps / 2; step < (half + 1) * kBlockSteps / 2; ++step) {
-      asm volatile("" ::: "memory");  // Loading a line again for its next step is cheaper than the spill to keep it.
-      SYMFUSE_UNROLL for (int part = 0; part < Dot::kParts; ++part) {
-        SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-          U32 codes[kVectors];
-          SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) codes[v] =
-              weights(args.b + panel * args.panel_stride, step, part, v);
-          SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
-            const U32 a = splat<U32>(block_of(args, row).words[Dot::word(step, part)]);
-            SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v)
-                Dot::accumulate(partials[row][panel * kVectors + v], a, codes[v]);
-          }
-        }
-      }
-    }
-  }
-
-  SYMFUSE_INLINE static void finish(Partials& partials, CodedArgs& args, int half) {
     if (args.offsets != nullptr) {
       add_to_sums<true>(partials, args, half);
       args.offsets += kColumns;
@@ -117,19 +87,61 @@ class BlockProduct {
     args.scales += kColumns;
   }
 
+  SYMFUSE_INLINE static const PackedBlock<Dot>& block_of(const CodedArgs& args, int row) {
+    return reinterpret_cast<const PackedBlock<Dot>*>(args.a)[row];
+  }
+
+  SYMFUSE_INLINE static void prefetch(std::uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
+  }
+
+  SYMFUSE_INLINE static U32 weights(const std::byte* block, int step, int part, int vector) {
+    if constexpr (kIsExpanded) {
+      return load_line<Isa>(block, step * Dot::kParts + part, vector);
+    } else {
+      return Dot::template weights<Decoder>(block, step, part, vector);
+    }
+  }
+
+  SYMFUSE_INLINE static void multiply(Partials& partials, const CodedArgs& args, int step) {
+    if constexpr (!kIsExpanded) {
+      // A block's codes, and a line for its share of the factors.
+      constexpr int kLines = (Decoder::kBlockBytes + kColumns * 4 + 63) / 64;
+      SYMFUSE_UNROLL for (int line = step * kLines / kBlockSteps; line < (step + 1) * kLines / kBlockSteps; ++line) {
+        SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel) prefetch(args.prefetch + 64 * line + panel * args.panel_stride);
+      }
+    }
+    // Vectors share each word of A. But decoding a vector yields all its parts, which must not wait in registers.
+    constexpr int kAtOnce = kIsExpanded || Dot::kParts < 4 ? kVectors : 1;
+    SYMFUSE_UNROLL for (int first = 0; first < kPanels * kVectors; first += kAtOnce) {
+      // Loading a line or a word again is cheaper than the spill to keep it.
+      if (first == 0 || (kAtOnce == 1 && kRows > 1)) asm volatile("" ::: "memory");
+      const std::byte* const block = args.b + first / kVectors * args.panel_stride;
+      SYMFUSE_UNROLL for (int part = 0; part < Dot::kParts; ++part) {
+        U32 codes[kAtOnce];
+        SYMFUSE_UNROLL for (int v = 0; v < kAtOnce; ++v) codes[v] = weights(block, step, part, first % kVectors + v);
+        SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
+          const U32 a = splat<U32>(block_of(args, row).words[Dot::word(step, part)]);
+          SYMFUSE_UNROLL for (int v = 0; v < kAtOnce; ++v) Dot::accumulate(partials[row][first + v], a, codes[v]);
+        }
+      }
+    }
+  }
+
   template <bool kWithOffsets>
   SYMFUSE_INLINE static void add_to_sums(Partials& partials, const CodedArgs& args, int half) {
-    SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
+    std::byte* sums = args.sums;
+    SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row, sums += args.sums_stride) {
+      asm volatile("" : "+r"(sums));  // Or GCC works out every sum's address before the loop, and spills them.
       const F32 row_scale = Dot::kIsInteger ? splat<F32>(block_of(args, row).scale) : F32{};
       const F32 row_sum = splat<F32>(block_of(args, row).sum[half]);
       SYMFUSE_UNROLL for (int v = 0; v < kPanels * kVectors; ++v) {
         const int factor = v / kVectors * kStageFactors * kColumns + v % kVectors * Isa::kLanes;
-        std::byte* const place = args.sums + row * args.sums_stride + v * sizeof(F32);
         F32 scale = load<F32>(args.scales + factor);
         if constexpr (Dot::kIsInteger) scale *= row_scale;
-        F32 sum = Isa::multiply_add(Dot::finish(partials[row][v]), scale, load<F32>(place));
+        F32 sum = Isa::multiply_add(Dot::finish(partials[row][v]), scale, load<F32>(sums + v * sizeof(F32)));
         if constexpr (kWithOffsets) sum = Isa::multiply_add(row_sum, load<F32>(args.offsets + factor), sum);
-        store(place, sum);
+        store(sums + v * sizeof(F32), sum);
       }
     }
   }
@@ -139,7 +151,7 @@ template <class Isa, class Dot, class Decoder, int kRows = Dot::kRows>
 constexpr CodedKernel coded_kernel() {
   using Cached = Expanded<Isa, Dot>;
   if constexpr (kRows == 0) {
-    return {pack_blocks<Isa, Dot, Decoder>, sizeof(PackedBlock<Dot>), Dot::kDirectRows, {},
+    return {block_packer<Isa, Dot, Decoder>(), sizeof(PackedBlock<Dot>), Dot::kDirectRows, {},
             expand<Isa, Dot, Decoder>,      Cached::kBlockBytes,      Dot::kRows,       {}};
   } else {
     CodedKernel kernel = coded_kernel<Isa, Dot, Decoder, kRows - 1>();

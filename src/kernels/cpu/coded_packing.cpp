@@ -36,6 +36,12 @@ struct Lane {
   void put(int64_t run, Word word) const {
     std::memcpy(lines + (run * columns + column) * sizeof(Word), &word, sizeof word);
   }
+  /// As float products want their codes.
+  void put_split(int64_t line, std::uint32_t word) const {
+    const Lane four{lines + 4 * (line * columns + (column & -4)), column & 3, 4};
+    four.put(0, static_cast<std::uint16_t>(word));
+    four.put(1, static_cast<std::uint16_t>(word >> 16));
+  }
   Lane after(int64_t bytes_per_column) const { return {lines + bytes_per_column * columns, column, columns}; }
 };
 
@@ -56,7 +62,7 @@ void pack_factors(Lane lane, Factor type, int groups, const Stage::Factors& fact
   }
 }
 
-template <int kBits, int kPlaneBits>
+template <int kBits, int kPlaneBits, bool kSplitLanes>
 void pack_plane(const Lane& lane, const std::uint32_t (&steps)[kBlockSteps]) {
   if constexpr ((kBits & kPlaneBits) != 0) {
     constexpr int kBelow = kBits & -2 * kPlaneBits;
@@ -66,34 +72,27 @@ void pack_plane(const Lane& lane, const std::uint32_t (&steps)[kBlockSteps]) {
       std::uint32_t word = 0;
       for (int i = 0; i < kStepsPerLine; ++i)
         word |= (steps[line * kStepsPerLine + i] >> kBelow & kMask) << i * kPlaneBits;
-      lane.put(kBelow + line, word);
+      kSplitLanes ? lane.put_split(kBelow + line, word) : lane.put(kBelow + line, word);
     }
   }
 }
 
-template <int kBits>
+template <int kBits, bool kSplitLanes>
 void pack_planes(Lane lane, const std::uint8_t* codes, int64_t blocks) {
   for (; blocks > 0; --blocks, codes += kBlockInputs, lane = lane.after(int64_t{4} * kBits)) {
     std::uint32_t steps[kBlockSteps];
     std::memcpy(steps, codes, sizeof steps);
-    pack_plane<kBits, 8>(lane, steps);
-    pack_plane<kBits, 4>(lane, steps);
-    pack_plane<kBits, 2>(lane, steps);
-    pack_plane<kBits, 1>(lane, steps);
+    pack_plane<kBits, 8, kSplitLanes>(lane, steps);
+    pack_plane<kBits, 4, kSplitLanes>(lane, steps);
+    pack_plane<kBits, 2, kSplitLanes>(lane, steps);
+    pack_plane<kBits, 1, kSplitLanes>(lane, steps);
   }
 }
 
-void pack_pairs(Lane lane, const std::uint8_t* codes, int64_t blocks) {
-  for (int64_t pair = 0; pair < blocks * kBlockInputs / 2; ++pair)
-    lane.put(pair, static_cast<std::uint16_t>(codes[2 * pair] | codes[2 * pair + 1] << 8));
-}
-
-auto packer_of(Codes codes) {
-  constexpr decltype(&pack_pairs) kByBits[] = {nullptr,        nullptr,        pack_planes<2>,
-                                               pack_planes<3>, pack_planes<4>, pack_planes<5>,
-                                               pack_planes<6>, nullptr,        pack_planes<8>};
-  return codes == Codes::kE4m3 ? pack_pairs : kByBits[bits_of(codes)];
-}
+template <bool kSplitLanes>
+constexpr void (*kPackersByBits[])(Lane, const std::uint8_t*, int64_t) = {
+    nullptr, nullptr, pack_planes<2, kSplitLanes>, pack_planes<3, kSplitLanes>, pack_planes<4, kSplitLanes>,
+    pack_planes<5, kSplitLanes>, pack_planes<6, kSplitLanes>, nullptr, pack_planes<8, kSplitLanes>};
 
 }  // namespace
 
@@ -115,7 +114,7 @@ int64_t CodedPanels::panel_bytes() const {
 void CodedPanels::pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* /*scratch*/) const {
   const int64_t columns = table_->panel_columns;
   const int groups = kStageInputs / coding_.group;
-  const auto pack_codes = packer_of(coding_.codes);
+  const auto pack_codes = (encoding_ == Encoding::kFloats ? kPackersByBits<true> : kPackersByBits<false>)[bits_of(coding_.codes)];
   for (int64_t column = 0; column < columns; ++column) {
     std::byte* lines = place.panel;
     for (int64_t first = 0; first < depth_; first += kStageInputs, lines += stage_bytes()) {

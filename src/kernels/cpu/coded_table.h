@@ -9,7 +9,8 @@
 // lines,
 //   as a plane of 8 bits, or as planes of 4, 2 and 1 bits that hold the codes from their low bits up. In a plane of p
 //   bits, step s lies in line s * p / 8, at bit s * p % 8 of each byte.
-// - e4m3 is widened through fp16, so it has 16 bits for each column: two inputs in each half of a line.
+// - For float products, each 16 bytes of a line of codes hold first the low halves of four lanes, and then the high ones.
+//   Widening bytes to 16 bits then puts two inputs of each column back into its lane.
 // - Factors of a byte or a nibble fill a lane in the order of their groups. Others lie as [group][column]. A shared
 // fp16
 //   comes before them.
@@ -50,7 +51,7 @@ struct CodedTile {
   int panels;
 };
 
-/// Encodes whole blocks of a row of A, `stride` bytes apart.
+/// Encodes up to a stage of whole blocks of a row of A, `stride` bytes apart.
 using PackBlocks = void (*)(std::byte* packed, int64_t stride, const float* row, int64_t blocks, bool halves);
 
 /// For one kind of codes and one encoding of A. The two ways give the same bits.

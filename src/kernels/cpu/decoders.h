@@ -24,56 +24,121 @@ SYMFUSE_INLINE typename Isa::U32 load_line(const std::byte* lines, int line, int
   return load<typename Isa::U32>(lines + (line * Isa::kPanelVectors + vector) * 4 * Isa::kLanes);
 }
 
-/// A decoder gives the codes of a block, whose values are `kUnit` times `floats`, or times `bytes` - `kMiddle`.
+/// Interleaves one half of each 16 bytes of `even` with the same half of `odd`.
+template <class Isa, int... kByte>
+SYMFUSE_INLINE typename Isa::U32 interleave(typename Isa::U32 even, typename Isa::U32 odd, int half) {
+  constexpr int kBytes = 4 * Isa::kLanes;
+  if constexpr (sizeof...(kByte) < kBytes) {
+    return interleave<Isa, kByte..., sizeof...(kByte)>(even, odd, half);
+  } else {
+    const auto a = bits_as<typename Isa::Bytes>(even);
+    const auto b = bits_as<typename Isa::Bytes>(odd);
+    return bits_as<typename Isa::U32>(
+        half == 0 ? __builtin_shufflevector(a, b, (kByte / 16 * 16 + kByte % 16 / 2 + kByte % 2 * kBytes)...)
+                  : __builtin_shufflevector(a, b, (kByte / 16 * 16 + kByte % 16 / 2 + kByte % 2 * kBytes + 8)...));
+  }
+}
+
+/// The two bytes of 16 values in bf16.
+struct Bf16Table {
+  std::uint8_t low[16];
+  std::uint8_t high[16];
+};
+
+template <class BitsOf>
+constexpr Bf16Table bf16_table(BitsOf bits_of) {
+  Bf16Table table{};
+  for (int i = 0; i < 16; ++i) {
+    table.low[i] = bits_of(i) & 255;
+    table.high[i] = bits_of(i) >> 8;
+  }
+  return table;
+}
+
+constexpr unsigned bf16_bits(float value) { return __builtin_bit_cast(std::uint32_t, value) >> 16; }
+
+/// Gives the codes of one step of a block. Every code's value is exact in bf16.
+///
+/// - For integer products it is `kUnit` times `signed_bytes`, or times `bytes` - `kMiddle`.
+/// - For float products it is `floats`, or two at a time, `pairs`.
 template <class Isa, Codes kCodes>
 struct Decoder {
+  using F32 = typename Isa::F32;
   using U32 = typename Isa::U32;
+  using Bytes = typename Isa::Bytes;
   static constexpr int kBits = kBitsOfCodes[static_cast<int>(kCodes)];
   static constexpr int kBlockBytes = kBits * Isa::kPanelVectors * sizeof(U32);
   static constexpr int kMiddle = kCodes == Codes::kE2m1 ? 16 : kCodes == Codes::kIq4 ? 128 : 1 << (kBits - 1);
   static constexpr float kUnit = kCodes == Codes::kE2m1 ? 0.5F : 1;
+  static constexpr bool kAlwaysHalves = kBits == 2 || kBits == 3 || kBits == 6;
+
+  SYMFUSE_INLINE static U32 bytes(const std::byte* block, int step, int vector) {
+    if constexpr (kHasTable) return Isa::look_up(load<Table>(kTable) + std::uint8_t{kMiddle}, codes(block, step, vector));
+    return codes(block, step, vector);
+  }
+
+  SYMFUSE_INLINE static U32 signed_bytes(const std::byte* block, int step, int vector) {
+    if constexpr (kHasTable) return Isa::look_up(load<Table>(kTable), codes(block, step, vector));
+    return bits_as<U32>(bits_as<Bytes>(codes(block, step, vector)) - std::uint8_t{kMiddle});
+  }
+
+  SYMFUSE_INLINE static F32 floats(const std::byte* block, int step, int part, int vector) {
+    if constexpr (kBits > 4 && kCodes != Codes::kE4m3) {
+      return signed_byte<Isa>(interleave<Isa>(U32{}, signed_bytes(block, step, vector), part / 2), part % 2 * 2 + 1);
+    } else {
+      const U32 both = pairs(block, step, part / 2, vector);
+      return bits_as<F32>(part % 2 == 0 ? both << 16 : both & 0xffff0000U);
+    }
+  }
+
+  SYMFUSE_INLINE static U32 pairs(const std::byte* block, int step, int half, int vector) {
+    if constexpr (kCodes == Codes::kE4m3) {
+      return e4m3_pairs(codes(block, step, vector), half);
+    } else if constexpr (kBits <= 4) {
+      static constexpr Bf16Table kValues =
+          bf16_table([](int code) { return bf16_bits(kUnit * static_cast<float>(kHasTable ? kTable[code] : code - kMiddle)); });
+      const U32 indices = codes(block, step, vector);
+      return interleave<Isa>(look_up(kValues.low, indices), look_up(kValues.high, indices), half);
+    } else {
+      return bits_as<U32>(floats(block, step, 2 * half, vector)) >> 16 | bits_as<U32>(floats(block, step, 2 * half + 1, vector));
+    }
+  }
+
+ private:
+  static constexpr bool kHasTable = kCodes == Codes::kE2m1 || kCodes == Codes::kIq4;
+  static constexpr const std::int8_t* kTable = kCodes == Codes::kE2m1 ? kDoubledE2m1 : kIq4Values;
+
+  SYMFUSE_INLINE static U32 look_up(const std::uint8_t* table, U32 indices) { return Isa::look_up(load<Table>(table), indices); }
 
   template <int kPlaneBits>
   SYMFUSE_INLINE static U32 plane(const std::byte* block, int step, int vector) {
     if constexpr ((kBits & kPlaneBits) == 0) return U32{};
     constexpr int kBelow = kBits & -2 * kPlaneBits;  // The bits of the wider planes, and so their lines.
     constexpr std::uint32_t kMask = (((1U << kPlaneBits) - 1) << kBelow) * 0x01010101U;
-    return shifted(load_line<Isa>(block, kBelow + step * kPlaneBits / 8, vector), step * kPlaneBits % 8, kBelow) &
-           kMask;
+    return shifted(load_line<Isa>(block, kBelow + step * kPlaneBits / 8, vector), step * kPlaneBits % 8, kBelow) & kMask;
   }
 
-  SYMFUSE_INLINE static U32 bytes(const std::byte* block, int step, int vector) {
-    const U32 codes = plane<8>(block, step, vector) | plane<4>(block, step, vector) | plane<2>(block, step, vector) |
-                      plane<1>(block, step, vector);
-    if constexpr (kCodes == Codes::kE2m1) return Isa::look_up(load<Table>(kDoubledE2m1) + std::uint8_t{kMiddle}, codes);
-    if constexpr (kCodes == Codes::kIq4) return Isa::look_up(load<Table>(kIq4Values) + std::uint8_t{kMiddle}, codes);
-    return codes;
+  SYMFUSE_INLINE static U32 codes(const std::byte* block, int step, int vector) {
+    return plane<8>(block, step, vector) | plane<4>(block, step, vector) | plane<2>(block, step, vector) |
+           plane<1>(block, step, vector);
   }
 
-  SYMFUSE_INLINE static U32 signed_bytes(const std::byte* block, int step, int vector) {
-    if constexpr (kCodes == Codes::kE2m1) return Isa::look_up(load<Table>(kDoubledE2m1), plane<4>(block, step, vector));
-    if constexpr (kCodes == Codes::kIq4) return Isa::look_up(load<Table>(kIq4Values), plane<4>(block, step, vector));
-    return bits_as<U32>(bits_as<typename Isa::Bytes>(bytes(block, step, vector)) - std::uint8_t{kMiddle});
-  }
-
-  SYMFUSE_INLINE static typename Isa::F32 floats(const std::byte* block, int step, int part, int vector) {
-    return signed_byte<Isa>(signed_bytes(block, step, vector), part);
-  }
-};
-
-/// With a zero above its exponent, e4m3 is the top of an fp16 that is 256 times smaller, subnormal or not.
-template <class Isa>
-struct Decoder<Isa, Codes::kE4m3> {
-  static constexpr int kBlockBytes = 8 * Isa::kPanelVectors * sizeof(typename Isa::U32);
-  static constexpr int kMiddle = 0;
-  static constexpr float kUnit = 256;
-
-  SYMFUSE_INLINE static typename Isa::F32 floats(const std::byte* block, int step, int part, int vector) {
-    using I16 = Vector<std::int16_t, 2 * Isa::kLanes>;
-    using U16 = Vector<std::uint16_t, 2 * Isa::kLanes>;
-    const auto pairs = bits_as<U16>(load_line<Isa>(block, step, (part / 2 * Isa::kPanelVectors + vector) / 2));
-    const U16 halves = bits_as<U16>(bits_as<I16>(part % 2 == 0 ? pairs << 8 : pairs) >> 1) & 0xbf80;
-    return Isa::from_fp16(half_of<typename Isa::U16>(halves, vector % 2));
+  /// If a code is normal, its high nibble decides the high byte of its bf16, and its low nibble the low byte. Those below
+  /// 8 then get a correction. Converting through fp16 needs none, but takes twice the multiply-add's share of its units.
+  SYMFUSE_INLINE static U32 e4m3_pairs(U32 codes, int half) {
+    static constexpr auto kAsNormal = [](int magnitude) { return static_cast<unsigned>(magnitude + (120 << 3)) << 4; };
+    static constexpr Bf16Table kNormal = bf16_table([](int nibble) {
+      return ((kAsNormal(nibble % 8 << 4) & 0xff00) | nibble / 8 << 15) | (kAsNormal(nibble) & 0xff);
+    });
+    static constexpr Bf16Table kCorrections =
+        bf16_table([](int index) { return kAsNormal(index % 8) ^ bf16_bits(static_cast<float>(index % 8) * 0x1p-9F); });
+    const U32 magnitudes = codes & 0x7f7f7f7fU;
+    const U32 if_subnormal = magnitudes + 0x78787878U;  // The others reach 128, and look up zero.
+    const U32 low = look_up(kNormal.low, magnitudes) ^
+                    look_up(kCorrections.low, if_subnormal);
+    const U32 high = look_up(kNormal.high, codes >> 4 & 0x0f0f0f0fU) ^
+                     look_up(kCorrections.high, if_subnormal);
+    return interleave<Isa>(low, high, half);
   }
 };
 
@@ -126,7 +191,7 @@ void decode_factors(float* __restrict out, const FactorArgs& args) {
       if constexpr (kShares) factor *= shared[v];
       if constexpr (kRole == Role::kOffset) {
         const F32 scale = load<F32>(scales + group * copies * kColumns + v * Isa::kLanes);
-        factor = kType == Factor::kZeroPoints ? (middle - factor) * scale : factor + middle * scale;
+        factor = kType == Factor::kZeroPoints ? (middle - factor) * scale : Isa::multiply_add(splat<F32>(middle), scale, factor);
       }
       store(out + place, factor);
     }

@@ -21,14 +21,6 @@ struct PackedBlock {
 
 constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 
-/// The sum of the vectors of one half of a block.
-template <class V, int kVectors>
-SYMFUSE_INLINE V sum_of_half(const V (&vectors)[kVectors], int half) {
-  V sum = vectors[half * kVectors / 2];
-  SYMFUSE_UNROLL for (int v = 1; v < kVectors / 2; ++v) sum += vectors[half * kVectors / 2 + v];
-  return sum;
-}
-
 template <class Isa>
 struct FloatDot {
   using F32 = typename Isa::F32;
@@ -38,7 +30,8 @@ struct FloatDot {
   static constexpr int kParts = 4;
   static constexpr int kRows = Isa::kFloatRows;
   static constexpr int kDirectRows = 2;
-  /// The partial sums that a row or two need at once, to cover the latency of adding to them.
+  /// The partial sums that a row or two work on at once. That hides the latency of adding to them, and reads several
+  /// panels, which memory delivers faster than one.
   static constexpr int kChains = 4;
 
   template <class Decoder>
@@ -50,7 +43,7 @@ struct FloatDot {
     store(words + vector * Isa::kLanes, values);
   }
   SYMFUSE_INLINE static void accumulate(F32& partial, U32 a, U32 codes) {
-    partial = Isa::multiply_add(bits_as<F32>(a), bits_as<F32>(codes), partial);
+    accumulate_floats<Isa>(partial, bits_as<F32>(a), bits_as<F32>(codes));
   }
   SYMFUSE_INLINE static F32 finish(F32 partial) { return partial; }
 };
@@ -60,13 +53,14 @@ template <class Isa, int kTileRows>
 struct IntegerDot {
   using F32 = typename Isa::F32;
   using U32 = typename Isa::U32;
+  using I32 = typename Isa::I32;
   using Partial = U32;
   using Sums = Vector<std::int32_t, 4>;  ///< Of a group of A, by the place in the step.
   static constexpr bool kIsInteger = true;
   static constexpr int kParts = 1;
   static constexpr int kRows = kTileRows;
   static constexpr int kDirectRows = 4;
-  static constexpr int kChains = 4;
+  static constexpr int kChains = 8;
   static constexpr int kMostMiddle = 128;  ///< Of the codes that it takes.
 
   template <class Decoder>
@@ -74,14 +68,14 @@ struct IntegerDot {
     return Decoder::bytes(block, step, vector);
   }
   SYMFUSE_INLINE static int word(int step, int /*part*/) { return step; }
-  SYMFUSE_INLINE static void store_words(std::uint32_t* words, const std::int8_t* values) {
-    std::memcpy(words, values, kBlockInputs);
+  SYMFUSE_INLINE static void store_words(std::uint32_t* words, const I32* values) {
+    SYMFUSE_UNROLL for (int v = 0; v < kBlockInputs / Isa::kLanes; ++v) store(words + v * Isa::kLanes / 4, Isa::to_int8(values[v]));
   }
   SYMFUSE_INLINE static std::uint32_t correction(int middle, Sums sums) {
     return -middle * fold_lanes<std::int32_t>(sums, kAdd);
   }
   SYMFUSE_INLINE static F32 finish(U32 partial) {
-    return __builtin_convertvector(bits_as<typename Isa::I32>(partial), F32);
+    return __builtin_convertvector(bits_as<I32>(partial), F32);
   }
 };
 
@@ -98,44 +92,69 @@ struct SignedDot : IntegerDot<Isa, Product::kRows> {
   SYMFUSE_INLINE static void accumulate(U32& partial, U32 a, U32 codes) { Product::accumulate(partial, a, codes); }
 };
 
-/// `PackBlocks`. The codes' unit, a power of two, goes into A, where it costs least.
+/// Calls `describe(half, sum)` for a block, or for each of its `halves`, with the sum of its vectors.
+template <class V, int kVectors, class Describe>
+SYMFUSE_INLINE void for_each_group(const V (&vectors)[kVectors], bool halves, Describe describe) {
+  V sums[2] = {vectors[0], vectors[kVectors / 2]};
+  SYMFUSE_UNROLL for (int v = 1; v < kVectors / 2; ++v) {
+    sums[0] += vectors[v];
+    sums[1] += vectors[kVectors / 2 + v];
+  }
+  if (!halves) return describe(0, sums[0] + sums[1]);
+  describe(0, sums[0]);
+  describe(1, sums[1]);
+}
+
+/// `PackBlocks` for a `FloatDot`.
+template <class Isa, class Dot>
+void pack_float_blocks(std::byte* packed, int64_t stride, const float* row, int64_t blocks, bool halves) {
+  using F32 = typename Isa::F32;
+  for (; blocks > 0; --blocks, row += kBlockInputs, packed += stride) {
+    auto& block = *reinterpret_cast<PackedBlock<Dot>*>(packed);
+    F32 values[kBlockInputs / Isa::kLanes];
+    SYMFUSE_UNROLL for (int v = 0; v < kBlockInputs / Isa::kLanes; ++v) {
+      values[v] = load<F32>(row + v * Isa::kLanes);
+      Dot::store_words(block.words, v, values[v]);
+    }
+    for_each_group(values, halves, [&](int half, F32 sum) { block.sum[half] = fold_lanes<float>(sum, kAdd); });
+  }
+}
+
+/// And for an `IntegerDot`. The codes' unit goes into the scale of A, where it costs least. Each of the two loops is a
+/// long chain of latencies, and apart, several blocks' chains overlap.
 template <class Isa, class Dot, class Decoder>
-void pack_blocks(std::byte* packed, int64_t stride, const float* row, int64_t blocks, bool halves) {
+void pack_int8_blocks(std::byte* packed, int64_t stride, const float* row, int64_t blocks, bool halves) {
   using F32 = typename Isa::F32;
   using I32 = typename Isa::I32;
   constexpr int kVectors = kBlockInputs / Isa::kLanes;
-  for (; blocks > 0; --blocks, row += kBlockInputs, packed += stride) {
+  float scales[kStageInputs / kBlockInputs];
+  for (int64_t index = 0; index < blocks; ++index) {
+    I32 largest{};  // Magnitudes order like their bits, with NaN on top.
+    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v)
+      largest = max(largest, load<I32>(row + (index * kVectors + v) * Isa::kLanes) & 0x7fffffff);
+    scales[index] = int8_scale(bits_as<float>(fold_lanes<std::int32_t>(largest, [](auto a, auto b) { return max(a, b); })));
+  }
+  for (int64_t index = 0; index < blocks; ++index, row += kBlockInputs, packed += stride) {
     auto& block = *reinterpret_cast<PackedBlock<Dot>*>(packed);
-    F32 values[kVectors];
-    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load<F32>(row + v * Isa::kLanes);
-    const auto for_each_group = [&](const auto& vectors, auto describe) {
-      if (!halves) return describe(0, sum_of_half(vectors, 0) + sum_of_half(vectors, 1));
-      describe(0, sum_of_half(vectors, 0));
-      describe(1, sum_of_half(vectors, 1));
-    };
+    const float scale = scales[index];
+    I32 steps[kVectors];
+    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) steps[v] = in_steps_of<Isa>(scale, load<F32>(row + v * Isa::kLanes));
+    Dot::store_words(block.words, steps);
+    block.scale = scale * Decoder::kUnit;
+    for_each_group(steps, halves, [&](int half, I32 sum) {
+      const auto sums = fold_to_four<std::int32_t>(sum, kAdd);
+      block.correction[half] = Dot::correction(Decoder::kMiddle, sums);
+      block.sum[half] = scale * static_cast<float>(fold_lanes<std::int32_t>(sums, kAdd));
+    });
+  }
+}
 
-    if constexpr (Dot::kIsInteger) {
-      I32 largest{};  // Magnitudes order like their bits, with NaN on top.
-      SYMFUSE_UNROLL for (const F32 vector : values) largest = max(largest, bits_as<I32>(vector) & 0x7fffffff);
-      const float scale =
-          int8_scale(bits_as<float>(fold_lanes<std::int32_t>(largest, [](auto a, auto b) { return max(a, b); })));
-      I32 steps[kVectors];
-      std::int8_t bytes[kBlockInputs];
-      SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        steps[v] = in_steps_of<Isa>(scale, values[v]);
-        store(bytes + v * Isa::kLanes, Isa::to_int8(steps[v]));
-      }
-      Dot::store_words(block.words, bytes);
-      block.scale = scale * Decoder::kUnit;
-      for_each_group(steps, [&](int half, I32 sum) {
-        const auto sums = fold_to_four<std::int32_t>(sum, kAdd);
-        block.correction[half] = Dot::correction(Decoder::kMiddle, sums);
-        block.sum[half] = scale * static_cast<float>(fold_lanes<std::int32_t>(sums, kAdd));
-      });
-    } else {
-      SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) Dot::store_words(block.words, v, values[v] * Decoder::kUnit);
-      for_each_group(values, [&](int half, F32 sum) { block.sum[half] = fold_lanes<float>(sum, kAdd); });
-    }
+template <class Isa, class Dot, class Decoder>
+constexpr PackBlocks block_packer() {
+  if constexpr (Dot::kIsInteger) {
+    return pack_int8_blocks<Isa, Dot, Decoder>;
+  } else {
+    return pack_float_blocks<Isa, Dot>;
   }
 }
 

@@ -28,7 +28,7 @@ struct FloatProduct {
   SYMFUSE_INLINE static Sum weights(const std::byte* step, int part, int vector) {
     return Format::read(step + (part * Isa::kPanelVectors + vector) * Isa::kLanes * Format::kBytes);
   }
-  SYMFUSE_INLINE static void accumulate(Sum& sum, Sum a, Sum b) { sum = Isa::multiply_add(a, b, sum); }
+  SYMFUSE_INLINE static void accumulate(Sum& sum, Sum a, Sum b) { accumulate_floats<Isa>(sum, a, b); }
 };
 
 /// `PackRow` for every `FloatProduct`.

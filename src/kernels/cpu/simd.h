@@ -70,12 +70,14 @@ SYMFUSE_INLINE void for_each_vector(int64_t count, Body body) {
 }
 
 /// The low or the high half of a vector's lanes.
-template <class Half, class V>
+template <class Half, class V, int... kLane>
 SYMFUSE_INLINE Half half_of(V value, int which) {
-  struct Halves {
-    Half half[2];
-  };
-  return bits_as<Halves>(value).half[which];
+  constexpr int kLanes = sizeof(Half) / sizeof(value[0]);
+  if constexpr (sizeof...(kLane) < kLanes) {
+    return half_of<Half, V, kLane..., sizeof...(kLane)>(value, which);
+  } else {
+    return which == 0 ? __builtin_shufflevector(value, value, kLane...) : __builtin_shufflevector(value, value, (kLanes + kLane)...);
+  }
 }
 
 /// Combines the two halves of a vector until four lanes are left: lane i then stands for lanes i, i + 4 and so on.
@@ -116,13 +118,23 @@ struct Vectors {
   SYMFUSE_INLINE static F32 from_fp16(U16 half) { return widen_fp16<F32>(extend(half)); }
   SYMFUSE_INLINE static U16 to_fp16(F32 value) { return truncate(narrow_to_fp16<U32>(value)); }
 
-  /// Each byte of `indices`, which is below 16, picks a byte of `table`.
+  /// The low nibble of each byte of `indices` picks a byte of `table`. From 128 on, the result is zero.
   SYMFUSE_INLINE static U32 look_up(Table table, U32 indices) {
     auto bytes = bits_as<Bytes>(indices);
-    for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
+    for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = bytes[i] < 128 ? table[bytes[i] & 15] : 0;
     return bits_as<U32>(bytes);
   }
 };
+
+/// sum += a * b, for a sum that stays in a register throughout a loop. An instruction set may have a way to keep it there.
+template <class Isa, class F32>
+SYMFUSE_INLINE void accumulate_floats(F32& sum, F32 a, F32 b) {
+  if constexpr (requires { Isa::accumulate(sum, a, b); }) {
+    Isa::accumulate(sum, a, b);
+  } else {
+    sum = Isa::multiply_add(a, b, sum);
+  }
+}
 
 // The float formats: `read` and `write` move `lanes` elements between memory and a vector of fp32.
 

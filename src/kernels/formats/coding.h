@@ -35,7 +35,7 @@ inline constexpr int kKindsOfFactors = 9;
 /// the code counts from zero.
 struct Coding {
   Codes codes;
-  int group;  ///< The inputs that share their factors: a power of two from 16 to 256. With 6-bit codes, 16.
+  int group;  ///< The inputs that share their factors: a power of two from 16 to 256. With codes of 2, 3 or 6 bits, 16.
   Factor scales;
   Factor offsets = Factor::kNone;
 

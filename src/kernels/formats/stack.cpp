@@ -56,7 +56,7 @@ Stack::Stack(const Weight& given, const Expected& wanted)
     require(!weight.format.empty(), "{} is given, which only weights with a format take", name);
     const int axis = stacked({}).rank();
     const bool shared = weight.global_scale.rank() <= axis || weight.global_scale.size(axis) == 1;
-    check_part("global_scale", weight.global_scale, {shared ? 1 : expected.outputs, 1});
+    check_part("global_scale", weight.global_scale, {shared ? 1 : expected.outputs});
     check_compute_float(name, weight.global_scale.dtype());
   }
   if (is_given(weight.bias)) {
