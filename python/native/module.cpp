@@ -134,5 +134,7 @@ NB_MODULE(_core, module) {
   define(module, "machine_info", describe_machine);
   bind_teams(module);
   bind_one_sided(module);
-  bind_operators(module);
+  bind_moe(module);
+  bind_matmuls(module);
+  bind_topk(module);
 }

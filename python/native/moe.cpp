@@ -1,0 +1,126 @@
+// The MoE layer, and dispatch and combine.
+
+#include "array.h"
+#include "team.h"
+
+namespace symfuse::python {
+namespace {
+
+struct LayerHandle {
+  std::shared_ptr<Job> job;
+  MoeLayer layer;
+  const MoeStats* stats = nullptr;
+};
+
+struct DispatcherHandle {
+  std::shared_ptr<Job> job;
+  Dispatcher dispatcher;
+};
+
+nb::list to_list(std::span<const int64_t> values) {
+  nb::list list;
+  for (const int64_t value : values) list.append(value);
+  return list;
+}
+
+Placement placement(nb::handle owners) {
+  return owners.is_none() ? Placement() : Placement::from_owners(integers<int>("owners", owners));
+}
+
+nb::list owners_of(nb::handle owners, nb::handle num_experts, nb::handle pes) {
+  const std::vector<int> all = placement(owners).owners(integer("num_experts", num_experts), integer<int>("pes", pes));
+  return to_list(std::vector<int64_t>(all.begin(), all.end()));
+}
+
+LayerHandle make_layer(const TeamHandle& team, nb::handle gate_up, nb::handle down, nb::handle gate_up_scales,
+                       nb::handle down_scales, nb::handle num_experts, nb::handle type, bool quantize,
+                       nb::handle owners) {
+  const Array first("gate_up", gate_up, Array::kWeight);
+  const Array second("down", down, Array::kWeight);
+  const Array first_scales = Array::optional("gate_up_scales", gate_up_scales, Array::kWeight);
+  const Array second_scales = Array::optional("down_scales", down_scales, Array::kWeight);
+  if (second.view().rank() != 3) reject("the shape of down", down.attr("shape"), "[experts, hidden, intermediate]");
+  const MoeConfig config{.num_experts = integer("num_experts", num_experts),
+                         .hidden_size = second.view().size(1),
+                         .intermediate_size = second.view().size(2),
+                         .dtype = dtype("dtype", type),
+                         .quantize = quantize ? Quantization::kInt8 : Quantization::kNone,
+                         .placement = placement(owners)};
+  const MoeWeights weights{.gate_up = {first.view(), first_scales.view()},
+                           .down = {second.view(), second_scales.view()}};
+  return {team.job, unlocked([&] { return MoeLayer(team.team, config, weights); })};
+}
+
+nb::object forward(LayerHandle& self, nb::handle out, nb::handle x, nb::handle expert_ids, nb::handle expert_weights,
+                   nb::handle capacity) {
+  Array tokens("x", x);
+  const MoeOptions options{.capacity = integer("capacity", capacity), .stream = tokens.stream()};
+  Array ids("expert_ids", expert_ids);
+  Array weights("expert_weights", expert_weights);
+  Array output = tokens.result(out);
+  for (const Array* other : {&ids, &weights, &output}) check_batch(tokens, *other);
+  const TensorView views[] = {output.rows(), tokens.rows(), ids.matrix(), weights.matrix()};
+  self.stats = unlocked([&] { return &self.layer.forward(views[0], views[1], views[2], views[3], options); });
+  return output.finish();
+}
+
+nb::object stats(const LayerHandle& self) {
+  if (self.stats == nullptr) return nb::none();
+  return nb::make_tuple(to_list(self.stats->rows_per_expert), self.stats->dropped_slots, self.stats->rounds);
+}
+
+int64_t weight_bytes(const LayerHandle& self) { return self.layer.weight_bytes(); }
+
+DispatcherHandle make_dispatcher(const TeamHandle& team, nb::handle num_experts, nb::handle hidden_size,
+                                 nb::handle type, nb::handle owners) {
+  const DispatchConfig config{.num_experts = integer("num_experts", num_experts),
+                              .hidden_size = integer("hidden_size", hidden_size),
+                              .dtype = dtype("dtype", type),
+                              .placement = placement(owners)};
+  return {team.job, unlocked([&] { return Dispatcher(team.team, config); })};
+}
+
+/// The rows are copied, since the next call may free the dispatcher's own.
+nb::tuple dispatch(DispatcherHandle& self, nb::handle x, nb::handle expert_ids, nb::handle capacity) {
+  const MoeOptions options{.capacity = integer("capacity", capacity)};
+  Array tokens("x", x);
+  Array ids("expert_ids", expert_ids);
+  check_batch(tokens, ids);
+  const TensorView views[] = {tokens.rows(), ids.matrix()};
+  const Dispatched arrived = unlocked([&] { return self.dispatcher.dispatch(views[0], views[1], options); });
+  const auto copied = [&](const ConstTensorView& view) {
+    Array copy = tokens.result(nb::none(), view.shape(), view.dtype());
+    const std::span<std::byte> bytes = copy.bytes();
+    std::copy_n(static_cast<const std::byte*>(view.data()), bytes.size(), bytes.data());
+    return copy.finish();
+  };
+  return nb::make_tuple(copied(arrived.tokens), copied(arrived.expert_offsets), arrived.dropped_slots);
+}
+
+nb::object combine(DispatcherHandle& self, nb::handle out, nb::handle results, nb::handle expert_weights) {
+  Array rows("results", results);
+  Array weights("expert_weights", expert_weights);
+  const TensorView slots = weights.matrix();
+  Array output = rows.result(out, with_last(weights.view().shape(), rows.rows().size(1)));
+  check_batch(weights, output);
+  const TensorView views[] = {output.rows(), rows.rows(), slots};
+  unlocked([&] { self.dispatcher.combine(views[0], views[1], views[2]); });
+  return output.finish();
+}
+
+}  // namespace
+
+void bind_moe(nb::module_& module) {
+  const nb::class_<LayerHandle> layer(module, "Layer");
+  const nb::class_<DispatcherHandle> dispatcher(module, "Dispatcher");
+  define(module, "owners", owners_of);
+  define(module, "make_layer", make_layer);
+  define(module, "forward", forward);
+  define(module, "stats", stats);
+  define(module, "weight_bytes", weight_bytes);
+  define(module, "make_dispatcher", make_dispatcher);
+  define(module, "dispatch", dispatch);
+  define(module, "combine", combine);
+}
+
+}  // namespace symfuse::python
