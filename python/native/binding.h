@@ -28,7 +28,9 @@ using std::int64_t;
 
 void bind_teams(nb::module_& module);
 void bind_one_sided(nb::module_& module);
+void bind_weights(nb::module_& module);
 void bind_moe(nb::module_& module);
+void bind_grouped(nb::module_& module);
 void bind_matmuls(nb::module_& module);
 void bind_topk(nb::module_& module);
 

@@ -2,6 +2,7 @@
 
 #include "array.h"
 #include "team.h"
+#include "weight.h"
 
 namespace symfuse::python {
 namespace {
@@ -9,14 +10,29 @@ namespace {
 struct MatrixHandle {
   std::shared_ptr<Job> job;
   PackedMatrix matrix;
+  int64_t depth;
   int64_t columns;
 };
 
-MatrixHandle pack(const TeamHandle& team, nb::handle b, nb::handle scales) {
+MatrixHandle pack(const TeamHandle& team, nb::handle b, nb::handle scales, nb::handle quantize,
+                  nb::handle quantize_activations) {
   const Array matrix("b", b, Array::kWeight);
   Array column_scales = Array::optional("scales", scales, Array::kWeight);
-  const PackOptions options{.scales = column_scales.flat()};
-  return {team.job, unlocked([&] { return PackedMatrix(team.team, matrix.view(), options); }), matrix.view().size(1)};
+  const PackOptions options{.scales = column_scales.flat(),
+                            .quantize = quantization(quantize),
+                            .quantize_activations = boolean("quantize_activations", quantize_activations)};
+  const TensorView& view = matrix.view();
+  return {team.job, unlocked([&] { return PackedMatrix(team.team, view, options); }), view.size(0), view.size(1)};
+}
+
+MatrixHandle pack_weight(const TeamHandle& team, nb::handle b, nb::handle quantize, nb::handle quantize_activations) {
+  HeldWeights held;
+  const Weight weight = held.read("b", b);
+  const PackOptions options{.quantize = quantization(quantize),
+                            .quantize_activations = boolean("quantize_activations", quantize_activations)};
+  PackedMatrix packed = unlocked([&] { return PackedMatrix::from_weight(team.team, weight, options); });
+  const Dims shape = shape_of(weight);
+  return {team.job, std::move(packed), shape[1], shape[0]};
 }
 
 nb::tuple scattered(const TeamHandle& team, nb::handle rows) {
@@ -24,6 +40,7 @@ nb::tuple scattered(const TeamHandle& team, nb::handle rows) {
   return nb::make_tuple(mine.first, mine.first + mine.count);
 }
 
+nb::tuple packed_shape(const MatrixHandle& self) { return nb::make_tuple(self.depth, self.columns); }
 int64_t packed_bytes(const MatrixHandle& self) { return self.matrix.bytes(); }
 
 enum class Matmul { kReduceScatter, kAllReduce, kAllGather };
@@ -74,6 +91,8 @@ nb::object matmul(const TeamHandle& team, nb::handle name, nb::handle out, nb::h
 void bind_matmuls(nb::module_& module) {
   const nb::class_<MatrixHandle> matrix(module, "Matrix");
   define(module, "pack", pack);
+  define(module, "pack_weight", pack_weight);
+  define(module, "packed_shape", packed_shape);
   define(module, "packed_bytes", packed_bytes);
   define(module, "scattered_rows", scattered);
   define(module, "matmul", matmul);

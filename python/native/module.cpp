@@ -134,7 +134,9 @@ NB_MODULE(_core, module) {
   define(module, "machine_info", describe_machine);
   bind_teams(module);
   bind_one_sided(module);
+  bind_weights(module);
   bind_moe(module);
+  bind_grouped(module);
   bind_matmuls(module);
   bind_topk(module);
 }

@@ -2,6 +2,7 @@
 
 #include "array.h"
 #include "team.h"
+#include "weight.h"
 
 namespace symfuse::python {
 namespace {
@@ -32,23 +33,62 @@ nb::list owners_of(nb::handle owners, nb::handle num_experts, nb::handle pes) {
   return to_list(std::vector<int64_t>(all.begin(), all.end()));
 }
 
-LayerHandle make_layer(const TeamHandle& team, nb::handle gate_up, nb::handle down, nb::handle gate_up_scales,
-                       nb::handle down_scales, nb::handle num_experts, nb::handle type, bool quantize,
-                       nb::handle owners) {
-  const Array first("gate_up", gate_up, Array::kWeight);
-  const Array second("down", down, Array::kWeight);
-  const Array first_scales = Array::optional("gate_up_scales", gate_up_scales, Array::kWeight);
-  const Array second_scales = Array::optional("down_scales", down_scales, Array::kWeight);
-  if (second.view().rank() != 3) reject("the shape of down", down.attr("shape"), "[experts, hidden, intermediate]");
-  const MoeConfig config{.num_experts = integer("num_experts", num_experts),
-                         .hidden_size = second.view().size(1),
-                         .intermediate_size = second.view().size(2),
-                         .dtype = dtype("dtype", type),
-                         .quantize = quantize ? Quantization::kInt8 : Quantization::kNone,
-                         .placement = placement(owners)};
-  const MoeWeights weights{.gate_up = {first.view(), first_scales.view()},
-                           .down = {second.view(), second_scales.view()}};
+MoeConfig layer_config(const nb::dict& options) {
+  const auto option = [&](auto convert, const char* name) { return convert(name, options[name]); };
+  return {.num_experts = option(integer<int64_t>, "num_experts"),
+          .hidden_size = option(integer<int64_t>, "hidden_size"),
+          .intermediate_size = option(integer<int64_t>, "intermediate_size"),
+          .dtype = option(dtype, "dtype"),
+          .quantize = quantization(options["quantize"]),
+          .placement = placement(options["owners"]),
+          .quantize_activations = option(boolean, "quantize_activations"),
+          .activation = choice<Activation>("activation", options["activation"],
+                                           {"silu", "gelu", "gelu_tanh", "relu", "gpt_oss", "relu_squared"}),
+          .limit = unless_none(real, "limit", options["limit"]),
+          .alpha = unless_none(real, "alpha", options["alpha"]),
+          .weighting = choice<Weighting>("weighting", options["weighting"], {"output", "input"})};
+}
+
+/// `matrices` has a weight for some of the fields of `MoeWeights`, by their names.
+MoeWeights read_experts(HeldWeights& held, const nb::dict& matrices, bool interleaved) {
+  const auto read = [&](const char* name) {
+    return matrices.contains(name) ? held.read(name, matrices[name]) : Weight{};
+  };
+  return {.gate_up = read("gate_up"),
+          .down = read("down"),
+          .gate = read("gate"),
+          .up = read("up"),
+          .interleaved = interleaved};
+}
+
+LayerHandle make_layer(const TeamHandle& team, const nb::dict& matrices, const nb::dict& options) {
+  const MoeConfig config = layer_config(options);
+  HeldWeights held;
+  const MoeWeights weights = read_experts(held, matrices, boolean("interleaved", options["interleaved"]));
   return {team.job, unlocked([&] { return MoeLayer(team.team, config, weights); })};
+}
+
+/// `loader` returns an expert's matrices, or as bytes the reason why it cannot. A pending exception would look like
+/// Ctrl-C to the wait that tells the peers, and fail the job.
+LayerHandle load_layer(const TeamHandle& team, nb::handle loader, const nb::dict& options) {
+  const MoeConfig config = layer_config(options);
+  const bool interleaved = boolean("interleaved", options["interleaved"]);
+  HeldWeights held;
+  const auto load = [&](int64_t expert) {
+    const auto failure = [&](const char* reason) {
+      return Error(ErrorCode::kInvalidArgument, fmt::format("loading expert {}: {}", expert, reason));
+    };
+    const nb::gil_scoped_acquire lock;
+    held.release();
+    const nb::object loaded = loader(expert);
+    if (nb::isinstance<nb::bytes>(loaded)) throw failure(nb::borrow<nb::bytes>(loaded).c_str());
+    try {
+      return read_experts(held, nb::cast<nb::dict>(loaded), interleaved);
+    } catch (const BadArgument& error) {
+      throw failure(error.what());
+    }
+  };
+  return {team.job, unlocked([&] { return MoeLayer::load(team.team, config, load); })};
 }
 
 nb::object forward(LayerHandle& self, nb::handle out, nb::handle x, nb::handle expert_ids, nb::handle expert_weights,
@@ -115,6 +155,7 @@ void bind_moe(nb::module_& module) {
   const nb::class_<DispatcherHandle> dispatcher(module, "Dispatcher");
   define(module, "owners", owners_of);
   define(module, "make_layer", make_layer);
+  define(module, "load_layer", load_layer);
   define(module, "forward", forward);
   define(module, "stats", stats);
   define(module, "weight_bytes", weight_bytes);

@@ -20,6 +20,7 @@ from symfuse._errors import (
     PeerLostError,
     TimeoutError,
 )
+from symfuse._grouped import GroupedMatmul
 from symfuse._info import CoreShare, MachineInfo, Setting, machine_info, settings
 from symfuse._init import init
 from symfuse._matmul import PackedMatrix, all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter, scattered_rows
@@ -27,6 +28,7 @@ from symfuse._moe import MoeLayer, MoeStats, Placement, local_experts
 from symfuse._spawn import spawn
 from symfuse._team import Team
 from symfuse._topk import route, topk
+from symfuse._weight import FormatInfo, Weight, weight_formats
 
 __version__: str = _core.version
 
@@ -38,6 +40,8 @@ __all__ = [
     "Dispatched",
     "Dispatcher",
     "Error",
+    "FormatInfo",
+    "GroupedMatmul",
     "InvalidArgumentError",
     "MachineInfo",
     "MismatchError",
@@ -50,6 +54,7 @@ __all__ = [
     "Setting",
     "Team",
     "TimeoutError",
+    "Weight",
     "all_gather_matmul",
     "init",
     "local_experts",
@@ -61,6 +66,7 @@ __all__ = [
     "settings",
     "spawn",
     "topk",
+    "weight_formats",
 ]
 
 # Tracebacks and pickles name a class by its module, and only this one is here to stay.

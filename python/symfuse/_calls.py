@@ -42,11 +42,16 @@ def is_shared(error: BaseException) -> bool:
     return isinstance(error, Error) and not error._local
 
 
+def reason(error: BaseException) -> bytes:
+    """What the other PEs are told of `error`."""
+    words = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+    return words.encode(errors="backslashreplace")
+
+
 def refuse(team: _core.Team, name: str, error: Exception) -> InvalidArgumentError | None:
     """Takes the place of the collective call that `error` kept this PE from, and returns what all PEs agreed on."""
-    reason = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
     try:
-        _core.refuse(team, name, reason.encode(errors="backslashreplace"))
+        _core.refuse(team, name, reason(error))
     except InvalidArgumentError as agreed:
         return agreed
     except Error:

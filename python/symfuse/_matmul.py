@@ -13,18 +13,39 @@ from symfuse._arrays import (
 )
 from symfuse._calls import collective, compiling, new_handle, traced
 from symfuse._team import Team, check_team
+from symfuse._weight import Quantization, Weight, as_weight, with_scales
 
 
 class PackedMatrix:
     """The right-hand side of a product, packed once for this PE's kernels."""
 
-    def __init__(self, team: Team, b: Array, *, scales: Array | None = None) -> None:
-        """Not collective. `b` is [depth, columns] with any strides, and may be freed afterwards.
+    def __init__(
+        self,
+        team: Team,
+        b: Array | Weight,
+        *,
+        scales: Array | None = None,
+        quantize: Quantization | None = None,
+        quantize_activations: bool = False,
+    ) -> None:
+        """Not collective. `b` may be freed afterwards.
 
-        With int8, `scales` is float32 [columns].
+        Args:
+            team: Whose kernels it is packed for.
+            b: An array [depth, columns] with any strides, or a `Weight`. As checkpoints hold it, that is
+                [columns, depth]: products are `a` times its transpose, plus its bias. Where PEs' products are added,
+                so are their biases.
+            scales: With an int8 array: float32 [columns].
+            quantize: As for `MoeLayer`. With "int8", `a` is int8 too.
+            quantize_activations: As for `MoeLayer`.
         """
-        self._native = _core.pack(check_team(team)._native, b, scales)
-        self._shape = (b.shape[0], b.shape[1])
+        native = check_team(team)._native
+        if isinstance(b, Weight):
+            weight = as_weight("b", with_scales("scales", b, scales))
+            self._native = _core.pack_weight(native, weight, quantize, quantize_activations)
+        else:
+            self._native = _core.pack(native, b, scales, quantize, quantize_activations)
+        self._shape = _core.packed_shape(self._native)
         self._handle = new_handle(self)
 
     @property
@@ -59,7 +80,8 @@ def matmul_reduce_scatter(
     Args:
         team: The PEs whose products are added.
         a: [..., K], float32, float16, bfloat16 or int8. Its batch axes count as one, so the result is [rows, N].
-        b: [K, N], of the same type. K may differ between PEs. Pack it if it is used twice.
+        b: [K, N], of the same type. K may differ between PEs. Pack it if it is used twice. Packed in a format, it takes
+            an `a` of any of the three float types.
         dtype: Of the result. By default `a`'s, or float32 for int8.
         a_scales: With int8: a float32 for each row of `a`.
         b_scales: With int8: a float32 for each column of a `b` that is not packed.

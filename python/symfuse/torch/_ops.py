@@ -50,6 +50,10 @@ def _into(out: Tensor | None, result: Tensor) -> Tensor:
     return result if out is None else out.copy_(result.view(out.shape))
 
 
+def _result_dtype(out: Tensor | None, dtype_name: str | None, usual: torch.dtype) -> torch.dtype:
+    return out.dtype if out is not None else getattr(torch, dtype_name) if dtype_name else usual
+
+
 def _detached(weight: Tensor | None) -> Tensor | None:
     return None if weight is None else weight.detach()
 
@@ -142,6 +146,24 @@ def combine(dispatcher: int, out: Tensor | None, results: Tensor, expert_weights
     return _into(out, _combine(dispatcher, results, expert_weights))
 
 
+def _grouped_product(_grouped: int, rows: Tensor, _offsets: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
+    return rows.new_empty((*rows.shape[:-1], outputs), dtype=dtype)
+
+
+@operator("grouped_matmul", _grouped_product, ordered=False)
+def _grouped_matmul(grouped: int, rows: Tensor, expert_offsets: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
+    out = _grouped_product(grouped, rows, expert_offsets, outputs, dtype)
+    return _core.grouped_matmul(by_handle[grouped]._native, out, rows, expert_offsets, None)
+
+
+def grouped_matmul(
+    grouped: Any, out: Tensor | None, rows: Tensor, expert_offsets: Tensor, dtype_name: str | None
+) -> Tensor:
+    check_gradients(rows=rows, out=out)
+    dtype = _result_dtype(out, dtype_name, rows.dtype)
+    return _into(out, _grouped_matmul(grouped._handle, rows, expert_offsets, grouped.shape[1], dtype))
+
+
 def _products(
     _team: int, a: Tensor, shape: Sequence[int], dtype: torch.dtype, gather: bool, *_: object
 ) -> tuple[Tensor, Tensor]:
@@ -191,8 +213,7 @@ def matmul(
     gathered: Tensor | None,
 ) -> Tensor:
     check_gradients(a=a, a_scales=a_scales, out=out, gathered=gathered)
-    usual = torch.float32 if a.dtype == torch.int8 else a.dtype
-    dtype = out.dtype if out is not None else getattr(torch, dtype_name) if dtype_name else usual
+    dtype = _result_dtype(out, dtype_name, torch.float32 if a.dtype == torch.int8 else a.dtype)
     shape = (*_product_batch(team, name, a.shape[:-1], counts), b.shape[1])
     right = (b.detach(), NONE) if isinstance(b, Tensor) else (None, b._handle)
     gather = gathered is not None

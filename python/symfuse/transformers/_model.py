@@ -12,7 +12,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from symfuse._arrays import reject
 from symfuse._calls import collective
 from symfuse._errors import MismatchError, bad_argument
-from symfuse._moe import MoeLayer, check_quantize, local_experts
+from symfuse._moe import MoeLayer, local_experts
 from symfuse._team import Team, check_team
 from symfuse.transformers._batches import FORWARD, GENERATE, Batches, OwnBatch, SameBatch
 from symfuse.transformers._experts import WEIGHTS, by_output, find_experts, is_experts
@@ -71,7 +71,8 @@ def serve(model: Any) -> None:
 
 def check_options(world: Team, quantize: str | None, batch: str) -> None:
     check_team(world)
-    check_quantize(quantize)
+    if quantize not in (None, "int8"):
+        reject("quantize", quantize, "None or 'int8'")
     if batch not in ("same", "own"):
         reject("batch", batch, "'same' or 'own'")
 
