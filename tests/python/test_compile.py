@@ -4,6 +4,7 @@ import torch
 import symfuse
 
 from .jobs import on_pes
+from .schemes import select, share, stack
 from .values import batch, experts, normal
 
 # Inductor spends half a minute in the C++ compiler.
@@ -49,6 +50,28 @@ def test_every_operator_is_in_one_graph_and_gives_the_same_bits(world, backend):
     for tokens in (3, 7):
         x = torch.from_numpy(batch(world.pe, 2, tokens)[0])
         torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=0)
+
+
+@backends
+@on_pes(2)
+def test_weights_in_a_format_are_in_one_graph_and_give_the_same_bits(world: symfuse.Team, backend: str) -> None:
+    mine = symfuse.local_experts(world, 5)
+    up, down = (share(stack(scheme, 0, 5, 64, 64).weight, mine) for scheme in ("gguf_q4_0", "fp8_blocks"))
+    moe = symfuse.MoeLayer(world, up, down, num_experts=5, dtype="float32", activation="relu_squared")
+    dispatcher = symfuse.Dispatcher(world, num_experts=5, hidden_size=64, dtype="float32")
+    widen = symfuse.GroupedMatmul(world, share(stack("gptq", 1, 5, 80, 64).weight, mine), quantize_activations=True)
+    narrow = symfuse.GroupedMatmul(world, normal(2, len(mine), 64, 80), quantize="q8_0")
+    packed = symfuse.PackedMatrix(world, select(stack("nvfp4", 3, 2, 7, 64).weight, world.pe))
+
+    def block(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        rows, offsets = dispatcher.dispatch(moe(x, ids, weights), ids)
+        results = narrow(widen(rows, offsets, dtype=torch.bfloat16).relu(), offsets, out=torch.empty_like(rows))
+        return symfuse.matmul_all_reduce(world, dispatcher.combine(results, weights), packed)
+
+    compiled = torch.compile(block, fullgraph=True, backend=backend)
+    for tokens in (3, 7):
+        inputs = tensors(batch(world.pe, tokens, hidden=64))
+        torch.testing.assert_close(compiled(*inputs), block(*inputs), rtol=0, atol=0)
 
 
 @backends

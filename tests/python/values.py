@@ -50,3 +50,17 @@ def moe_reference(gate_up, down, x, ids, weights):
     gate, up = np.split(np.einsum("...soh,...h->...so", gate_up[ids], x), 2, axis=-1)
     results = np.einsum("...shi,...si->...sh", down[ids], gate / (1 + np.exp(-gate)) * up)
     return np.einsum("...sh,...s->...h", results, weights * (ids >= 0))
+
+
+# The largest relative error of one rounding.
+ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+
+
+def layer_tolerance(dtype: str, depth: int) -> float:
+    """For `assert_near`, where independent errors add as squares.
+
+    A token meets at most 8 roundings to the layer's type and 3 sums in fp32, each of which errs by sqrt(depth)
+    roundings. The activation doubles what the gate's two roundings and one sum contribute, so neither kind comes to
+    more than sqrt(14) times one.
+    """
+    return 4 * (ROUNDOFF[dtype] + depth**0.5 * ROUNDOFF["float32"])
