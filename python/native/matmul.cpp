@@ -27,7 +27,7 @@ MatrixHandle pack(const TeamHandle& team, nb::handle b, nb::handle scales, nb::h
 
 MatrixHandle pack_weight(const TeamHandle& team, nb::handle b, nb::handle quantize, nb::handle quantize_activations) {
   HeldWeights held;
-  const Weight weight = held.read("b", b);
+  const Weight weight = held.read("weight", b);
   const PackOptions options{.quantize = quantization(quantize),
                             .quantize_activations = boolean("quantize_activations", quantize_activations)};
   PackedMatrix packed = unlocked([&] { return PackedMatrix::from_weight(team.team, weight, options); });

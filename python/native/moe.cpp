@@ -75,17 +75,15 @@ LayerHandle load_layer(const TeamHandle& team, nb::handle loader, const nb::dict
   const bool interleaved = boolean("interleaved", options["interleaved"]);
   HeldWeights held;
   const auto load = [&](int64_t expert) {
-    const auto failure = [&](const char* reason) {
-      return Error(ErrorCode::kInvalidArgument, fmt::format("loading expert {}: {}", expert, reason));
-    };
     const nb::gil_scoped_acquire lock;
     held.release();
     const nb::object loaded = loader(expert);
-    if (nb::isinstance<nb::bytes>(loaded)) throw failure(nb::borrow<nb::bytes>(loaded).c_str());
+    if (nb::isinstance<nb::bytes>(loaded))
+      throw Error(ErrorCode::kInvalidArgument, nb::borrow<nb::bytes>(loaded).c_str());
     try {
       return read_experts(held, nb::cast<nb::dict>(loaded), interleaved);
     } catch (const BadArgument& error) {
-      throw failure(error.what());
+      throw Error(ErrorCode::kInvalidArgument, error.what());
     }
   };
   return {team.job, unlocked([&] { return MoeLayer::load(team.team, config, load); })};

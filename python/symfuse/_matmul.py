@@ -41,7 +41,7 @@ class PackedMatrix:
         """
         native = check_team(team)._native
         if isinstance(b, Weight):
-            weight = as_weight("b", with_scales("scales", b, scales))
+            weight = as_weight("weight", with_scales("scales", b, scales))
             self._native = _core.pack_weight(native, weight, quantize, quantize_activations)
         else:
             self._native = _core.pack(native, b, scales, quantize, quantize_activations)
