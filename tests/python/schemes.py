@@ -167,7 +167,7 @@ def gptq(rng: Generator, outputs: int, inputs: int, edit: Edit = unedited) -> Sa
 def fp8(rng: Generator, outputs: int, inputs: int, edit: Edit = unedited, *, strategy: str) -> Sample:
     codes = random_e4m3(rng, outputs, inputs)
     shape = {"tensor": (), "channel": (outputs, 1), "block": (parts(outputs, 128), parts(inputs, 128))}[strategy]
-    scales = tensor(np.asarray(random_scales(rng, "float32", 448, edit, *shape or (1,))).reshape(shape))
+    scales = tensor(random_scales(rng, "float32", 448, edit, *shape or (1,))).view(shape)
     block = 128 if strategy == "block" else 0
     args = QuantizationArgs(type="float", strategy=strategy, block_structure=[block, block] if block else None)
     values = dequantize(codes.double(), scales.double(), args=args).numpy()
@@ -250,7 +250,8 @@ SCHEMES = {
     **{f"gguf_{name}": _floats(gguf_floats, name) for name in ("f32", "f16", "bf16")},
     "int4": _integers(bits=4, group_size=32, kind="bfloat16"),
     "int4_channels": _integers(bits=4, group_size=0, kind="float32"),
-    "int4_zero_points": _integers(bits=4, group_size=48, symmetric=False),
+    "int4_zero_points": _integers(bits=4, group_size=32, symmetric=False),
+    "int4_groups_of_48": _integers(bits=4, group_size=48, symmetric=False),
     "int4_group_index": _integers(bits=4, group_size=16, shuffled=True),
     "gptq": Scheme(gptq),
     "int8": _integers(bits=8, group_size=128),

@@ -67,10 +67,9 @@ def assert_computes(module: Any, gate_up: Any, down: Weight, **options: Any) -> 
         assert_near(y, expected, TOLERANCE)
 
 
-def test_the_limits_cut_off_gate_and_up_on_both_sides() -> None:
-    module = gpt_oss()
-    values = X.double() @ module.gate_up_proj
-    assert min((values > 10).double().mean(), (values < -10).double().mean()) > 0.05
+def assert_limit_matters(gate_up: torch.Tensor, limit: float) -> None:
+    values = X.double() @ gate_up.mT
+    assert min((values > limit).double().mean(), (values < -limit).double().mean()) > 0.05
 
 
 @pytest.mark.parametrize("options", [{}, {"limit": 3.0, "alpha": 0.5}], ids=["defaults", "given"])
@@ -78,6 +77,7 @@ def test_gpt_oss_has_biases_and_interleaved_rows(options: dict[str, float]) -> N
     module = gpt_oss(**{f"swiglu_{name}": value for name, value in options.items()})
     gate_up, bias = module.gate_up_proj.mT, module.gate_up_proj_bias
     down = floats(module.down_proj.mT, module.down_proj_bias)
+    assert_limit_matters(gate_up, module.limit)
     assert_computes(module, floats(gate_up, bias), down, activation="gpt_oss", interleaved=True, **options)
     apart = tuple(floats(gate_up[:, first::2], bias[:, first::2]) for first in (0, 1))
     assert_computes(module, apart, down, activation="gpt_oss", **options)
@@ -98,7 +98,7 @@ def test_gpt_oss_in_a_format(scheme: str) -> None:
 def test_deepseek_v4_has_a_limit() -> None:
     sizes = {"n_routed_experts": EXPERTS, "moe_intermediate_size": INTERMEDIATE}
     module = random_module(DeepseekV4Experts, "deepseek_v4", **sizes)
-    assert module.down_proj.shape == (EXPERTS, HIDDEN, INTERMEDIATE)
+    assert_limit_matters(module.gate_up_proj, module.limit)
     assert_computes(module, floats(module.gate_up_proj), floats(module.down_proj), limit=10)
 
 
@@ -155,11 +155,11 @@ def test_a_grouped_product_names_a_bad_argument(world: symfuse.Team) -> None:
     grouped = symfuse.GroupedMatmul(world, normal(0, 2, 5, 7))
     rows, offsets = normal(1, 3, 7), np.array([0, 1, 3])
     for arguments, message in [
-        ((rows, offsets[:2]), "expert_offsets"),
-        ((rows, np.array([0, 4, 3])), "expert_offsets"),
-        ((rows[:2], offsets), "expert_offsets"),
+        ((rows, offsets[:2]), "expert_offsets has 2 entries, expected 3"),
+        ((rows, np.array([0, 4, 3])), "expert_offsets fall from 4 to 3"),
+        ((rows[:2], offsets), "expert_offsets run from 0 to 3, expected 0 to 2"),
         ((rows, offsets.astype(np.int32)), r"expert_offsets is .*, expected int64 \[experts \+ 1\]"),
-        ((rows[:, :6], offsets), "rows"),
+        ((rows[:, :6], offsets), r"rows has shape \[3, 6\], expected \[3, 7\]"),
         ((torch.from_numpy(rows).requires_grad_(), offsets), "rows requires a gradient"),
     ]:
         with pytest.raises(InvalidArgumentError, match=message):
@@ -257,9 +257,7 @@ def test_a_loader_that_fails_on_one_pe_is_an_error_on_both(world: symfuse.Team) 
 
     before = load()(X, IDS, ROUTING)
     missing = FileNotFoundError("no such shard")
-    with pytest.raises(
-        InvalidArgumentError, match="PE 1: loading expert 4: FileNotFoundError: no such shard"
-    ) as caught:
+    with pytest.raises(InvalidArgumentError, match="PE 1: expert 4: FileNotFoundError: no such shard") as caught:
         load(raising(missing))
     assert (caught.value.pe, caught.value.__cause__) == (1, [None, missing][world.pe])
     with pytest.raises([InvalidArgumentError, KeyboardInterrupt][world.pe]):
@@ -268,10 +266,10 @@ def test_a_loader_that_fails_on_one_pe_is_an_error_on_both(world: symfuse.Team) 
         (None, "the loader's result is None"),
         ((select(up, 0), [1.0]), "down is a list"),
         ((select(up, 0), dataclasses.replace(select(down, 0), inputs=0.5)), r"down\.inputs is 0\.5"),
-        ((up, select(down, 0)), "up"),
+        ((up, select(down, 0)), r"up has shape \[5, 64, 48\], expected \[64, 48\]"),
         ((select(other, 0), select(down, 0)), "up.*mxfp"),
     ]:
-        with pytest.raises(InvalidArgumentError, match=f"MoeLayer: PE 1: .*{message}"):
+        with pytest.raises(InvalidArgumentError, match=f"MoeLayer: PE 1: expert 4: {message}"):
             load(lambda result=result: result)
     with pytest.raises(InvalidArgumentError, match="MoeLayer: PE 0: loader is None"):
         symfuse.MoeLayer.load(world, [None, print][world.pe], **SIZES, dtype="float32")

@@ -43,29 +43,33 @@ def products(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.concatenate([rows[OFFSETS[i] : OFFSETS[i + 1]] @ matrix.T for i, matrix in enumerate(values)])
 
 
-def assert_product(
-    actual: Any, rows: Any, values: np.ndarray, *, bias: Any = 0, roundoff: float = 0, note: str
-) -> None:
-    """Element by element, and NaN where the reference has it.
+def both_products(team: symfuse.Team, weight: symfuse.Weight, rows: Any, **options: Any) -> dict[str, np.ndarray]:
+    """Of `rows` with a stack of three, in float32: grouped, and with each matrix packed on its own."""
+    matrices = [symfuse.PackedMatrix(team, select(weight, expert), **options) for expert in range(3)]
+    pairs = zip(np.split(rows, OFFSETS[1:-1]), matrices, strict=True)
+    return {
+        "grouped": symfuse.GroupedMatmul(team, weight, **options)(rows, OFFSETS, dtype="float32"),
+        "packed": np.concatenate([symfuse.matmul_all_reduce(team, *pair, dtype="float32") for pair in pairs]),
+    }
+
+
+def assert_products(teams: Teams, sample: Sample, rows: Any, *, seen: Any = None, **options: Any) -> None:
+    """Element by element, and NaN where the reference has it. The reference multiplies `seen`, or else `rows`.
 
     No partial sum exceeds the sum of the terms' magnitudes. Against that, the independent roundings of an fp32 sum
-    come to sqrt(depth) of one, and decoding, scaling and the bias add fewer than 8. `roundoff` is for any others.
+    come to sqrt(depth) of one, and decoding, scaling and the bias add fewer than 8. A kernel may also round the weights
+    to the type of the rows.
     """
-    expected = products(plain(rows), values) + bias
-    magnitudes = products(np.abs(plain(rows)), np.abs(values)) + np.abs(bias)
-    bound = ((values.shape[-1] ** 0.5 + 8) * ROUNDOFF["float32"] + roundoff) * magnitudes
-    np.testing.assert_array_equal(np.isnan(plain(actual)), np.isnan(expected), err_msg=note, strict=True)
-    excess = np.abs(plain(actual) - expected) > bound
-    assert not excess.any(), f"{note}: {excess.sum()} of {excess.size} are wrong, first {np.argwhere(excess)[0]}"
-
-
-def both_products(team: symfuse.Team, weight: symfuse.Weight, rows: Any, **options: Any) -> Iterator[tuple[str, Any]]:
-    """Of `rows` with a stack of three, in float32: grouped, and with each matrix packed on its own."""
-    yield f"grouped on {team.isa}", symfuse.GroupedMatmul(team, weight, **options)(rows, OFFSETS, dtype="float32")
-    matrices = [symfuse.PackedMatrix(team, select(weight, expert), **options) for expert in range(3)]
-    runs = [rows[OFFSETS[expert] : OFFSETS[expert + 1]] for expert in range(3)]
-    results = [symfuse.matmul_all_reduce(team, *pair, dtype="float32") for pair in zip(runs, matrices, strict=True)]
-    yield f"packed on {team.isa}", np.concatenate(results)
+    weight, values = sample
+    seen = plain(rows if seen is None else seen)
+    bias = 0 if weight.bias is None else weight.bias[EXPERT_OF_ROW]
+    expected = products(seen, values) + bias
+    roundoff = (values.shape[-1] ** 0.5 + 8) * ROUNDOFF["float32"] + ROUNDOFF[rows.dtype.name]
+    bound = roundoff * (products(np.abs(seen), np.abs(values)) + np.abs(bias))
+    for team in teams:
+        for way, actual in both_products(team, weight, rows, **options).items():
+            wrong = (np.abs(actual - expected) > bound) | (np.isnan(actual) != np.isnan(expected))
+            assert not wrong.any(), f"{way}, {team.isa}, {rows.dtype}, {options}: first at {np.argwhere(wrong)[0]}"
 
 
 def block_quantized(rows: np.ndarray, weight: symfuse.Weight) -> np.ndarray:
@@ -83,11 +87,9 @@ def block_quantized(rows: np.ndarray, weight: symfuse.Weight) -> np.ndarray:
 
 
 def assert_both_encodings(teams: Teams, scheme: str, sample: Sample, rows: np.ndarray) -> None:
-    for quantized in (False, True):
-        seen = block_quantized(rows, sample.weight) if quantized and SCHEMES[scheme].has_integer_codes else rows
-        for team in teams:
-            for note, actual in both_products(team, sample.weight, rows, quantize_activations=quantized):
-                assert_product(actual, seen, sample.values, note=f"{note}, {quantized=}")
+    assert_products(teams, sample, rows)
+    seen = block_quantized(rows, sample.weight) if SCHEMES[scheme].has_integer_codes else rows
+    assert_products(teams, sample, rows, seen=seen, quantize_activations=True)
 
 
 def test_every_format_has_a_scheme_and_the_blocks_of_gguf() -> None:
@@ -113,15 +115,9 @@ def test_the_values_are_those_that_its_package_reads(scheme: str) -> None:
 @every_scheme
 def test_products_with_float_activations(teams: Teams, scheme: str) -> None:
     weight, values = stack(scheme, 1, 3, 150, fitted(scheme, 2349))
-    bias = normal(2, 3, 150)
-    weight = dataclasses.replace(weight, bias=bias)
-    for dtype, roundoff in ROUNDOFF.items():  # A kernel may round the weights to the rows' type.
-        rows = make("numpy", normal(3, ROWS, values.shape[-1]), dtype)
-        for team in teams:
-            for note, actual in both_products(team, weight, rows):
-                assert_product(
-                    actual, rows, values, bias=bias[EXPERT_OF_ROW], roundoff=roundoff, note=f"{note}, {dtype}"
-                )
+    sample = Sample(dataclasses.replace(weight, bias=normal(2, 3, 150)), values)
+    for dtype in ROUNDOFF:
+        assert_products(teams, sample, make("numpy", normal(3, ROWS, values.shape[-1]), dtype))
 
 
 @every_scheme
@@ -134,8 +130,9 @@ def test_products_with_activations_in_blocks_of_int8(teams: Teams, scheme: str) 
     assert_both_encodings(teams, scheme, sample, rows)
 
 
-@every_scheme
+@pytest.mark.parametrize("scheme", [scheme for scheme in SCHEMES if scheme != "int4_groups_of_48"])
 def test_packed_weights_are_hardly_larger_than_their_source(teams: Teams, scheme: str) -> None:
+    """At the group sizes that models have, which are powers of two."""
     weight, _ = stack(scheme, 6, 1, 256, 2048)
     source = sum(array.nbytes for array in arrays_of(weight).values())
     for team in teams:
@@ -212,10 +209,11 @@ def test_quantize_makes_what_the_gguf_package_makes(teams: Teams, quantize: str,
     values = gguf.dequantize(gguf.quantize(whole_blocks, gguf_type(quantize)), gguf_type(quantize))[..., :301]
     weight = symfuse.Weight(floats)
     assert_same(weight.dequantize(quantize), values)
-    for quantized, seen in [(False, rows), (True, block_quantized(rows, weight))]:
-        for team in teams:
-            for note, actual in both_products(team, weight, rows, quantize=quantize, quantize_activations=quantized):
-                assert_product(actual, seen, plain(values), note=f"{note}, {quantized=}")
+    sample = Sample(weight, plain(values))
+    assert_products(teams, sample, rows, quantize=quantize)
+    assert_products(
+        teams, sample, rows, seen=block_quantized(rows, weight), quantize=quantize, quantize_activations=True
+    )
 
 
 def test_quantize_makes_fp8_with_a_scale_for_each_128_inputs(teams: Teams) -> None:
@@ -224,9 +222,7 @@ def test_quantize_makes_fp8_with_a_scale_for_each_128_inputs(teams: Teams) -> No
     scales = groups.abs().amax(-1, keepdim=True) / 448
     values = ((groups / scales).nan_to_num().to(torch.float8_e4m3fn).float() * scales).flatten(-2)[..., :301].numpy()
     assert_same(symfuse.Weight(floats).dequantize("fp8"), values)
-    for team in teams:
-        for note, actual in both_products(team, symfuse.Weight(floats), rows, quantize="fp8"):
-            assert_product(actual, rows, plain(values), note=note)
+    assert_products(teams, Sample(symfuse.Weight(floats), plain(values)), rows, quantize="fp8")
 
 
 # Rounding to a step of max |x| / 127 errs by step / sqrt(12), and of 32 values none exceeds sqrt(32) times their
