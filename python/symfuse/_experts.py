@@ -25,8 +25,8 @@ def by_role(gate_up: GateUp, down: Matrix, activation: Activation) -> dict[str, 
 
 
 def sizes_of(stacks: dict[str, Weight]) -> tuple[int, int]:
-    """The hidden and the intermediate size."""
-    for role, stack in stacks.items():
+    """The hidden and the intermediate size, which come from `down` as far as they can."""
+    for role, stack in reversed(stacks.items()):
         if len(stack.data.shape) != 3:
             axes = "hidden, intermediate" if role == "down" else "outputs, hidden"
             reject(f"the shape of {role}", tuple(stack.data.shape), f"[experts, {axes}]")
