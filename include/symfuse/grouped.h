@@ -29,8 +29,8 @@ class SYMFUSE_API GroupedMatmul {
                             const GroupedOptions& options = {});
 
   /// out[r] = matrix[i] rows[r] + bias[i], for r in [expert_offsets[i], expert_offsets[i + 1]). The offsets rise from 0
-  /// to the number of rows. `out` [rows, outputs] and `rows` [rows, inputs] are fp32, fp16 or bf16, have contiguous rows
-  /// and do not overlap. A row's bits depend on that row and its matrix alone.
+  /// to the number of rows. `out` [rows, outputs] and `rows` [rows, inputs] are fp32, fp16 or bf16, have contiguous
+  /// rows and do not overlap. A row's bits depend on that row and its matrix alone.
   void forward(const TensorView& out, const ConstTensorView& rows, std::span<const std::int64_t> expert_offsets) const;
 
   /// [experts, outputs, inputs].

@@ -131,7 +131,9 @@ struct Avx2Int8 : Int8Product<Avx2, 4, 76> {
 
 /// The four vectors of a block of A.
 SYMFUSE_INLINE __m256i to_bytes(const Avx2::I32* values) {
-  const auto words = [&](int v) { return _mm256_packs_epi32(bits_as<__m256i>(values[v]), bits_as<__m256i>(values[v + 1])); };
+  const auto words = [&](int v) {
+    return _mm256_packs_epi32(bits_as<__m256i>(values[v]), bits_as<__m256i>(values[v + 1]));
+  };
   return _mm256_permutevar8x32_epi32(_mm256_packs_epi16(words(0), words(2)), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 

@@ -29,8 +29,8 @@ class CodedPanels::Product {
         is_direct_(rows_ <= kernel_.direct_rows),
         panels_at_once_(is_direct_ ? kernel_.direct[rows_ - 1].panels : 1),
         tile_rows_(is_direct_ ? rows_ : kernel_.rows) {
-    // The kernels fetch the next stage as they go, each block of each tile a share of it.
-    const int64_t share = ceil_div(b.stage_bytes(), kStageBlocks * ceil_div(rows_, tile_rows_));
+    // The kernels fetch the rest of the next stage as they go, each block of each tile a share of it.
+    const int64_t share = ceil_div(b.stage_bytes() - head_bytes_, kStageBlocks * ceil_div(rows_, tile_rows_));
     args_.panel_stride = panel_bytes_;
     args_.halves = b.coding_.group < kBlockInputs;
     args_.sums_stride = task.sums_stride;
@@ -75,7 +75,8 @@ class CodedPanels::Product {
       }
       values = buffers_.gathered;
     }
-    if (task_.rows.type == DType::kFloat32 && inputs.count % kBlockInputs == 0) return reinterpret_cast<const float*>(values);
+    if (task_.rows.type == DType::kFloat32 && inputs.count % kBlockInputs == 0)
+      return reinterpret_cast<const float*>(values);
     kernels_for(*b_.table_, task_.rows.type).widen(buffers_.widened, values, inputs.count);
     std::fill(buffers_.widened + inputs.count, buffers_.widened + round_up(inputs.count, kBlockInputs), 0.F);
     return buffers_.widened;
@@ -106,6 +107,7 @@ class CodedPanels::Product {
       for (int64_t index = 0; index < stages.count; ++index) {
         args_.prefetch = index + 1 < stages.count ? address_of(stage) + b_.stage_bytes() : next_panels;
         decode_factors(stage);
+        args_.prefetch += head_bytes_;
         const std::byte* const a = buffers_.a + index * a_stage_bytes();
         const int64_t blocks = ceil_div(inputs_of(stages.first + index).count, kBlockInputs);
         is_direct_ ? multiply_directly(a, stage + b_.codes_at_, blocks, sums)
@@ -120,6 +122,7 @@ class CodedPanels::Product {
     const FactorKernels& decoders = b_.table_->factors;
     for (int64_t panel = 0; panel < panels_at_once_; ++panel) {
       const int64_t place = panel * kStageFactors * columns_;
+      prefetch(args_.prefetch + panel * panel_bytes_, head_bytes_);
       FactorArgs factors = factors_;
       factors.stored = stage + panel * panel_bytes_;
       factors.scales = buffers_.scales + place;
@@ -174,6 +177,8 @@ class CodedPanels::Product {
   const int64_t expanded_blocks_ = kExpandedBytes / kernel_.expanded_bytes;
   const FactorArgs factors_{nullptr, kStageInputs / b_.coding_.group, std::max(1, b_.coding_.group / kBlockInputs),
                             static_cast<float>(1 << (kBitsOfCodes[static_cast<int>(b_.coding_.codes)] - 1)), nullptr};
+  /// How much of the next stage is fetched while the factors are decoded, so that memory is never idle.
+  const int64_t head_bytes_ = is_direct_ ? 512 : 0;
   CodedArgs args_{};
 };
 

@@ -92,7 +92,7 @@ class BlockProduct {
   }
 
   SYMFUSE_INLINE static void prefetch(std::uintptr_t address) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   }
 
   SYMFUSE_INLINE static U32 weights(const std::byte* block, int step, int part, int vector) {
@@ -108,7 +108,8 @@ class BlockProduct {
       // A block's codes, and a line for its share of the factors.
       constexpr int kLines = (Decoder::kBlockBytes + kColumns * 4 + 63) / 64;
       SYMFUSE_UNROLL for (int line = step * kLines / kBlockSteps; line < (step + 1) * kLines / kBlockSteps; ++line) {
-        SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel) prefetch(args.prefetch + 64 * line + panel * args.panel_stride);
+        SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel)
+            prefetch(args.prefetch + 64 * line + panel * args.panel_stride);
       }
     }
     // Vectors share each word of A. But decoding a vector yields all its parts, which must not wait in registers.
@@ -152,7 +153,7 @@ constexpr CodedKernel coded_kernel() {
   using Cached = Expanded<Isa, Dot>;
   if constexpr (kRows == 0) {
     return {block_packer<Isa, Dot, Decoder>(), sizeof(PackedBlock<Dot>), Dot::kDirectRows, {},
-            expand<Isa, Dot, Decoder>,      Cached::kBlockBytes,      Dot::kRows,       {}};
+            expand<Isa, Dot, Decoder>,         Cached::kBlockBytes,      Dot::kRows,       {}};
   } else {
     CodedKernel kernel = coded_kernel<Isa, Dot, Decoder, kRows - 1>();
     kernel.tile[kRows - 1] = {BlockProduct<Isa, Dot, Cached, kRows, 1>::run, 1};

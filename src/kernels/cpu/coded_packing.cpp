@@ -90,9 +90,15 @@ void pack_planes(Lane lane, const std::uint8_t* codes, int64_t blocks) {
 }
 
 template <bool kSplitLanes>
-constexpr void (*kPackersByBits[])(Lane, const std::uint8_t*, int64_t) = {
-    nullptr, nullptr, pack_planes<2, kSplitLanes>, pack_planes<3, kSplitLanes>, pack_planes<4, kSplitLanes>,
-    pack_planes<5, kSplitLanes>, pack_planes<6, kSplitLanes>, nullptr, pack_planes<8, kSplitLanes>};
+constexpr void (*kPackersByBits[])(Lane, const std::uint8_t*, int64_t) = {nullptr,
+                                                                          nullptr,
+                                                                          pack_planes<2, kSplitLanes>,
+                                                                          pack_planes<3, kSplitLanes>,
+                                                                          pack_planes<4, kSplitLanes>,
+                                                                          pack_planes<5, kSplitLanes>,
+                                                                          pack_planes<6, kSplitLanes>,
+                                                                          nullptr,
+                                                                          pack_planes<8, kSplitLanes>};
 
 }  // namespace
 
@@ -114,7 +120,8 @@ int64_t CodedPanels::panel_bytes() const {
 void CodedPanels::pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* /*scratch*/) const {
   const int64_t columns = table_->panel_columns;
   const int groups = kStageInputs / coding_.group;
-  const auto pack_codes = (encoding_ == Encoding::kFloats ? kPackersByBits<true> : kPackersByBits<false>)[bits_of(coding_.codes)];
+  const auto pack_codes =
+      (encoding_ == Encoding::kFloats ? kPackersByBits<true> : kPackersByBits<false>)[bits_of(coding_.codes)];
   for (int64_t column = 0; column < columns; ++column) {
     std::byte* lines = place.panel;
     for (int64_t first = 0; first < depth_; first += kStageInputs, lines += stage_bytes()) {

@@ -9,7 +9,8 @@
 // lines,
 //   as a plane of 8 bits, or as planes of 4, 2 and 1 bits that hold the codes from their low bits up. In a plane of p
 //   bits, step s lies in line s * p / 8, at bit s * p % 8 of each byte.
-// - For float products, each 16 bytes of a line of codes hold first the low halves of four lanes, and then the high ones.
+// - For float products, each 16 bytes of a line of codes hold first the low halves of four lanes, and then the high
+// ones.
 //   Widening bytes to 16 bits then puts two inputs of each column back into its lane.
 // - Factors of a byte or a nibble fill a lane in the order of their groups. Others lie as [group][column]. A shared
 // fp16
@@ -40,7 +41,8 @@ struct CodedArgs {
   const float* offsets;  ///< Or null.
   std::byte* sums;
   int64_t sums_stride;
-  /// In each block it prefetches `prefetch_lines` cache lines for each panel, and then moves on by `prefetch_step`.
+  /// In each block it prefetches, and then moves on by `prefetch_step`: a tile takes `prefetch_lines` cache lines, and
+  /// a direct kernel a block's worth for each panel.
   std::uintptr_t prefetch;
   int64_t prefetch_step;
   int64_t prefetch_lines;

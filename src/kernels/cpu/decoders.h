@@ -73,7 +73,8 @@ struct Decoder {
   static constexpr bool kAlwaysHalves = kBits == 2 || kBits == 3 || kBits == 6;
 
   SYMFUSE_INLINE static U32 bytes(const std::byte* block, int step, int vector) {
-    if constexpr (kHasTable) return Isa::look_up(load<Table>(kTable) + std::uint8_t{kMiddle}, codes(block, step, vector));
+    if constexpr (kHasTable)
+      return Isa::look_up(load<Table>(kTable) + std::uint8_t{kMiddle}, codes(block, step, vector));
     return codes(block, step, vector);
   }
 
@@ -95,12 +96,13 @@ struct Decoder {
     if constexpr (kCodes == Codes::kE4m3) {
       return e4m3_pairs(codes(block, step, vector), half);
     } else if constexpr (kBits <= 4) {
-      static constexpr Bf16Table kValues =
-          bf16_table([](int code) { return bf16_bits(kUnit * static_cast<float>(kHasTable ? kTable[code] : code - kMiddle)); });
+      static constexpr Bf16Table kValues = bf16_table(
+          [](int code) { return bf16_bits(kUnit * static_cast<float>(kHasTable ? kTable[code] : code - kMiddle)); });
       const U32 indices = codes(block, step, vector);
       return interleave<Isa>(look_up(kValues.low, indices), look_up(kValues.high, indices), half);
     } else {
-      return bits_as<U32>(floats(block, step, 2 * half, vector)) >> 16 | bits_as<U32>(floats(block, step, 2 * half + 1, vector));
+      return bits_as<U32>(floats(block, step, 2 * half, vector)) >> 16 |
+             bits_as<U32>(floats(block, step, 2 * half + 1, vector));
     }
   }
 
@@ -108,14 +110,17 @@ struct Decoder {
   static constexpr bool kHasTable = kCodes == Codes::kE2m1 || kCodes == Codes::kIq4;
   static constexpr const std::int8_t* kTable = kCodes == Codes::kE2m1 ? kDoubledE2m1 : kIq4Values;
 
-  SYMFUSE_INLINE static U32 look_up(const std::uint8_t* table, U32 indices) { return Isa::look_up(load<Table>(table), indices); }
+  SYMFUSE_INLINE static U32 look_up(const std::uint8_t* table, U32 indices) {
+    return Isa::look_up(load<Table>(table), indices);
+  }
 
   template <int kPlaneBits>
   SYMFUSE_INLINE static U32 plane(const std::byte* block, int step, int vector) {
     if constexpr ((kBits & kPlaneBits) == 0) return U32{};
     constexpr int kBelow = kBits & -2 * kPlaneBits;  // The bits of the wider planes, and so their lines.
     constexpr std::uint32_t kMask = (((1U << kPlaneBits) - 1) << kBelow) * 0x01010101U;
-    return shifted(load_line<Isa>(block, kBelow + step * kPlaneBits / 8, vector), step * kPlaneBits % 8, kBelow) & kMask;
+    return shifted(load_line<Isa>(block, kBelow + step * kPlaneBits / 8, vector), step * kPlaneBits % 8, kBelow) &
+           kMask;
   }
 
   SYMFUSE_INLINE static U32 codes(const std::byte* block, int step, int vector) {
@@ -123,8 +128,9 @@ struct Decoder {
            plane<1>(block, step, vector);
   }
 
-  /// If a code is normal, its high nibble decides the high byte of its bf16, and its low nibble the low byte. Those below
-  /// 8 then get a correction. Converting through fp16 needs none, but takes twice the multiply-add's share of its units.
+  /// If a code is normal, its high nibble decides the high byte of its bf16, and its low nibble the low byte. Those
+  /// below 8 then get a correction. Converting through fp16 needs none, but takes twice the multiply-add's share of its
+  /// units.
   SYMFUSE_INLINE static U32 e4m3_pairs(U32 codes, int half) {
     static constexpr auto kAsNormal = [](int magnitude) { return static_cast<unsigned>(magnitude + (120 << 3)) << 4; };
     static constexpr Bf16Table kNormal = bf16_table([](int nibble) {
@@ -134,10 +140,8 @@ struct Decoder {
         bf16_table([](int index) { return kAsNormal(index % 8) ^ bf16_bits(static_cast<float>(index % 8) * 0x1p-9F); });
     const U32 magnitudes = codes & 0x7f7f7f7fU;
     const U32 if_subnormal = magnitudes + 0x78787878U;  // The others reach 128, and look up zero.
-    const U32 low = look_up(kNormal.low, magnitudes) ^
-                    look_up(kCorrections.low, if_subnormal);
-    const U32 high = look_up(kNormal.high, codes >> 4 & 0x0f0f0f0fU) ^
-                     look_up(kCorrections.high, if_subnormal);
+    const U32 low = look_up(kNormal.low, magnitudes) ^ look_up(kCorrections.low, if_subnormal);
+    const U32 high = look_up(kNormal.high, codes >> 4 & 0x0f0f0f0fU) ^ look_up(kCorrections.high, if_subnormal);
     return interleave<Isa>(low, high, half);
   }
 };
@@ -191,7 +195,8 @@ void decode_factors(float* __restrict out, const FactorArgs& args) {
       if constexpr (kShares) factor *= shared[v];
       if constexpr (kRole == Role::kOffset) {
         const F32 scale = load<F32>(scales + group * copies * kColumns + v * Isa::kLanes);
-        factor = kType == Factor::kZeroPoints ? (middle - factor) * scale : Isa::multiply_add(splat<F32>(middle), scale, factor);
+        factor = kType == Factor::kZeroPoints ? (middle - factor) * scale
+                                              : Isa::multiply_add(splat<F32>(middle), scale, factor);
       }
       store(out + place, factor);
     }

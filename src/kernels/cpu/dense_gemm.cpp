@@ -56,11 +56,8 @@ struct Pass {
       const TileKernel& chosen = left >= wide.panels ? wide : tile(args.rows);
       args.prefetch = address_of(args.b) + kAhead;
       // The kernel's own prefetches leave out the start of the panels that come next.
-      for (int64_t next = chosen.panels; next < 2 * chosen.panels; ++next) {
-        for (int64_t byte = 0; byte < kAhead; byte += kCacheLine) {
-          __builtin_prefetch(reinterpret_cast<const void*>(address_of(args.b) + next * args.panel_stride + byte), 0, 2);
-        }
-      }
+      for (int64_t next = chosen.panels; next < 2 * chosen.panels; ++next)
+        prefetch(address_of(args.b) + next * args.panel_stride, kAhead);
       chosen.run(args);
       next_panels(args, chosen.panels);
       left -= chosen.panels;

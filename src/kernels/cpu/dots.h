@@ -69,14 +69,13 @@ struct IntegerDot {
   }
   SYMFUSE_INLINE static int word(int step, int /*part*/) { return step; }
   SYMFUSE_INLINE static void store_words(std::uint32_t* words, const I32* values) {
-    SYMFUSE_UNROLL for (int v = 0; v < kBlockInputs / Isa::kLanes; ++v) store(words + v * Isa::kLanes / 4, Isa::to_int8(values[v]));
+    SYMFUSE_UNROLL for (int v = 0; v < kBlockInputs / Isa::kLanes; ++v)
+        store(words + v * Isa::kLanes / 4, Isa::to_int8(values[v]));
   }
   SYMFUSE_INLINE static std::uint32_t correction(int middle, Sums sums) {
     return -middle * fold_lanes<std::int32_t>(sums, kAdd);
   }
-  SYMFUSE_INLINE static F32 finish(U32 partial) {
-    return __builtin_convertvector(bits_as<I32>(partial), F32);
-  }
+  SYMFUSE_INLINE static F32 finish(U32 partial) { return __builtin_convertvector(bits_as<I32>(partial), F32); }
 };
 
 /// For an instruction set whose dense `Product` takes both sides signed.
@@ -130,15 +129,17 @@ void pack_int8_blocks(std::byte* packed, int64_t stride, const float* row, int64
   float scales[kStageInputs / kBlockInputs];
   for (int64_t index = 0; index < blocks; ++index) {
     I32 largest{};  // Magnitudes order like their bits, with NaN on top.
-    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v)
-      largest = max(largest, load<I32>(row + (index * kVectors + v) * Isa::kLanes) & 0x7fffffff);
-    scales[index] = int8_scale(bits_as<float>(fold_lanes<std::int32_t>(largest, [](auto a, auto b) { return max(a, b); })));
+    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) largest =
+        max(largest, load<I32>(row + (index * kVectors + v) * Isa::kLanes) & 0x7fffffff);
+    scales[index] =
+        int8_scale(bits_as<float>(fold_lanes<std::int32_t>(largest, [](auto a, auto b) { return max(a, b); })));
   }
   for (int64_t index = 0; index < blocks; ++index, row += kBlockInputs, packed += stride) {
     auto& block = *reinterpret_cast<PackedBlock<Dot>*>(packed);
     const float scale = scales[index];
     I32 steps[kVectors];
-    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) steps[v] = in_steps_of<Isa>(scale, load<F32>(row + v * Isa::kLanes));
+    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) steps[v] =
+        in_steps_of<Isa>(scale, load<F32>(row + v * Isa::kLanes));
     Dot::store_words(block.words, steps);
     block.scale = scale * Decoder::kUnit;
     for_each_group(steps, halves, [&](int half, I32 sum) {

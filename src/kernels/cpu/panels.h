@@ -21,6 +21,11 @@ inline constexpr int64_t kGemmRoom = ThreadPool::kScratchBytes - kBlockRows * (4
 /// Prefetches may point anywhere, so they work on numbers.
 inline std::uintptr_t address_of(const std::byte* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
+inline void prefetch(std::uintptr_t address, int64_t bytes) {
+  for (int64_t byte = 0; byte < bytes; byte += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, 2);
+}
+
 /// Rows of A, as a `RowEncoder` leaves them.
 struct Rows {
   std::span<const std::byte* const> data;

@@ -76,7 +76,8 @@ SYMFUSE_INLINE Half half_of(V value, int which) {
   if constexpr (sizeof...(kLane) < kLanes) {
     return half_of<Half, V, kLane..., sizeof...(kLane)>(value, which);
   } else {
-    return which == 0 ? __builtin_shufflevector(value, value, kLane...) : __builtin_shufflevector(value, value, (kLanes + kLane)...);
+    return which == 0 ? __builtin_shufflevector(value, value, kLane...)
+                      : __builtin_shufflevector(value, value, (kLanes + kLane)...);
   }
 }
 
@@ -126,7 +127,8 @@ struct Vectors {
   }
 };
 
-/// sum += a * b, for a sum that stays in a register throughout a loop. An instruction set may have a way to keep it there.
+/// sum += a * b, for a sum that stays in a register throughout a loop. An instruction set may have a way to keep it
+/// there.
 template <class Isa, class F32>
 SYMFUSE_INLINE void accumulate_floats(F32& sum, F32 a, F32 b) {
   if constexpr (requires { Isa::accumulate(sum, a, b); }) {
