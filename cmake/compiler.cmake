@@ -22,7 +22,7 @@ endif()
 if(SYMFUSE_SANITIZE)
   add_compile_options(-fsanitize=${SYMFUSE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${SYMFUSE_SANITIZE})
-  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS SYMFUSE_ROLLED_KERNELS)
   if(SYMFUSE_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     add_compile_options(-Wno-tsan)  # fence() and quiet() use fences, which it ignores; the protocols do not.
   endif()

@@ -28,7 +28,7 @@ struct Weight {
   std::int64_t group_outputs = 0;
   /// Integers in the shape of `scales`: the code that stands for zero. By default the middle one.
   ConstTensorView zero_points{};
-  /// GPTQ's `g_idx`, int32 or int64 [inputs]: the group of each input, if groups are not runs.
+  /// GPTQ's `g_idx`, integers [inputs]: the group of each input, if groups are not runs.
   ConstTensorView group_index{};
   /// A further factor, [] or [outputs], as NVFP4 has one.
   ConstTensorView global_scale{};

@@ -48,7 +48,7 @@ class Weight:
     zero_points: Array | None = None
     """Integers in the shape of `scales`: the code that stands for zero. By default the middle one."""
     group_index: Array | None = None
-    """GPTQ's `g_idx`, int32 or int64 [inputs]: the group of each input, if groups are not runs."""
+    """GPTQ's `g_idx`, integers [inputs]: the group of each input, if groups are not runs."""
     global_scale: Array | float | None = None
     """A further factor, [] or [outputs], as NVFP4 has one. A number stands for every matrix of a stack."""
     bias: Array | None = None

@@ -94,6 +94,11 @@ TEST(FormatErrors, BadKindsOfExpertsAreNamed) {
     refused([](MoeConfig& c, MoeWeights&) { c.activation = static_cast<Activation>(6); }, "6 is not an activation");
     refused([](MoeConfig& c, MoeWeights&) { c.limit = NAN; }, "limit is nan");
     refused([](MoeConfig& c, MoeWeights&) { c.alpha = 2; }, "alpha is given, which silu does not take");
+    refused(
+        [](MoeConfig&, MoeWeights& w) {
+          w.down.bias = floats({1, 256});
+        },
+        "down=floats + bias", ErrorCode::kMismatch);
     refused([](MoeConfig& c, MoeWeights&) { c.limit = 10; }, "limit=10", ErrorCode::kMismatch);
     refused([](MoeConfig& c, MoeWeights&) { c.activation = Activation::kGelu; }, "activation=gelu",
             ErrorCode::kMismatch);
@@ -124,13 +129,13 @@ TEST(FormatErrors, ALoadersFaultNamesTheExpertOnAllPes) {
         [] {
           return Weight{.data = bytes({256, 68}), .format = "q8_0"};
         },
-        "expert 3: down is q8_0, and the first expert's is q4_0");
+        "expert 3: down is q8_0 + fp16 scales for each 32, and the first expert's is q4_0");
     refused(
         3,
         [] {
           return Weight{.data = floats({256, 64}), .bias = floats({256})};
         },
-        "in having a bias");
+        "+ bias, and the first expert's");
     const float huge = 1e6;
     refused(
         3,

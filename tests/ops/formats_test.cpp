@@ -126,6 +126,40 @@ TEST(Formats, QuantizingWhilePackingGivesTheValuesThatDequantizeShows) {
   }
 }
 
+TEST(Formats, AGlobalScaleOutlivesQuantizing) {
+  const Team world = init({.pes = 1});
+  const std::vector<float> ones(32, 1);
+  const float hundred = 100;
+  const Weight weight{.data = {ones.data(), {1, 1, 32}}, .format = "f32", .global_scale = {&hundred, {1}}};
+  for (const Quantization quantize :
+       {Quantization::kInt8, Quantization::kQ8_0, Quantization::kQ4_0, Quantization::kFp8}) {
+    float out = 0;
+    GroupedMatmul(world, weight, {quantize})
+        .forward({&out, {1, 1}}, {ones.data(), {1, 32}}, std::vector<int64_t>{0, 1});
+    EXPECT_NEAR(out, 3200, 3200 * 0x1p-11);  // An fp16 scale.
+  }
+}
+
+TEST(Formats, ANaNCodeIsOneValue) {
+  std::vector<std::uint8_t> codes(32, 0x38);
+  codes[5] = 0x7f;
+  const float two = 2;
+  std::vector<float> values(32);
+  dequantize({values.data(), {1, 32}}, {{codes.data(), {1, 32}}, {&two, {1}}, "fp8"});
+  EXPECT_TRUE(std::isnan(values[5]));
+  EXPECT_EQ(std::ranges::count(values, 2), 31);
+}
+
+TEST(Formats, AMatrixWithoutInputsGivesItsBias) {
+  const Team world = init({.pes = 1});
+  const std::vector<float> numbers = {1, 2, 3};
+  const Weight weight{.data = {nullptr, DType::kUInt8, {3, 0}}, .scales = numbers, .format = "fp8", .bias = numbers};
+  std::vector<float> out(3);
+  matmul_all_reduce(world, {out.data(), {1, 3}}, {nullptr, DType::kFloat32, {1, 0}},
+                    PackedMatrix::from_weight(world, weight));
+  EXPECT_EQ(out, numbers);
+}
+
 TEST(Formats, PerChannelInt8MixesWithOthers) {
   const Model integers({2, 40, 24, DType::kFloat32}, true);
   const Model floats({2, 40, 24, DType::kFloat32}, false);

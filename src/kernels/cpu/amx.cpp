@@ -1,5 +1,4 @@
-// AMX, for dense int8 and bf16, on the panels of AVX-512. Tests compile it against a stand-in for the tile
-// instructions.
+// AMX, for dense int8 and bf16, on the panels of AVX-512. Tests compile it against stand-ins for its instructions.
 //
 // A tile register holds up to 16 rows of 64 bytes. Tiles 0 to 3 are sums, two by two; 4 and 5 are rows of A; 6 and 7
 // are 16 steps of 16 columns of B.

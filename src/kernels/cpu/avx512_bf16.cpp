@@ -8,18 +8,19 @@
 namespace symfuse::detail {
 namespace {
 
-SYMFUSE_INLINE Avx512::F32 dot_pairs(Avx512::F32 sum, Avx512::U32 a, Avx512::U32 b) {
+template <class Pairs>
+SYMFUSE_INLINE Avx512::F32 dot_pairs(Avx512::F32 sum, Pairs a, Pairs b) {
   return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
 }
 
-/// On the panels of `Bf16Product`. The sums travel as bits, like the pairs.
-struct PairProduct : Int8Product<Avx512, 6, 0> {
-  static constexpr int kDepthPerStep = 2;
-  static constexpr int kGroup = 2;
+/// A pair stays as it is, in the place of a float.
+struct PairProduct : Bf16Product<Avx512> {
+  static constexpr int kParts = 1;
 
-  SYMFUSE_INLINE static void accumulate(Sum& sum, Sum a, Sum b) {
-    sum = bits_as<Sum>(dot_pairs(bits_as<Avx512::F32>(sum), a, b));
+  SYMFUSE_INLINE static Sum weights(const std::byte* step, int /*part*/, int vector) {
+    return load<Sum>(step + vector * sizeof(Sum));
   }
+  SYMFUSE_INLINE static void accumulate(Sum& sum, Sum a, Sum b) { sum = dot_pairs(sum, a, b); }
 };
 
 struct PairDot : FloatDot<Avx512> {

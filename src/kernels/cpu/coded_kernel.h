@@ -158,8 +158,9 @@ constexpr CodedKernel coded_kernel() {
     CodedKernel kernel = coded_kernel<Isa, Dot, Decoder, kRows - 1>();
     kernel.tile[kRows - 1] = {BlockProduct<Isa, Dot, Cached, kRows, 1>::run, 1};
     if constexpr (kRows <= Dot::kDirectRows) {
-      constexpr int kSums = kRows * Isa::kPanelVectors;
-      constexpr int kPanels = kSums < Dot::kChains ? Dot::kChains / kSums : 1;
+      constexpr int kWanted = Dot::kChains / (kRows * Isa::kPanelVectors);
+      constexpr int kMost = kColumnStep / (Isa::kPanelVectors * Isa::kLanes);
+      constexpr int kPanels = kWanted < 1 ? 1 : kWanted < kMost ? kWanted : kMost;
       kernel.direct[kRows - 1] = {BlockProduct<Isa, Dot, Decoder, kRows, kPanels>::run, kPanels};
     }
     return kernel;

@@ -89,6 +89,15 @@ void pack_planes(Lane lane, const std::uint8_t* codes, int64_t blocks) {
   }
 }
 
+/// Kernels do not look for NaN among e4m3 codes, so its group's scale takes it over. All ones is NaN in every type.
+void move_nan_to_scales(Stage& stage, int64_t inputs, int group) {
+  std::uint8_t largest = 0;
+  for (const std::uint8_t code : stage.codes) largest = std::max<std::uint8_t>(largest, code & 127);
+  for (int64_t i = 0; largest == 127 && i < inputs; ++i) {
+    if ((stage.codes[i] & 127) == 127) stage.scales.bits[i / group] = ~0U;
+  }
+}
+
 template <bool kSplitLanes>
 constexpr void (*kPackersByBits[])(Lane, const std::uint8_t*, int64_t) = {nullptr,
                                                                           nullptr,
@@ -128,6 +137,7 @@ void CodedPanels::pack(const PanelPlace& place, const Matrix& matrix, Outputs ou
       const Range inputs = Range{0, depth_}.part(first, kStageInputs);
       Stage stage{};
       if (column < outputs.count) matrix.format->read(matrix, outputs[column], inputs, stage);
+      if (coding_.codes == Codes::kE4m3) move_nan_to_scales(stage, inputs.count, coding_.group);
       pack_factors({lines, column, columns}, coding_.scales, groups, stage.scales);
       pack_factors({lines + offsets_at_, column, columns}, coding_.offsets, groups, stage.offsets);
       pack_codes({lines + codes_at_, column, columns}, stage.codes, ceil_div(inputs.count, kBlockInputs));

@@ -6,15 +6,12 @@
 // which each column of the panel has 32 bits:
 //
 // - A *step* is four inputs, whose codes a kernel wants in the four bytes of a lane. A block of n-bit codes has n
-// lines,
-//   as a plane of 8 bits, or as planes of 4, 2 and 1 bits that hold the codes from their low bits up. In a plane of p
+//   lines: a plane of 8 bits, or planes of 4, 2 and 1 bits that hold the codes from their low bits up. In a plane of p
 //   bits, step s lies in line s * p / 8, at bit s * p % 8 of each byte.
-// - For float products, each 16 bytes of a line of codes hold first the low halves of four lanes, and then the high
-// ones.
+// - For float products, each 16 bytes of codes hold first the low halves of four lanes, and then the high ones.
 //   Widening bytes to 16 bits then puts two inputs of each column back into its lane.
-// - Factors of a byte or a nibble fill a lane in the order of their groups. Others lie as [group][column]. A shared
-// fp16
-//   comes before them.
+// - Factors of a byte or a nibble fill a lane in the order of their groups, behind the shared fp16 if there is one.
+//   Wider ones lie as [group][column].
 
 #include <cstddef>
 #include <cstdint>

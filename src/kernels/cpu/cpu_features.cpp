@@ -56,7 +56,7 @@ std::vector<const KernelTable*> runnable_kernels() {
 
 /// The permission is for the whole process, and makes its signal frames larger, so it is asked for only when needed.
 void enable_kernels(const KernelTable& table) {
-  if (table.int8_gemm.release != nullptr && ::syscall(SYS_arch_prctl, kRequestState, kTileData) != 0)
+  if (&table == &amx_kernels() && ::syscall(SYS_arch_prctl, kRequestState, kTileData) != 0)
     fail_system("get permission to use AMX");
 }
 

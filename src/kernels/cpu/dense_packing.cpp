@@ -92,14 +92,14 @@ float quantize_column(std::int8_t* out, const std::byte* column, const Columns& 
   return kernels_for(table, type).quantize(out, column, columns.depth);
 }
 
-/// Quantizes each column in turn into its place in the panel.
+/// Quantizes each column in turn into its place in the panel, and multiplies its scale by the new one.
 void quantize_panel(std::byte* panel, float* scales, const Columns& columns, const KernelTable& table, DType type,
                     std::byte* scratch) {
   static_assert(5 * (kMaxInt8Depth + 1) <= ThreadPool::kScratchBytes);
   auto* quantized = reinterpret_cast<std::int8_t*>(scratch);
   for (int64_t column = 0; column < columns.count; ++column) {
     if (columns.data[column] == nullptr) continue;
-    scales[column] =
+    scales[column] *=
         quantize_column(quantized, columns.data[column], columns, table, type, scratch + kMaxInt8Depth + 1);
     std::fill(quantized + columns.depth, quantized + round_up(columns.depth, 4), 0);
     for (int64_t k = 0; k < columns.depth; k += 4)

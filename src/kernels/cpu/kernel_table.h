@@ -13,7 +13,7 @@ namespace symfuse::detail {
 
 using std::int64_t;
 
-/// Every panel's width divides this.
+/// Tasks begin at multiples of this. It is whole panels, and no coded kernel takes more columns at once.
 inline constexpr int64_t kColumnStep = 64;
 
 /// A packed row of A takes at most `kPackedBytesPerDepth * depth + kPackedRowSlack` bytes.
@@ -55,7 +55,7 @@ struct GemmKernel {
   int rows;        ///< Of the largest tile.
   int a_offset;    ///< int8: what `pack_row` adds to each element. Sums start at minus this times the column's sum.
   PackRow pack_row;
-  TileKernel tile[kMaxRows];  ///< By rows - 1; one panel. The last one also takes any more rows.
+  TileKernel tile[kMaxRows];  ///< By rows - 1; one panel. If `rows` is larger, the last takes the rest.
   TileKernel wide[kMaxRows];  ///< The same over as many panels as the registers hold.
   void (*release)();          ///< If there is one, a thread calls it after the last tile of a task.
 };

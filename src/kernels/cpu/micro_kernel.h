@@ -18,7 +18,6 @@ constexpr int kDepthStep = 8;
 template <class Isa, class Format>
 struct FloatProduct {
   using Sum = typename Isa::F32;
-  using Word = float;
   static constexpr int kRows = Isa::kFloatRows;
   static constexpr int kDepthPerStep = 4 / Format::kBytes;
   static constexpr int kParts = kDepthPerStep;
@@ -53,7 +52,6 @@ struct Bf16Product : FloatProduct<Isa, Bf16<Isa>> {
 template <class Isa, int kTileRows, int kAOffset>
 struct Int8Product {
   using Sum = typename Isa::U32;
-  using Word = std::uint32_t;
   static constexpr int kRows = kTileRows;
   static constexpr int kDepthPerStep = 4;
   static constexpr int kParts = 1;
@@ -105,7 +103,7 @@ void multiply_tile(const TileArgs& args) {
         SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] =
             Product::weights(step, word % Product::kParts, v);
         SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Sum value = splat<Sum>(load<typename Product::Word>(a + row * a_stride + 4 * word));
+          const Sum value = bits_as<Sum>(splat<typename Isa::U32>(load<std::uint32_t>(a + row * a_stride + 4 * word)));
           SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
             Product::accumulate(sums[row][panel * kVectors + v], value, weights[v]);
           }

@@ -60,7 +60,8 @@ void PackedWeights::pack(ThreadPool& pool, int64_t index, const Matrix& matrix, 
   const auto pack_panel = [&](int64_t column, std::byte* scratch) {
     const Outputs outputs{first + column * step, step, Range{0, plan_.outputs}.part(column, width).count};
     const auto copy = [&](float* to, const Grid& from) {
-      for (int64_t i = 0; from.data != nullptr && i < outputs.count; ++i) to[i] = from.real(outputs[i]);
+      for (int64_t i = 0; to != nullptr && i < outputs.count; ++i)
+        to[i] = from.data != nullptr ? from.real(outputs[i]) : 1;
     };
     copy(scales(index, column), matrix.output_scales);
     copy(bias(index, column), matrix.bias);

@@ -13,7 +13,11 @@
 #include "kernels/cpu/kernel_table.h"
 
 #define SYMFUSE_INLINE [[gnu::always_inline]] inline
+#ifdef SYMFUSE_ROLLED_KERNELS  // Under a sanitizer or an emulator, where unrolled ones take minutes to compile.
+#define SYMFUSE_UNROLL
+#else
 #define SYMFUSE_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace symfuse::detail {
 namespace {
@@ -120,7 +124,7 @@ struct Vectors {
   SYMFUSE_INLINE static U16 to_fp16(F32 value) { return truncate(narrow_to_fp16<U32>(value)); }
 
   /// The low nibble of each byte of `indices` picks a byte of `table`. From 128 on, the result is zero.
-  SYMFUSE_INLINE static U32 look_up(Table table, U32 indices) {
+  [[gnu::noinline, gnu::const]] static U32 look_up(Table table, U32 indices) {
     auto bytes = bits_as<Bytes>(indices);
     for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = bytes[i] < 128 ? table[bytes[i] & 15] : 0;
     return bits_as<U32>(bytes);

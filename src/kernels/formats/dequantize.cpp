@@ -29,7 +29,7 @@ float value_of(Factor type, const Stage::Factors& factors, int64_t group) {
     case Factor::kBf16:
       return bits_as<float>(bits << 16);
     case Factor::kE8m0:
-      return (bits & 255) == 255 ? NAN : std::ldexp(1.F, static_cast<int>(bits) - 127);
+      return bits == 255 ? NAN : std::ldexp(1.F, static_cast<int>(bits) - 127);
     case Factor::kE4m3:
       return from_e4m3(bits);
     case Factor::kScaledBytes:

@@ -104,8 +104,10 @@ struct Stack {
   void check_codes(int64_t bits, std::initializer_list<DType> types) const;
   /// Checks that `data` has rows of the format's GGUF blocks.
   void check_blocks() const;
-  /// Checks the shape of `scales` against the groups, and returns the largest `Coding::group` that fits them.
+  /// Checks the shape of `scales`, fills in the groups' sizes, and returns the largest `Coding::group` that fits them.
   int check_groups();
+  /// [groups of outputs, groups of inputs], as `scales` has them.
+  Dims shape_of_scales() const;
   /// Refuses those of scales, group_size, group_outputs, zero_points and group_index that are given but not `used`.
   void refuse_all_but(std::initializer_list<std::string_view> used) const;
 

@@ -28,8 +28,7 @@ Layout check_fp4(Stack& stack) {
 template <void (*kReadBlock)(Bytes, int, Stage&)>
 void read_fp4(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
   if (matrix.scales.data == nullptr) return read_gguf<kReadBlock>(matrix, output, inputs, stage);
-  read_codes(matrix, output, inputs, stage);
-  read_factors(matrix, matrix.scales, output, inputs, stage.scales);
+  read_codes_and_scales(matrix, output, inputs, stage);
 }
 
 }  // namespace

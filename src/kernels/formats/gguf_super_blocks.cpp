@@ -1,5 +1,4 @@
-// GGUF's types with blocks of 256, in which each group has a small scale under the block's fp16 one. A block is a
-// stage.
+// GGUF's types with blocks of 256. A block is a stage, and its groups have small scales under its fp16 one.
 
 #include "kernels/formats/readers.h"
 

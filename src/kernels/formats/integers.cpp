@@ -17,8 +17,7 @@ void check_integers(const std::string& name, DType type) {
 void check_zero_points(const Stack& stack) {
   const Weight& weight = stack.weight;
   const std::string name = stack.name_of_part("zero_points");
-  const Dims shape{ceil_div(stack.expected.outputs, weight.group_outputs),
-                   ceil_div(stack.expected.inputs, weight.group_size)};
+  const Dims shape = stack.shape_of_scales();
   stack.check_part("zero_points", weight.zero_points, shape);
   check_integers(name, weight.zero_points.dtype());
   const int least = -bias_of(weight.data.dtype());
@@ -71,8 +70,7 @@ Layout check_integer_groups(Stack& stack) {
 }
 
 void read_integer_groups(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
-  read_codes(matrix, output, inputs, stage);
-  read_factors(matrix, matrix.scales, output, inputs, stage.scales);
+  read_codes_and_scales(matrix, output, inputs, stage);
   if (matrix.zero_points.data != nullptr) read_factors(matrix, matrix.zero_points, output, inputs, stage.offsets);
   const int bias = bias_of(matrix.data.type);
   for (std::uint8_t& code : stage.codes) code += bias;

@@ -5,6 +5,7 @@
 #include "base/errors.h"
 
 namespace symfuse::detail {
+namespace {
 
 void read_codes(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
   const int per_byte = 8 / matrix.format->bits;
@@ -34,6 +35,13 @@ void read_codes(const Matrix& matrix, int64_t output, Range inputs, Stage& stage
     stage.codes[2 * i] = bytes[i] & 15;
     stage.codes[2 * i + 1] = bytes[i] >> 4;
   }
+}
+
+}  // namespace
+
+void read_codes_and_scales(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
+  read_codes(matrix, output, inputs, stage);
+  read_factors(matrix, matrix.scales, output, inputs, stage.scales);
 }
 
 void read_factors(const Matrix& matrix, const Grid& factors, int64_t output, Range inputs, Stage::Factors& out) {

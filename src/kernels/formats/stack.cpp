@@ -9,6 +9,9 @@
 namespace symfuse::detail {
 namespace {
 
+/// Longer than any matrix, and short enough to add to a size.
+constexpr int64_t kLongestGroup = int64_t{1} << 56;
+
 template <class T>
 T load_unaligned(const std::byte* from) {
   T value;
@@ -145,26 +148,32 @@ void Stack::check_blocks() const {
           "{} has a stride of {} along its rows, which must be contiguous", expected.name, stride);
 }
 
+Dims Stack::shape_of_scales() const {
+  const auto length = [&](int axis) { return axis < weight.scales.rank() ? weight.scales.size(axis) : 1; };
+  const int first = expected.experts ? 1 : 0;
+  return {length(first), length(first + 1)};
+}
+
 int Stack::check_groups() {
   int64_t& size = weight.group_size;
   int64_t& outputs = weight.group_outputs;
   require(size >= 0 && (size % kSmallestGroup == 0 || size >= expected.inputs),
           "{} is {}, expected a multiple of {}, or 0 for whole rows", name_of_part("group_size"), size, kSmallestGroup);
   require(outputs >= 0, "{} is {}, expected 0 or more", name_of_part("group_outputs"), outputs);
-  const int axis = stacked({}).rank();
-  const auto length = [&](int of) { return of < weight.scales.rank() ? weight.scales.size(of) : 1; };
-  require(size > 0 || length(axis + 1) == 1, "{} has shape {}, so {} must say how many inputs share a scale",
+  const Dims given = shape_of_scales();
+  require(size > 0 || given[1] == 1, "{} has shape {}, so {} must say how many inputs share a scale",
           name_of_part("scales"), to_string(weight.scales.shape()), name_of_part("group_size"));
-  const int64_t all_inputs = std::max<int64_t>(expected.inputs, 1);
-  const int64_t all_outputs = std::max<int64_t>(expected.outputs, 1);
-  size = size == 0 ? all_inputs : std::min(size, all_inputs);
-  outputs =
-      outputs == 0 ? (is_given(weight.scales) && length(axis) == 1 ? all_outputs : 1) : std::min(outputs, all_outputs);
+  // An axis that all share has length 1, even if there are none to share it.
+  const bool for_all_outputs = outputs == 0 && is_given(weight.scales) && given[0] == 1;
+  const Dims shape{for_all_outputs ? 1 : ceil_div(expected.outputs, std::clamp<int64_t>(outputs, 1, kLongestGroup)),
+                   size == 0 ? 1 : ceil_div(expected.inputs, std::min(size, kLongestGroup))};
   try {
-    check_part("scales", weight.scales, {ceil_div(expected.outputs, outputs), ceil_div(expected.inputs, size)});
+    check_part("scales", weight.scales, shape);
   } catch (const Error& error) {
     fail(error.code(), "{} (group_outputs is {} and group_size is {})", error.what(), outputs, size);
   }
+  outputs = for_all_outputs ? kLongestGroup : std::clamp<int64_t>(outputs, 1, kLongestGroup);
+  size = size == 0 ? kLongestGroup : std::min(size, kLongestGroup);
   return stored_group(size, expected.inputs);
 }
 
@@ -184,7 +193,7 @@ Expected expect_own_shape(std::string_view name, const Weight& weight, bool stac
   const Format& format = format_of(name, weight, Quantization::kNone);
   const int last = stacked ? 2 : 1;
   check_view(name, weight.data, last + 1);
-  require(weight.inputs >= 0 && weight.inputs < int64_t{1} << 56, "{}.inputs is {}, expected 0 to 2^56", name,
+  require(weight.inputs >= 0 && weight.inputs <= kLongestGroup, "{}.inputs is {}, expected 0 to 2^56", name,
           weight.inputs);
   const int64_t length = weight.data.size(last);
   int64_t inputs = length;

@@ -119,14 +119,14 @@ GroupedMatmul GroupedMatmul::load(const Team& team, int64_t experts, const std::
                                   const GroupedOptions& options) {
   require(experts >= 1 && experts <= kMaxExperts, "experts is {}, expected 1 to {}", experts, kMaxExperts);
   require(matrix != nullptr, "the loader is empty");
-  const Stack first = Impl::check(matrix(0), false, options);
-  const auto impl = std::make_shared<Impl>(team, first, experts, options);
-  impl->pack(0, first);
-  for (int64_t expert = 1; expert < experts; ++expert) {
+  std::optional<Stack> first;
+  std::shared_ptr<Impl> impl;
+  for (int64_t expert = 0; expert < experts; ++expert) {
     const Weight weight = matrix(expert);
     about_expert(expert, [&] {
-      const Stack stack(weight, first.expected);
-      check_like_first(stack, entry_of(first));
+      const Stack stack = first ? Stack(weight, first->expected) : Impl::check(weight, false, options);
+      if (!first) impl = std::make_shared<Impl>(team, first.emplace(stack), experts, options);
+      check_like_first(stack, entry_of(*first));
       impl->pack(expert, stack);
     });
   }

@@ -96,10 +96,10 @@ class MoeLayer::Impl {
       });
       const auto kinds = map_.mine.empty() ? call.payload_as<ExpertKinds>(map_.owner.front()) : mine;
       const GateOptions gate = gate_options(config_);
+      const std::string matrices[] = {to_string(kinds.up()), to_string(kinds.entries[0]), to_string(kinds.down())};
       const std::string numbers[] = {fmt::format("{}", gate.limit), fmt::format("{}", gate.alpha)};
       call.open([&](Signature& signature) {
-        signature.add("weights", kinds.up().format.data()).add("gate", kinds.entries[0].format.data());
-        signature.add("down", kinds.down().format.data());
+        signature.add("weights", matrices[0]).add("gate", matrices[1]).add("down", matrices[2]);
         signature.add("quantize_activations", config_.quantize_activations ? "true" : "false");
         signature.add("limit", numbers[0]).add("alpha", numbers[1]);
         signature.add("weighting", config_.weighting == Weighting::kInput ? "input" : "output");

@@ -51,17 +51,22 @@ ExpertKinds::ExpertKinds(const Projections& projections) {
   for (const Projection& projection : projections) entries.at(count++) = entry_of(projection.stack);
 }
 
+std::string to_string(const ExpertKinds::Entry& entry) {
+  std::string text = entry.format.data();
+  if (const auto* coding = std::get_if<Coding>(&entry.kind.layout)) {
+    constexpr std::string_view kScales[kKindsOfFactors] = {"", "fp32", "fp16", "bf16", "e8m0", "e4m3", "int8", "4-bit"};
+    text += fmt::format(" + {} scales for each {}", kScales[static_cast<int>(coding->scales)], coding->group);
+    if (coding->offsets == Factor::kZeroPoints) text += " + zero_points";
+  }
+  if (entry.kind.ordered) text += " + group_index";
+  if (entry.kind.scaled) text += " + a scale for each output";
+  return entry.kind.biased ? text + " + bias" : text;
+}
+
 void check_like_first(const Stack& stack, const ExpertKinds::Entry& first) {
-  const std::string_view format = first.format.data();
-  require(stack.format->info.name == format, "{} is {}, and the first expert's is {}", stack.expected.name,
-          stack.format->info.name, format);
-  const MatrixKind& kind = stack.kind;
-  const char* const difference = kind.biased != first.kind.biased   ? "having a bias"
-                                 : kind.scaled != first.kind.scaled ? "having a global_scale"
-                                 : kind.ordered != first.kind.ordered
-                                     ? "having a group_index"
-                                     : "its types, its group_size or having zero_points";
-  require(kind == first.kind, "{} differs from the first expert's in {}", stack.expected.name, difference);
+  const ExpertKinds::Entry entry = entry_of(stack);
+  require(entry.kind == first.kind && entry.format == first.format, "{} is {}, and the first expert's is {}",
+          stack.expected.name, to_string(entry), to_string(first));
 }
 
 void about_expert(int64_t expert, FunctionRef<void()> step) {

@@ -47,6 +47,9 @@ void check_like_first(const Stack& stack, const ExpertKinds::Entry& first);
 
 ExpertKinds::Entry entry_of(const Stack& stack);
 
+/// "int4 + fp16 scales for each 128 + bias".
+std::string to_string(const ExpertKinds::Entry& entry);
+
 /// Runs `step`, and has any exception from it name the expert.
 void about_expert(int64_t expert, FunctionRef<void()> step);
 

@@ -10,7 +10,7 @@
 
 #include "tiles.h"
 
-// None of these is inlined: the unrolled kernels would take minutes to compile.
+// None of these is inlined, which keeps the kernels quick to compile.
 namespace emulated {
 
 simde__m512 fmadd_ps(simde__m512 a, simde__m512 b, simde__m512 sum);
