@@ -134,9 +134,10 @@ class RandomWeight {
 
   void make_codes_and_scales(const Scheme& scheme, const Dims& shape, std::mt19937_64& random) {
     const auto groups = [](int64_t count, int64_t size) { return size == 0 ? 1 : (count + size - 1) / size; };
-    const bool has_nan = scheme.format.ends_with("fp8");
+    // Among e4m3 codes there is no NaN, and zeros and subnormals are so rare that some blocks have none.
+    const auto e4m3 = [&] { return (random() % 1000 == 0 ? random() % 8 : 8 + random() % 119) + random() % 2 * 128; };
     weight_.data = keep_bytes({shape[0], shape[1], groups(shape[2], 8 / scheme.bits)},
-                              [&](int64_t) { return has_nan ? random() % 127 + random() % 2 * 128 : random(); });
+                              [&](int64_t) { return scheme.format.ends_with("fp8") ? e4m3() : random(); });
     weight_.group_size = scheme.group_size;
     weight_.group_outputs = scheme.group_outputs;
     const Dims grid{shape[0], groups(shape[1], std::max<int64_t>(scheme.group_outputs, 1)),

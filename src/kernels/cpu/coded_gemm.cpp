@@ -1,6 +1,7 @@
 // A task's product with coded panels.
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "kernels/cpu/panels.h"
@@ -110,8 +111,7 @@ class CodedPanels::Product {
         args_.prefetch += head_bytes_;
         const std::byte* const a = buffers_.a + index * a_stage_bytes();
         const int64_t blocks = ceil_div(inputs_of(stages.first + index).count, kBlockInputs);
-        is_direct_ ? multiply_directly(a, stage + b_.codes_at_, blocks, sums)
-                   : multiply_expanded(a, stage + b_.codes_at_, blocks, sums);
+        is_direct_ ? multiply_directly(a, stage, blocks, sums) : multiply_expanded(a, stage, blocks, sums);
         stage += index + 1 < stages.count ? b_.stage_bytes() : 0;
       }
     }
@@ -139,20 +139,34 @@ class CodedPanels::Product {
     args_.offsets = b_.coding_.offsets != Factor::kNone ? buffers_.offsets + first : nullptr;
   }
 
-  void multiply_directly(const std::byte* a, const std::byte* codes, int64_t blocks, std::byte* sums) {
-    use_factors_from(0);
-    args_.a = a;
-    args_.b = codes;
-    args_.blocks = blocks;
-    args_.sums = sums;
-    kernel_.direct[rows_ - 1].run(args_);
+  /// A bit for each block of a stage that is known to have only normal codes.
+  unsigned normal_blocks(const std::byte* stage) const {
+    if (kernel_.direct_if_normal[rows_ - 1].run == nullptr) return 0;
+    std::byte marks{};
+    for (int64_t panel = 0; panel < panels_at_once_; ++panel) marks |= stage[panel * panel_bytes_ + b_.offsets_at_];
+    return std::to_integer<unsigned>(~marks);
   }
 
-  void multiply_expanded(const std::byte* a, const std::byte* codes, int64_t blocks, std::byte* sums) {
+  void multiply_directly(const std::byte* a, const std::byte* stage, int64_t blocks, std::byte* sums) {
+    const unsigned normal = normal_blocks(stage);
+    args_.sums = sums;
+    for (int64_t block = 0; block < blocks; block += args_.blocks) {
+      const unsigned rest = normal >> block;
+      const bool is_normal = (rest & 1) != 0;
+      use_factors_from(block);
+      args_.a = a + block * rows_ * kernel_.packed_bytes;
+      args_.b = stage + b_.codes_at_ + block * b_.block_bytes_;
+      args_.blocks = std::min<int64_t>(blocks - block, std::countr_zero(is_normal ? ~rest : rest));
+      (is_normal ? kernel_.direct_if_normal : kernel_.direct)[rows_ - 1].run(args_);
+      args_.prefetch += args_.blocks * args_.prefetch_step;
+    }
+  }
+
+  void multiply_expanded(const std::byte* a, const std::byte* stage, int64_t blocks, std::byte* sums) {
     args_.b = buffers_.expanded;
     for (int64_t block = 0; block < blocks; block += args_.blocks) {
       args_.blocks = std::min(blocks - block, expanded_blocks_);
-      kernel_.expand(buffers_.expanded, codes + block * b_.block_bytes_, args_.blocks);
+      kernel_.expand(buffers_.expanded, stage + b_.codes_at_ + block * b_.block_bytes_, args_.blocks);
       use_factors_from(block);
       for_each_tile(rows_, tile_rows_, [&](Range tile) {
         args_.a = a + (tile.first * kStageBlocks + block * tile.count) * kernel_.packed_bytes;

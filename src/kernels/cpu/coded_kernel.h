@@ -152,7 +152,7 @@ template <class Isa, class Dot, class Decoder, int kRows = Dot::kRows>
 constexpr CodedKernel coded_kernel() {
   using Cached = Expanded<Isa, Dot>;
   if constexpr (kRows == 0) {
-    return {block_packer<Isa, Dot, Decoder>(), sizeof(PackedBlock<Dot>), Dot::kDirectRows, {},
+    return {block_packer<Isa, Dot, Decoder>(), sizeof(PackedBlock<Dot>), Dot::kDirectRows, {}, {},
             expand<Isa, Dot, Decoder>,         Cached::kBlockBytes,      Dot::kRows,       {}};
   } else {
     CodedKernel kernel = coded_kernel<Isa, Dot, Decoder, kRows - 1>();
@@ -162,6 +162,10 @@ constexpr CodedKernel coded_kernel() {
       constexpr int kMost = kColumnStep / (Isa::kPanelVectors * Isa::kLanes);
       constexpr int kPanels = kWanted < 1 ? 1 : kWanted < kMost ? kWanted : kMost;
       kernel.direct[kRows - 1] = {BlockProduct<Isa, Dot, Decoder, kRows, kPanels>::run, kPanels};
+      if constexpr (std::is_same_v<Decoder, detail::Decoder<Isa, Codes::kE4m3>>) {
+        using Normal = detail::Decoder<Isa, Codes::kE4m3, CodeRange::kNormal>;
+        kernel.direct_if_normal[kRows - 1] = {BlockProduct<Isa, Dot, Normal, kRows, kPanels>::run, kPanels};
+      }
     }
     return kernel;
   }

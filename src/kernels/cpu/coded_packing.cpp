@@ -89,13 +89,23 @@ void pack_planes(Lane lane, const std::uint8_t* codes, int64_t blocks) {
   }
 }
 
-/// Kernels do not look for NaN among e4m3 codes, so its group's scale takes it over. All ones is NaN in every type.
-void move_nan_to_scales(Stage& stage, int64_t inputs, int group) {
-  std::uint8_t largest = 0;
-  for (const std::uint8_t code : stage.codes) largest = std::max<std::uint8_t>(largest, code & 127);
-  for (int64_t i = 0; largest == 127 && i < inputs; ++i) {
-    if ((stage.codes[i] & 127) == 127) stage.scales.bits[i / group] = ~0U;
+/// Swaps the nibbles of e4m3 codes, and returns the blocks to be marked. Kernels do not look for NaN among the codes,
+/// so its group's scale takes it over: all ones is NaN in every type.
+std::byte prepare_e4m3(Stage& stage, int64_t inputs, int group) {
+  std::byte marks{};
+  for (int64_t first = 0; first < kStageInputs; first += kSmallestGroup) {
+    std::uint8_t least = 127;
+    std::uint8_t most = 0;
+    for (std::uint8_t& code : std::span<std::uint8_t, kSmallestGroup>(stage.codes + first, kSmallestGroup)) {
+      least = std::min<std::uint8_t>(least, code & 127);
+      most = std::max<std::uint8_t>(most, code & 127);
+      code = code << 4 | code >> 4;
+    }
+    if (most == 127) stage.scales.bits[first / group] = ~0U;
+    // What pads the depth meets zeros, and what pads the outputs is never read, so their values do not matter.
+    if (least < 8 && first < inputs) marks |= std::byte{1} << first / kBlockInputs;
   }
+  return marks;
 }
 
 template <bool kSplitLanes>
@@ -119,7 +129,9 @@ CodedPanels::CodedPanels(const KernelTable& table, Coding coding, int64_t depth,
                     : Encoding::kFloats),
       depth_(depth),
       offsets_at_(table.panel_columns * factor_bytes(coding.scales, kStageInputs / coding.group)),
-      codes_at_(offsets_at_ + table.panel_columns * factor_bytes(coding.offsets, kStageInputs / coding.group)),
+      codes_at_(offsets_at_ +
+                table.panel_columns *
+                    (coding.codes == Codes::kE4m3 ? 4 : factor_bytes(coding.offsets, kStageInputs / coding.group))),
       block_bytes_(int64_t{4} * table.panel_columns * bits_of(coding.codes)) {}
 
 int64_t CodedPanels::panel_bytes() const {
@@ -137,7 +149,10 @@ void CodedPanels::pack(const PanelPlace& place, const Matrix& matrix, Outputs ou
       const Range inputs = Range{0, depth_}.part(first, kStageInputs);
       Stage stage{};
       if (column < outputs.count) matrix.format->read(matrix, outputs[column], inputs, stage);
-      if (coding_.codes == Codes::kE4m3) move_nan_to_scales(stage, inputs.count, coding_.group);
+      if (coding_.codes == Codes::kE4m3) {
+        const std::byte marks = prepare_e4m3(stage, column < outputs.count ? inputs.count : 0, coding_.group);
+        lines[offsets_at_] = column == 0 ? marks : lines[offsets_at_] | marks;
+      }
       pack_factors({lines, column, columns}, coding_.scales, groups, stage.scales);
       pack_factors({lines + offsets_at_, column, columns}, coding_.offsets, groups, stage.offsets);
       pack_codes({lines + codes_at_, column, columns}, stage.codes, ceil_div(inputs.count, kBlockInputs));

@@ -10,6 +10,8 @@
 //   bits, step s lies in line s * p / 8, at bit s * p % 8 of each byte.
 // - For float products, each 16 bytes of codes hold first the low halves of four lanes, and then the high ones.
 //   Widening bytes to 16 bits then puts two inputs of each column back into its lane.
+// - e4m3 codes have their nibbles swapped. In the place of offsets they have a line whose first byte marks the blocks
+//   with a zero or a subnormal. In real weights that is one block in twenty, and the others decode faster.
 // - Factors of a byte or a nibble fill a lane in the order of their groups, behind the shared fp16 if there is one.
 //   Wider ones lie as [group][column].
 
@@ -62,7 +64,8 @@ struct CodedKernel {
 
   /// A few rows are bound by memory, and decode in registers.
   int direct_rows;
-  CodedTile direct[kMaxRows];  ///< By rows - 1.
+  CodedTile direct[kMaxRows];            ///< By rows - 1.
+  CodedTile direct_if_normal[kMaxRows];  ///< For unmarked blocks of e4m3.
 
   /// More rows share the decoding: `expand` puts some blocks of a panel into the cache, for the tiles to read.
   void (*expand)(std::byte* expanded, const std::byte* codes, int64_t blocks);

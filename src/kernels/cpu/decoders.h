@@ -57,11 +57,13 @@ constexpr Bf16Table bf16_table(BitsOf bits_of) {
 
 constexpr unsigned bf16_bits(float value) { return __builtin_bit_cast(std::uint32_t, value) >> 16; }
 
+enum class CodeRange { kAny, kNormal };
+
 /// Gives the codes of one step of a block. Every code's value is exact in bf16.
 ///
 /// - For integer products it is `kUnit` times `signed_bytes`, or times `bytes` - `kMiddle`.
 /// - For float products it is `floats`, or two at a time, `pairs`.
-template <class Isa, Codes kCodes>
+template <class Isa, Codes kCodes, CodeRange kRange = CodeRange::kAny>
 struct Decoder {
   using F32 = typename Isa::F32;
   using U32 = typename Isa::U32;
@@ -128,20 +130,21 @@ struct Decoder {
            plane<1>(block, step, vector);
   }
 
-  /// If a code is normal, its high nibble decides the high byte of its bf16, and its low nibble the low byte. Those
-  /// below 8 then get a correction. Converting through fp16 needs none, but takes twice the multiply-add's share of its
-  /// units.
+  /// A normal code's high nibble is that of the low byte of its bf16, and its low nibble decides the high byte. One
+  /// without an exponent then needs a correction, which is most of the work. Converting through fp16 is no faster.
   SYMFUSE_INLINE static U32 e4m3_pairs(U32 codes, int half) {
-    static constexpr auto kAsNormal = [](int magnitude) { return static_cast<unsigned>(magnitude + (120 << 3)) << 4; };
-    static constexpr Bf16Table kNormal = bf16_table([](int nibble) {
-      return ((kAsNormal(nibble % 8 << 4) & 0xff00) | nibble / 8 << 15) | (kAsNormal(nibble) & 0xff);
-    });
+    static constexpr auto kAsNormal = [](unsigned magnitude) { return (magnitude + (120U << 3)) << 4; };
+    static constexpr Bf16Table kNormal =
+        bf16_table([](int nibble) { return kAsNormal(nibble % 8 << 4) | nibble / 8 << 15; });
     static constexpr Bf16Table kCorrections =
-        bf16_table([](int index) { return kAsNormal(index % 8) ^ bf16_bits(static_cast<float>(index % 8) * 0x1p-9F); });
-    const U32 magnitudes = codes & 0x7f7f7f7fU;
-    const U32 if_subnormal = magnitudes + 0x78787878U;  // The others reach 128, and look up zero.
-    const U32 low = look_up(kNormal.low, magnitudes) ^ look_up(kCorrections.low, if_subnormal);
-    const U32 high = look_up(kNormal.high, codes >> 4 & 0x0f0f0f0fU) ^ look_up(kCorrections.high, if_subnormal);
+        bf16_table([](int nibble) { return kAsNormal(nibble) ^ bf16_bits(static_cast<float>(nibble) * 0x1p-9F); });
+    U32 low = codes & 0xf0f0f0f0U;
+    U32 high = look_up(kNormal.high, codes & 0x0f0f0f0fU);
+    if constexpr (kRange == CodeRange::kAny) {
+      const U32 fractions = low >> 4 | bits_as<U32>(bits_as<Bytes>(codes & 0x87878787U) != 0);  // Or 255, for nothing.
+      low ^= look_up(kCorrections.low, fractions);
+      high ^= look_up(kCorrections.high, fractions);
+    }
     return interleave<Isa>(low, high, half);
   }
 };
