@@ -35,13 +35,14 @@ add_suite(runtime_test
                   runtime/one_sided_test.cpp runtime/team_test.cpp
           LIBRARIES test_support symfuse::symfuse)
 
-add_library(operator_tests OBJECT collectives/collectives_test.cpp ops/formats_test.cpp ops/matmul_test.cpp
-                                  ops/moe_test.cpp)
+add_library(operator_tests OBJECT collectives/collectives_test.cpp ops/matmul_test.cpp ops/moe_test.cpp)
 target_link_libraries(operator_tests PUBLIC test_support)
 add_library(more_operator_tests OBJECT ops/moe_errors_test.cpp ops/route_test.cpp ops/topk_test.cpp)
 target_link_libraries(more_operator_tests PUBLIC test_support)
+add_library(format_tests OBJECT ops/formats_test.cpp)
+target_link_libraries(format_tests PUBLIC test_support)
 add_suite(ops_test SOURCES ops/dispatch_test.cpp ops/format_errors_test.cpp ops/traffic_test.cpp
-          LIBRARIES operator_tests more_operator_tests symfuse::symfuse)
+          LIBRARIES operator_tests more_operator_tests format_tests symfuse::symfuse)
 
 add_executable(mixed_team mixed_team.cpp)  # cli/test_hosts.py runs it.
 target_link_libraries(mixed_team PRIVATE symfuse::symfuse)
@@ -82,7 +83,8 @@ if(NOT SYMFUSE_SANITIZE)
     target_compile_definitions(emulated_avx512 PRIVATE SYMFUSE_ROLLED_KERNELS)
     target_compile_options(emulated_avx512 PRIVATE -Wno-ignored-attributes)
     add_executable(avx512_test)
-    target_link_libraries(avx512_test PRIVATE emulated_avx512 kernel_tests operator_tests symfuse_archive GTest::gmock_main)
+    target_link_libraries(avx512_test PRIVATE emulated_avx512 kernel_tests operator_tests format_tests symfuse_archive
+                                              GTest::gmock_main)
     add_test(NAME EmulatedAvx512 COMMAND avx512_test --gtest_filter=-MoeProtocol.*:*/delayed:*BackToBack*)
   endif()
 endif()
