@@ -7,7 +7,7 @@
 #include "kernels/cpu/isa.h"
 
 inline std::vector<const symfuse::detail::KernelTable*> enabled_kernels() {
-  const auto tables = symfuse::detail::runnable_kernels();
+  auto tables = symfuse::detail::runnable_kernels();
   for (const auto* table : tables) enable_kernels(*table);
   return tables;
 }

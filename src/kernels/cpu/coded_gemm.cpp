@@ -14,6 +14,7 @@ constexpr int64_t kStageBlocks = kStageInputs / kBlockInputs;
 /// Every tile reads the expanded codes, so they stay in half of L1. Every panel reads a pass of A, from half of L2.
 constexpr int64_t kExpandedBytes = 16 * kKiB;
 constexpr int64_t kPassBytes = 256 * kKiB;
+static_assert(kStageBlocks * kBlockRows * CodedKernel::kMaxPackedBytes <= kPassBytes);
 
 }  // namespace
 
@@ -99,20 +100,20 @@ class CodedPanels::Product {
   /// One pass over a run. `after` is what will be read next.
   void sweep(const PanelRun& run, Range stages, std::uintptr_t after) {
     for (int64_t panel = 0; panel < task_.panels; panel += panels_at_once_) {
-      const std::byte* stage = run.first + panel * panel_bytes_ + stages.first * b_.stage_bytes();
+      const std::byte* const first = run.first + panel * panel_bytes_ + stages.first * b_.stage_bytes();
       const std::uintptr_t next_panels =
-          panel + panels_at_once_ < task_.panels ? address_of(stage) + panels_at_once_ * panel_bytes_ : after;
+          panel + panels_at_once_ < task_.panels ? address_of(first) + panels_at_once_ * panel_bytes_ : after;
       std::byte* const sums = run.sums + 4 * panel * columns_;
       for (int64_t row = 0; stages.first == 0 && row < rows_; ++row)
         std::memset(sums + row * task_.sums_stride, 0, 4 * panels_at_once_ * columns_);
       for (int64_t index = 0; index < stages.count; ++index) {
+        const std::byte* const stage = first + index * b_.stage_bytes();
         args_.prefetch = index + 1 < stages.count ? address_of(stage) + b_.stage_bytes() : next_panels;
         decode_factors(stage);
         args_.prefetch += head_bytes_;
         const std::byte* const a = buffers_.a + index * a_stage_bytes();
         const int64_t blocks = ceil_div(inputs_of(stages.first + index).count, kBlockInputs);
         is_direct_ ? multiply_directly(a, stage, blocks, sums) : multiply_expanded(a, stage, blocks, sums);
-        stage += index + 1 < stages.count ? b_.stage_bytes() : 0;
       }
     }
   }

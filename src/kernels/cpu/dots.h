@@ -19,7 +19,7 @@ struct PackedBlock {
   float scale;
 };
 
-constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+inline constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 
 template <class Isa>
 struct FloatDot {

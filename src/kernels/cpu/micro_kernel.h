@@ -13,7 +13,7 @@ namespace symfuse::detail {
 namespace {
 
 /// Two steps of int8, which is what one turn of the loop takes.
-constexpr int kDepthStep = 8;
+inline constexpr int kDepthStep = 8;
 
 template <class Isa, class Format>
 struct FloatProduct {
