@@ -223,9 +223,9 @@ TEST(GpuOperators, ExpertsLoadOneByOneWithGateAndUpInAnyArrangement) {
 
 TEST(GpuOperators, WhatGpusLackIsRefusedByName) {
   const Team world = init({.pes = 1});
-  Card card;
   const Model floats({1, 32, 32, DType::kFloat32}, false);
   const Model integers({1, 32, 32, DType::kFloat32}, true);
+  Card card;
   const auto refused = [&](const std::function<void(MoeConfig&, MoeWeights&)>& ask, const std::string& phrase) {
     MoeConfig config = floats.config;
     config.device = card.device();
