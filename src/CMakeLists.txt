@@ -40,7 +40,6 @@ add_library(symfuse_core OBJECT
   runtime/window.cpp
   collectives/arguments.cpp
   collectives/copies.cpp
-  collectives/cpu_mover.cpp
   collectives/gatherer.cpp
   collectives/mover.cpp
   collectives/reductions.cpp

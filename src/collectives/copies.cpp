@@ -4,7 +4,7 @@
 
 #include "base/errors.h"
 #include "collectives/arguments.h"
-#include "collectives/mover.h"
+#include "collectives/cpu_mover.h"
 
 namespace symfuse {
 namespace detail {
@@ -35,7 +35,7 @@ int64_t agree_on_pieces(Collective& call, CollectiveBuffers& buffers, DType type
 using namespace detail;
 
 void Team::all_gather(const TensorView& out, const ConstTensorView& in, const AllGatherOptions& options) const {
-  Mover::run(group(), "all_gather", in.device(), options.stream, [&](Collective& call, Mover& mover) {
+  run_with_mover(group(), "all_gather", in.device(), options.stream, [&](Collective& call, auto& mover) {
     auto& buffers = call.state<CollectiveBuffers>();
     Parts& parts = buffers.received;
     std::span<std::byte> result;
@@ -57,7 +57,7 @@ void Team::all_gather(const TensorView& out, const ConstTensorView& in, const Al
 }
 
 void Team::all_to_all(const TensorView& out, const ConstTensorView& in, const AllToAllOptions& options) const {
-  Mover::run(group(), "all_to_all", in.device(), options.stream, [&](Collective& call, Mover& mover) {
+  run_with_mover(group(), "all_to_all", in.device(), options.stream, [&](Collective& call, auto& mover) {
     auto& buffers = call.state<CollectiveBuffers>();
     const bool even = options.send_counts.empty() && options.receive_counts.empty();
     std::span<std::byte> result;
@@ -82,7 +82,7 @@ void Team::all_to_all(const TensorView& out, const ConstTensorView& in, const Al
 }
 
 void Team::broadcast(const TensorView& data, int root, const BroadcastOptions& options) const {
-  Mover::run(group(), "broadcast", data.device(), options.stream, [&](Collective& call, Mover& mover) {
+  run_with_mover(group(), "broadcast", data.device(), options.stream, [&](Collective& call, auto& mover) {
     std::span<std::byte> bytes;
     call.open([&](Signature& signature) {
       bytes = {static_cast<std::byte*>(data.data()), mover.input("data", data).size()};

@@ -148,7 +148,7 @@ void GpuMover::push(GpuCall& gpu, const Flow& flow, FunctionRef<void(const Chunk
 
 }  // namespace
 
-void move_on_gpu(Collective& call, Device device, Stream stream, Mover::Body body) {
+void move_on_gpu(Collective& call, Device device, Stream stream, FunctionRef<void(Collective&, Mover&)> body) {
   GpuMover mover(call, device, stream);
   body(call, mover);
 }

@@ -14,15 +14,9 @@ struct ReducedShare {
 
 }  // namespace
 
-void Mover::run(Group& group, std::string_view name, Device device, Stream stream, Body body) {
-  Collective::run(group, name, [&](Collective& call) {
-    device.is_cpu() ? move_on_cpu(call, body) : move_on_gpu(call, device, stream, body);
-  });
-}
-
 std::span<const std::byte> Mover::input(std::string_view name, const ConstTensorView& view) const {
   const std::span bytes = flat_input(name, view);
-  check_resident(name, view, device_);
+  if (view.device() != Device{} || device_ != Device{}) check_resident(name, view, device_);
   return bytes;
 }
 

@@ -10,11 +10,6 @@ namespace symfuse::detail {
 /// Carries out a collective's flows. Each type of device has one of its own; what they do alike is here.
 class Mover {
  public:
-  using Body = FunctionRef<void(Collective& call, Mover& mover)>;
-
-  /// `Collective::run`, with the mover of `device`.
-  static void run(Group& group, std::string_view name, Device device, Stream stream, Body body);
-
   /// How a PE's input relates to the rest of the call.
   struct Offer {
     std::span<const std::byte> input;
@@ -71,8 +66,7 @@ class Mover {
   const Device device_;
 };
 
-/// Run `body` with their own mover.
-void move_on_cpu(Collective& call, Mover::Body body);
-void move_on_gpu(Collective& call, Device device, Stream stream, Mover::Body body);
+/// Runs `body` with a mover for this GPU.
+void move_on_gpu(Collective& call, Device device, Stream stream, FunctionRef<void(Collective&, Mover&)> body);
 
 }  // namespace symfuse::detail

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "collectives/arguments.h"
-#include "collectives/mover.h"
+#include "collectives/cpu_mover.h"
 
 namespace symfuse {
 namespace detail {
@@ -19,7 +19,7 @@ void describe(Signature& signature, std::span<const std::byte> input, DType type
 using namespace detail;
 
 void Team::reduce_scatter(const TensorView& out, const ConstTensorView& in, const ReduceScatterOptions& options) const {
-  Mover::run(group(), "reduce_scatter", in.device(), options.stream, [&](Collective& call, Mover& mover) {
+  run_with_mover(group(), "reduce_scatter", in.device(), options.stream, [&](Collective& call, auto& mover) {
     auto& buffers = call.state<CollectiveBuffers>();
     Parts& parts = buffers.sent;
     std::span<std::byte> result;
@@ -40,7 +40,7 @@ void Team::reduce_scatter(const TensorView& out, const ConstTensorView& in, cons
 }
 
 void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const ReduceOptions& options) const {
-  Mover::run(group(), "all_reduce", in.device(), options.stream, [&](Collective& call, Mover& mover) {
+  run_with_mover(group(), "all_reduce", in.device(), options.stream, [&](Collective& call, auto& mover) {
     std::span<std::byte> result;
     bool one_step = false;
     call.open([&](Signature& signature) {
@@ -70,7 +70,7 @@ void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const Re
 }
 
 void Team::reduce(const TensorView& out, const ConstTensorView& in, int root, const ReduceOptions& options) const {
-  Mover::run(group(), "reduce", in.device(), options.stream, [&](Collective& call, Mover& mover) {
+  run_with_mover(group(), "reduce", in.device(), options.stream, [&](Collective& call, auto& mover) {
     std::span<const std::byte> input;
     std::span<std::byte> result;
     call.open([&](Signature& signature) {

@@ -1,3 +1,5 @@
+#pragma once
+
 #include <algorithm>
 #include <array>
 
@@ -6,7 +8,6 @@
 #include "collectives/mover.h"
 
 namespace symfuse::detail {
-namespace {
 
 class CpuMover final : public Mover {
  public:
@@ -74,11 +75,15 @@ class CpuMover final : public Mover {
   Gatherer gatherer_;
 };
 
-}  // namespace
-
-void move_on_cpu(Collective& call, Mover::Body body) {
-  CpuMover mover(call);
-  body(call, mover);
+/// `Collective::run`, whose `body(call, mover)` gets the mover of `device`. On CPUs a short collective takes a few
+/// hundred nanoseconds, so `body` is a template, and calls their mover directly.
+template <class Body>
+void run_with_mover(Group& group, std::string_view name, Device device, Stream stream, Body body) {
+  Collective::run(group, name, [&](Collective& call) {
+    if (!device.is_cpu()) return move_on_gpu(call, device, stream, body);
+    CpuMover mover(call);
+    body(call, mover);
+  });
 }
 
 }  // namespace symfuse::detail
