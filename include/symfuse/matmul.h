@@ -56,12 +56,6 @@ struct AllGatherMatmulOptions {
   Stream stream{};
 };
 
-/// Rows [first, first + count).
-struct RowRange {
-  std::int64_t first = 0;
-  std::int64_t count = 0;
-};
-
 /// The rows of a product of `rows` that `matmul_reduce_scatter` leaves on this PE. Each PE in turn gets
 /// ceil(rows / PEs) of them while they last.
 SYMFUSE_API RowRange scattered_rows(const Team& team, std::int64_t rows);

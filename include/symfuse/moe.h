@@ -5,37 +5,20 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "symfuse/dtype.h"
 #include "symfuse/export.h"
+#include "symfuse/placement.h"
 #include "symfuse/team.h"
 #include "symfuse/tensor.h"
 #include "symfuse/weight.h"
 
 namespace symfuse {
 
-/// Which PE holds each expert.
-class SYMFUSE_API Placement {
- public:
-  /// Consecutive runs whose lengths differ by at most one, the longer ones first.
-  Placement() = default;
-
-  /// Expert `e` lives on PE `owners[e]`. A PE may hold none.
-  static Placement from_owners(std::vector<int> owners);
-
-  /// The PE of each of `num_experts` experts in a team of `pes`. Throws if the placement does not fit those numbers.
-  std::vector<int> owners(std::int64_t num_experts, int pes) const;
-
- private:
-  std::optional<std::vector<int>> owners_;
-};
-
-/// The experts that this PE holds, in rising order: the order of the matrices in `MoeWeights`.
-SYMFUSE_API std::vector<std::int64_t> local_experts(const Team& team, std::int64_t num_experts,
-                                                    const Placement& placement = {});
-
 /// This PE's experts, as stacks. Each matrix has a format of its own. A PE that holds none may pass `{}`.
+/// Under a sliced placement, only this PE's `local_rows` of each matrix are read.
 struct MoeWeights {
   Weight gate_up{};  ///< [experts, 2 * intermediate_size, hidden_size], the gate's rows first.
   Weight down{};     ///< [experts, hidden_size, intermediate_size].
@@ -44,6 +27,8 @@ struct MoeWeights {
   Weight up{};
   /// The even rows of `gate_up` are the gate's, and the odd ones are up's.
   bool interleaved = false;
+  /// The matrices hold nothing but those rows, with their scales and biases. `gate_up` joins the gate's and up's.
+  bool only_local_rows = false;
 };
 
 /// Returns the matrices of the expert with this id, without the experts' axis. The views stay valid until it is called
@@ -83,26 +68,34 @@ struct MoeConfig {
   std::optional<float> alpha{};
   /// Llama 4 has `kInput`.
   Weighting weighting = Weighting::kOutput;
+  /// What the timeline calls the layer. Any text, the same on all PEs.
+  std::string name{};
 };
 
 struct MoeOptions {
-  /// If positive, a PE serves only the first `capacity` slots sent to it, ordered by expert, source PE, token and
-  /// slot. The others add nothing to their tokens.
+  /// If positive, a PE, or a group that slices, serves only the first `capacity` slots sent to it, ordered by expert,
+  /// source PE, token and slot. The others add nothing to their tokens.
   std::int64_t capacity = 0;
   Stream stream{};
+  /// All PEs pass the same tokens, ids and weights, which are then computed once, and all get the result. PEs that
+  /// differ get a `kMismatch`. On CPUs only.
+  bool same_tokens = false;
 };
 
 /// What this PE did in one call.
 struct MoeStats {
-  /// Rows computed, by expert id. Other PEs' experts show 0, so the sum over PEs is the load of the whole layer.
+  /// Rows computed, by expert id. Other PEs' experts show 0, and of a group that slices only the first PE counts. So
+  /// the sum over PEs is the load of the whole layer.
   std::vector<std::int64_t> rows_per_expert;
   /// Slots of this PE's tokens that a capacity turned away.
   std::int64_t dropped_slots = 0;
   /// How many parts the workspace cut the batch into.
   std::int64_t rounds = 0;
+  /// Of packed weights, by the products on a CPU. Divided by the call's time, it is the memory bandwidth reached.
+  std::int64_t weight_bytes_read = 0;
 };
 
-/// An expert-parallel mixture-of-experts layer. With the default activation and weighting, and without biases:
+/// A parallel mixture-of-experts layer. With the default activation and weighting, and without biases:
 ///
 ///     out[t] = sum over slots s of expert_weights[t, s] * down[e] (silu(gate[e] x[t]) * up[e] x[t]),
 ///     where e = expert_ids[t, s]

@@ -114,4 +114,10 @@ class BasicTensorView {
 using TensorView = BasicTensorView<void>;
 using ConstTensorView = BasicTensorView<const void>;
 
+/// Rows [first, first + count).
+struct RowRange {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+};
+
 }  // namespace symfuse
