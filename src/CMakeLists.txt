@@ -1,3 +1,4 @@
+find_package(nlohmann_json 3 REQUIRED)
 include(kernels/kernels.cmake)
 
 add_library(symfuse_core OBJECT
@@ -5,7 +6,7 @@ add_library(symfuse_core OBJECT
   base/module.cpp
   base/settings.cpp
   base/topology.cpp
-  base/trace.cpp
+  base/trace_file.cpp
   runtime/bootstrap/admission.cpp
   runtime/bootstrap/bootstrap.cpp
   runtime/bootstrap/frames.cpp
@@ -42,8 +43,12 @@ add_library(symfuse_core OBJECT
   collectives/copies.cpp
   collectives/gatherer.cpp
   collectives/mover.cpp
+  collectives/pooled.cpp
   collectives/reductions.cpp
   collectives/relay.cpp
+  ops/checks.cpp
+  ops/linear/forward.cpp
+  ops/linear/layer.cpp
   ops/matmul/gather.cpp
   ops/matmul/matmul.cpp
   ops/matmul/operands.cpp
@@ -59,14 +64,22 @@ add_library(symfuse_core OBJECT
   ops/moe/layer.cpp
   ops/moe/placement.cpp
   ops/moe/projections.cpp
+  ops/moe/quota.cpp
+  ops/moe/rounds.cpp
   ops/moe/routing_plan.cpp
   ops/moe/schedule.cpp
+  ops/moe/tokens.cpp
+  ops/moe/waves.cpp
+  ops/slicing/batches.cpp
+  ops/slicing/lanes.cpp
+  ops/slicing/slices.cpp
   ops/topk/check.cpp
   ops/topk/executor.cpp
   ops/topk/route.cpp
   ops/topk/segments.cpp
   ops/topk/topk.cpp)
-target_link_libraries(symfuse_core PUBLIC symfuse_kernels PkgConfig::hwloc ${CMAKE_DL_LIBS})
+target_link_libraries(symfuse_core PUBLIC symfuse_kernels PkgConfig::hwloc ${CMAKE_DL_LIBS}
+                                   PRIVATE nlohmann_json::nlohmann_json)
 set_source_files_properties(runtime/info.cpp PROPERTIES COMPILE_DEFINITIONS SYMFUSE_VERSION="${PROJECT_VERSION}")
 
 # Headers are most of the time that these small files take, so each folder compiles as one. Tests replace the two that

@@ -60,7 +60,7 @@ if(SYMFUSE_SANITIZE MATCHES thread)
     set_tests_properties(PlantedRace.${name} PROPERTIES PASS_REGULAR_EXPRESSION "ThreadSanitizer: data race"
                          ENVIRONMENT TSAN_OPTIONS=halt_on_error=1 TIMEOUT 60)
   endfunction()
-  plant_race(CombineDoesNotWait src/ops/moe/exchange.cpp "call_.await_all(Channel::kReturned)" "")
+  plant_race(CombineDoesNotWait src/ops/moe/exchange.cpp "rail_.await(Channel::kReturned)" "")
   plant_race(SignalDoesNotRelease src/runtime/transport/shm_transport.cpp "word.fetch_add(value)"
              "word.fetch_add(value, std::memory_order_relaxed)")
 endif()

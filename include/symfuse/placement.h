@@ -22,9 +22,10 @@ class SYMFUSE_API Placement {
   /// Every PE holds a slice of every expert: its `local_rows` of each matrix. For `MoeLayer` on CPUs.
   static Placement sliced();
 
-  /// The team falls into groups of `group_size` consecutive PEs, each of which slices its own experts. `over_groups`
-  /// places whole experts on the groups, as if each were a PE.
-  static Placement sliced(int group_size, const Placement& over_groups = {});
+  /// The team falls into groups of `group_size` consecutive PEs, each of which slices its own experts. `over_groups`,
+  /// or the default placement, puts whole experts on the groups as if each were a PE.
+  static Placement sliced(int group_size) { return sliced(group_size, Placement()); }
+  static Placement sliced(int group_size, const Placement& over_groups);
 
   /// How many PEs of a team of `pes` share an expert. Throws unless that divides the team.
   int group_size(int pes) const;

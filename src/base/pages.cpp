@@ -1,6 +1,11 @@
 #include "base/pages.h"
 
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <vector>
 
 #include "base/errors.h"
 #include "base/resources.h"
@@ -21,6 +26,15 @@ Pages::Pages(int64_t bytes, std::string_view purpose) : size_(bytes) {
   if (!huge) return;
   data_ = next_huge_page(data_);
   ::madvise(data_, bytes, MADV_HUGEPAGE);  // Only a hint: small pages work too.
+}
+
+void Pages::prefer_node(Range bytes, int node) const {
+  // Cutting inside a huge page would break it up.
+  const int64_t first = bytes.first / kHugePage * kHugePage;
+  const int64_t end = bytes.end() >= size_ ? size_ : bytes.end() / kHugePage * kHugePage;
+  std::vector<std::uint64_t> nodes(node / 64 + 2);
+  nodes[node / 64] = std::uint64_t{1} << node % 64;
+  if (end > first) ::syscall(SYS_mbind, data_ + first, end - first, MPOL_PREFERRED, nodes.data(), 64 * nodes.size(), 0);
 }
 
 void Pages::reserve(int64_t bytes, std::string_view purpose) {

@@ -35,6 +35,9 @@ class Pages {
            static_cast<std::uintptr_t>(size_);
   }
 
+  /// Asks that the pages of `bytes` land on NUMA node `node`, whoever writes them first. It is only a hint.
+  void prefer_node(Range bytes, int node) const;
+
   /// Makes room for `bytes`. Growing loses the contents.
   void reserve(int64_t bytes, std::string_view purpose);
 

@@ -1,6 +1,7 @@
 #include "base/thread_pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <csignal>
@@ -33,10 +34,42 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   return thread;
 }
 
-ThreadPool::ThreadPool(int threads, Spin spin, std::function<void(int)> on_start)
-    : threads_(threads), spin_(spin), on_start_(std::move(on_start)), scratch_(threads * kScratchBytes, "scratch") {}
+ThreadPool::ThreadPool(int threads, Spin spin, std::function<void(int)> on_start, Locality locality)
+    : threads_(threads),
+      spin_(spin),
+      on_start_(std::move(on_start)),
+      locality_(std::move(locality)),
+      seats_(threads),
+      scratch_(threads * kScratchBytes, "scratch") {
+  form_crews();
+}
 
 ThreadPool::~ThreadPool() { stop_workers(); }
+
+void ThreadPool::form_crews() {
+  // A counter changes hands in about 50 ns, so this many threads get through it in under a microsecond.
+  constexpr int64_t kLargestCrew = 16;
+  const std::vector<int>& cores = locality_.node_of_core;
+  for (int seat = 0; seat < threads_; ++seat) {
+    const int number = cores.empty() ? 0 : cores[seat * cores.size() / threads_];
+    if (nodes_.empty() || nodes_.back().number != number) nodes_.push_back({number, {seat, 0}});
+    ++nodes_.back().seats.count;
+  }
+  for (const auto& [number, seats] : nodes_) {
+    for (int64_t index = 0, count = ceil_div(seats.count, kLargestCrew); index < count; ++index) {
+      const Range part = even_part(seats.count, count, index);
+      for (Seat& seat : std::span(seats_).subspan(seats.first + part.first, part.count))
+        seat.crew = static_cast<int>(crews_.size());
+      crews_.emplace_back().seats = seats.part(part.first, part.count);
+    }
+  }
+}
+
+int ThreadPool::seat_of_this_cpu(int otherwise) const {
+  const auto cpu = static_cast<std::size_t>(::sched_getcpu());
+  if (cpu >= locality_.core_of_cpu.size()) return otherwise;
+  return locality_.core_of_cpu[cpu] * threads_ / static_cast<int>(locality_.node_of_core.size());
+}
 
 void ThreadPool::borrow(ForkJoin fork_join) {
   const std::lock_guard turn(turn_);
@@ -44,21 +77,29 @@ void ThreadPool::borrow(ForkJoin fork_join) {
   borrowed_ = std::move(fork_join);
 }
 
-void ThreadPool::parallel_for(int64_t count, Body body) {
+void ThreadPool::parallel_runs(int64_t count, int64_t longest, Body body) {
+  if (count == 0) return;
   const std::lock_guard turn(turn_);
-  if (threads_ == 1 || count <= 1) {
+  if (threads_ == 1 || count == 1) {
     const StandardFloatMode mode;
-    for (int64_t task = 0; task < count; ++task) body(task, scratch_.data());
-    return;
+    return body({0, count}, scratch_of(0));
   }
   if (!borrowed_) start_workers();
   body_ = &body;
-  count_ = count;
   unfinished_.store(count, std::memory_order_relaxed);
-  unclaimed_.store(count);  // Publishes the loop.
-  work_arrived_.ring();
-  if (borrowed_) run_on_borrowed_threads();
-  run_tasks(scratch_.data());
+  for (Crew& crew : crews_) {
+    crew.items = scaled_part(count, threads_, crew.seats);
+    crew.longest.store(longest, std::memory_order_relaxed);
+    crew.unfinished.store(crew.items.count, std::memory_order_relaxed);
+    crew.unclaimed.store(crew.items.count, std::memory_order_release);  // Pairs with the claim.
+  }
+  if (borrowed_) {
+    run_on_borrowed_threads();
+  } else {
+    loops_.fetch_add(1);
+    work_arrived_.ring();
+  }
+  take_part(seat_of_this_cpu(0), scratch_of(0));
   work_done_.wait([&] { return unfinished_.load() == 0; }, spin_);
   if (failed_.load()) {
     failed_.store(false);
@@ -66,10 +107,30 @@ void ThreadPool::parallel_for(int64_t count, Body body) {
   }
 }
 
-void ThreadPool::parallel_ranges(int64_t count, int64_t grain, FunctionRef<void(Range, std::byte*)> body) {
+void ThreadPool::parallel_for(int64_t count, FunctionRef<void(int64_t, std::byte*)> body) {
+  parallel_runs(count, 1, [&](Range tasks, std::byte* scratch) {
+    for (int64_t task = tasks.first; task < tasks.end(); ++task) body(task, scratch);
+  });
+}
+
+void ThreadPool::parallel_ranges(int64_t count, int64_t grain, Body body) {
   if (count == 0) return;
   const int64_t parts = std::clamp<int64_t>(count / std::max<int64_t>(grain, 1), 1, threads_ == 1 ? 1 : 8 * threads_);
   parallel_for(parts, [&](int64_t part, std::byte* scratch) { body(even_part(count, parts, part), scratch); });
+}
+
+void ThreadPool::parallel_tiles(int64_t rows, int64_t columns, int64_t grain,
+                                FunctionRef<void(Range, Range, std::byte*)> body) {
+  if (rows == 0 || columns == 0) return;
+  const int64_t pieces = std::min(ceil_div(threads_, rows), columns / std::max<int64_t>(grain, 64));
+  if (pieces <= 1) {
+    return parallel_ranges(rows, grain / columns, [&](Range some, std::byte* scratch) {
+      body(some, {0, columns}, scratch);
+    });
+  }
+  parallel_for(rows * pieces, [&](int64_t task, std::byte* scratch) {
+    body({task / pieces, 1}, aligned_part(columns, pieces, task % pieces, 64), scratch);
+  });
 }
 
 void ThreadPool::start_workers() {
@@ -86,12 +147,15 @@ void ThreadPool::stop_workers() {
   stopping_.store(false);
 }
 
+/// A borrowed thread takes the seat of the core that it is on, or the next free one. So a scratch stays with its core,
+/// in whichever order the threads arrive.
 void ThreadPool::run_on_borrowed_threads() {
-  const std::thread::id caller = std::this_thread::get_id();
-  std::atomic<int> helpers{0};
   const auto join_in = [&] {
-    const int index = std::this_thread::get_id() == caller ? 0 : ++helpers;
-    if (index < threads_) run_tasks(scratch_.data() + index * kScratchBytes);
+    for (int tries = 0, seat = seat_of_this_cpu(0); tries < threads_; ++tries, seat = (seat + 1) % threads_) {
+      if (seats_[seat].taken.exchange(true, std::memory_order_acquire)) continue;
+      take_part(seat, scratch_of(seat));
+      return seats_[seat].taken.store(false, std::memory_order_release);
+    }
   };
   borrowed_(threads_, std::cref(join_in));  // By reference, so that std::function allocates nothing.
 }
@@ -99,22 +163,36 @@ void ThreadPool::run_on_borrowed_threads() {
 void ThreadPool::work(int index) {
   if (on_start_) on_start_(index);
   while (!stopping_.load()) {
-    run_tasks(scratch_.data() + index * kScratchBytes);
-    work_arrived_.wait([&] { return unclaimed_.load() > 0 || stopping_.load(); }, spin_);
+    const std::uint64_t seen = loops_.load();
+    take_part(seat_of_this_cpu(index), scratch_of(index));
+    work_arrived_.wait([&] { return loops_.load() != seen || stopping_.load(); }, spin_);
   }
 }
 
-void ThreadPool::run_tasks(std::byte* scratch) {
+void ThreadPool::take_part(int seat, std::byte* scratch) {
   const StandardFloatMode mode;
-  for (int64_t left = unclaimed_.load(); left > 0; left = unclaimed_.load()) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+  for (std::size_t step = 0; step < crews_.size(); ++step)
+    work_off(crews_[(seats_[seat].crew + step) % crews_.size()], scratch);
+}
+
+void ThreadPool::work_off(Crew& crew, std::byte* scratch) {
+  int64_t done = 0;
+  for (int64_t left = 0; (left = crew.unclaimed.load(std::memory_order_relaxed)) > 0;) {
+    const int64_t wanted =
+        std::clamp<int64_t>(left / (2 * crew.seats.count), 1, crew.longest.load(std::memory_order_relaxed));
+    left = crew.unclaimed.fetch_sub(wanted, std::memory_order_acquire);
+    if (left <= 0) break;
+    const Range run = crew.items.part(crew.items.count - left, wanted);
+    done += run.count;
     try {
-      (*body_)(count_ - left, scratch);
+      (*body_)(run, scratch);
     } catch (...) {
       if (!failed_.exchange(true)) error_ = std::current_exception();
     }
-    if (unfinished_.fetch_sub(1) == 1) work_done_.ring();
   }
+  if (done == 0 || crew.unfinished.fetch_sub(done) != done) return;
+  const int64_t all = crew.items.count;
+  if (unfinished_.fetch_sub(all) == all) work_done_.ring();
 }
 
 }  // namespace symfuse::detail

@@ -55,6 +55,29 @@ Bitmap cpus_of_part(hwloc_topology_t topology, int index, int parts) {
   return cpus;
 }
 
+/// Notes the next core of a share.
+void add_core(Locality& locality, hwloc_obj_t core) {
+  const auto index = static_cast<int>(locality.node_of_core.size());
+  locality.node_of_core.push_back(std::max(0, hwloc_bitmap_first(core->nodeset)));
+  for (int cpu = hwloc_bitmap_first(core->cpuset); cpu >= 0; cpu = hwloc_bitmap_next(core->cpuset, cpu)) {
+    locality.core_of_cpu.resize(std::max<std::size_t>(locality.core_of_cpu.size(), cpu + 1));
+    locality.core_of_cpu[cpu] = index;
+  }
+}
+
+/// A cache that several cores have in common is shared out evenly among them.
+Caches caches_of(hwloc_topology_t topology, hwloc_const_cpuset_t cpus, int64_t cores) {
+  const auto for_each_core = [&](hwloc_obj_type_t type, int64_t otherwise) {
+    hwloc_obj_t cache = hwloc_get_next_obj_covering_cpuset_by_type(topology, cpus, type, nullptr);
+    if (cache == nullptr || cache->attr->cache.size == 0) return otherwise;
+    const unsigned users = hwloc_get_nbobjs_inside_cpuset_by_depth(topology, cache->cpuset, core_depth(topology));
+    return static_cast<int64_t>(cache->attr->cache.size / std::max(users, 1U));
+  };
+  const Caches usual;
+  return {for_each_core(HWLOC_OBJ_L1CACHE, usual.l1), for_each_core(HWLOC_OBJ_L2CACHE, usual.l2),
+          for_each_core(HWLOC_OBJ_L3CACHE, 2 * kMiB) * cores};
+}
+
 }  // namespace
 
 CpuSet CpuSet::of_thread(pid_t thread) {
@@ -92,7 +115,9 @@ Share Topology::share(int index, int parts, int pes) const {
   for (hwloc_obj_t core = nullptr;
        (core = hwloc_get_next_obj_inside_cpuset_by_depth(topology, cpus.get(), depth, core)) != nullptr;) {
     share.cores.push_back(to_cpu_set(core->cpuset));
+    add_core(share.locality, core);
   }
+  share.locality.caches = caches_of(topology, cpus.get(), std::ssize(share.cores));
   if (parts <= static_cast<int>(hwloc_get_nbobjs_by_depth(topology, depth))) {
     const double quota = cpu_quota().value_or(INT_MAX) / pes;
     share.threads = std::max(1, static_cast<int>(std::min(quota, static_cast<double>(share.cores.size()))));

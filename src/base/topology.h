@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/locality.h"
 #include "symfuse/info.h"
 
 struct hwloc_topology;
@@ -39,6 +40,7 @@ struct Share {
   CpuSet cpus;
   std::vector<CpuSet> cores;  ///< In the order of the topology, so neighbours share a cache.
   int threads = 1;            ///< One for each core, as far as the CPU quota goes.
+  Locality locality{};
 };
 
 /// The NUMA nodes, caches and cores inside a set of CPUs.

@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -15,14 +16,23 @@ namespace symfuse::detail {
 
 enum class Activity { kCall, kCompute, kTransfer, kWait };
 
+/// What a call works on. Every event of the call shows it.
+struct Subject {
+  std::string_view layer{};  ///< From `Trace::keep`, or empty.
+  int64_t tokens = -1;       ///< On this PE, if the call has any such thing.
+};
+
 /// One PE's part of a timeline in the Chrome trace format, which Perfetto opens.
 class Trace {
  public:
   /// Empties the file. Every PE of the job must have done so before any of them ends.
   Trace(const std::string& path, int pe);
 
+  /// A copy of `text` that lives as long as the trace.
+  std::string_view keep(const std::string& text);
+
   /// `name` is a string literal.
-  void record(Activity activity, std::string_view name, Clock::time_point start);
+  void record(Activity activity, std::string_view name, Subject subject, Clock::time_point start);
 
   /// Adds this PE's events to the file, which is valid JSON before and after. So PEs need not wait for each other, and
   /// the timeline of a failed job shows those that survived.
@@ -33,6 +43,7 @@ class Trace {
     Activity activity;
     pid_t thread;
     std::string_view name;
+    Subject subject;
     Clock::time_point start;
     Clock::time_point end;
   };
@@ -45,22 +56,30 @@ class Trace {
   std::deque<Event> events_;
   int64_t forgotten_ = 0;
   std::map<pid_t, std::string> thread_names_;
+  std::set<std::string> kept_;
+};
+
+/// Where events go, if anywhere, and what they are about.
+struct Tracer {
+  Trace* trace = nullptr;
+  Subject subject{};
 };
 
 /// Records its own lifetime. Without a trace it costs a test of a pointer.
 class Traced {
  public:
-  Traced(Trace* trace, Activity activity, std::string_view name) : trace_(trace), activity_(activity), name_(name) {
-    if (trace_ != nullptr) start_ = Clock::now();
+  Traced(const Tracer& tracer, Activity activity, std::string_view name)
+      : tracer_(tracer), activity_(activity), name_(name) {
+    if (tracer_.trace != nullptr) start_ = Clock::now();
   }
   Traced(const Traced&) = delete;
   Traced& operator=(const Traced&) = delete;
   ~Traced() {
-    if (trace_ != nullptr) trace_->record(activity_, name_, start_);
+    if (tracer_.trace != nullptr) tracer_.trace->record(activity_, name_, tracer_.subject, start_);
   }
 
  private:
-  Trace* trace_;
+  Tracer tracer_;
   Activity activity_;
   std::string_view name_;
   Clock::time_point start_;

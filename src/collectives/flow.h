@@ -17,7 +17,7 @@ struct Flow {
 };
 
 /// The next stretch of what this PE reads: `parts[source]` starts `offset` bytes into that source's piece, and is empty
-/// past its end.
+/// past its end. Several threads may consume different stretches at once.
 using Consume = FunctionRef<void(int64_t offset, std::span<const std::span<const std::byte>> parts)>;
 
 /// Where in the output a source's piece belongs.

@@ -3,16 +3,21 @@
 #include <algorithm>
 
 #include "base/copy.h"
+#include "collectives/pooled.h"
 #include "collectives/relay.h"
+#include "runtime/pipeline.h"
 
 namespace symfuse::detail {
 namespace {
 
-/// What a PE stages in one round: with the peers' chunks and the user's data, it fits an L2 cache.
+/// What a thread stages in one round: with the peers' chunks and the user's data, it fits an L2 cache.
 constexpr int64_t kRoundBytes = 256 * kKiB;
 
 /// With many PEs, chunks shorter than this would cost more in signals than they save in misses.
 constexpr int64_t kShortestChunk = 16 * kKiB;
+
+/// This many bytes keep enough threads busy to fill a memory bus.
+constexpr int64_t kLongestRound = 8 * kMiB;
 
 }  // namespace
 
@@ -59,7 +64,10 @@ void Gatherer::run(const Flow& flow, Consume consume) {
 
 void Gatherer::run_and_answer(const Flow& flow, Consume consume, std::span<std::byte> answers) {
   if (call_.group().is_mapped()) return read_staged(flow, consume, answers);
-  Relay(call_, flow, input_, window_).consume(consume, buffers_.parts, overwritten_, answers);
+  const auto pooled = [&](int64_t offset, std::span<const std::span<const std::byte>> parts) {
+    consume_on_pool(call_, flow, consume, offset, parts);
+  };
+  Relay(call_, flow, input_, window_).consume(pooled, buffers_.parts, overwritten_, answers);
 }
 
 void Gatherer::copy(const Flow& flow, std::span<std::byte> out, PlaceOf place) {
@@ -78,62 +86,64 @@ void Gatherer::answer(const Flow& flow, std::span<std::byte> answers, Address bu
   const int me = call_.rank();
   const Range mine = flow.piece(me, me).part(offset, chunk);
   for (int step = 1; step < call_.size() && mine.count > 0; ++step) {
-    call_.job().transport().put(call_.group().pes()[(me + step) % call_.size()], buffer + me * chunk,
-                                answers.subspan(mine.first, mine.count));
+    copy_on_pool(call_, call_.mapped((me + step) % call_.size(), buffer + me * chunk), &answers[mine.first], mine.count,
+                 0);
   }
   call_.signal_all(Channel::kReturned);
   call_.await_all(Channel::kReturned);
   for (int reader = 0; reader < call_.size(); ++reader) {
     const Range part = flow.piece(me, reader).part(offset, chunk);
     if (reader != me)
-      copy_bytes(answers.data() + part.first, buffer.local() + reader * chunk, part.count, std::ssize(answers));
+      copy_on_pool(call_, answers.data() + part.first, buffer.local() + reader * chunk, part.count,
+                   std::ssize(answers));
   }
 }
 
 void Gatherer::read_in_place(const Flow& flow, Consume consume) {
-  const Traced traced(call_.job().trace(), Activity::kTransfer, "read peers");
+  const Traced traced(call_.tracer(), Activity::kTransfer, "read peers");
   if (!rides_along_) buffers_.inputs[call_.rank()] = input_.data();
   for (int rank = 0; rank < call_.size(); ++rank) {
     const Range piece = flow.piece(rank, call_.rank());
     buffers_.parts[rank] = {buffers_.inputs[rank] + piece.first, static_cast<std::size_t>(piece.count)};
   }
-  consume(0, buffers_.parts);
+  consume_on_pool(call_, flow, consume, 0, buffers_.parts);
 }
 
-/// Two buffers suffice: a PE stages round r + 2 only after every peer has signalled r + 1, and so has read r.
 void Gatherer::read_staged(const Flow& flow, Consume consume, std::span<std::byte> answers) {
+  const Pipeline pipeline{.answered = !answers.empty()};
   const int me = call_.rank();
   const int64_t lanes = flow.shared ? 1 : call_.size();
-  const int64_t room = call_.workspace_room(2 * lanes * kLargestElement) / (2 * lanes);
-  const int64_t chunk = std::min(std::max(kRoundBytes / lanes, kShortestChunk) / kCacheLine * kCacheLine,
+  const int64_t all_lanes = pipeline.buffers() * lanes;
+  const int64_t room = call_.workspace_room(all_lanes * kLargestElement) / all_lanes;
+  const int64_t threads = is_large(call_, flow) ? call_.job().seat().fewest_threads : 1;
+  const int64_t round_bytes = std::min(threads * kRoundBytes, kLongestRound);
+  const int64_t chunk = std::min(std::max(round_bytes / lanes, kShortestChunk) / kCacheLine * kCacheLine,
                                  room / kLargestElement * kLargestElement);
-  const Address workspace = call_.workspace(2 * lanes * chunk);
-  Transport& transport = call_.job().transport();
+  const Address workspace = call_.workspace(all_lanes * chunk);
+  const auto buffer = [&](int64_t round) { return workspace + pipeline.buffer_of(round) * lanes * chunk; };
 
-  for (int64_t offset = 0; offset < flow.longest; offset += chunk) {
-    const Address buffer = workspace + (answers.empty() ? offset / chunk % 2 * lanes * chunk : 0);
-    {
-      const Traced traced(call_.job().trace(), Activity::kTransfer, "stage");
-      for (int reader = 0; reader < lanes; ++reader) {
-        const Range part = flow.piece(me, reader).part(offset, chunk);
-        if (flow.shared || reader != me)
-          copy_bytes(buffer.local() + reader * chunk, input_.data() + part.first, part.count, part.count);
-      }
+  const auto stage = [&](int64_t round) {
+    const Traced traced(call_.tracer(), Activity::kTransfer, "stage");
+    for (int reader = 0; reader < lanes; ++reader) {
+      const Range part = flow.piece(me, reader).part(round * chunk, chunk);
+      if (flow.shared || reader != me)
+        copy_on_pool(call_, buffer(round).local() + reader * chunk, input_.data() + part.first, part.count, 0);
     }
     call_.signal_all(Channel::kSent);
+  };
+  const auto read = [&](int64_t round) {
     call_.await_all(Channel::kSent);
-
-    const Traced traced(call_.job().trace(), Activity::kTransfer, "read peers");
-    const Address lane = buffer + (flow.shared ? 0 : me * chunk);
+    const Traced traced(call_.tracer(), Activity::kTransfer, "read peers");
+    const Address lane = buffer(round) + (flow.shared ? 0 : me * chunk);
     for (int rank = 0; rank < call_.size(); ++rank) {
-      const Range part = flow.piece(rank, me).part(offset, chunk);
-      const int pe = call_.group().pes()[rank];
-      const std::byte* data = rank == me ? input_.data() + part.first : transport.peer_pointer(pe, lane);
+      const Range part = flow.piece(rank, me).part(round * chunk, chunk);
+      const std::byte* data = rank == me ? input_.data() + part.first : call_.mapped(rank, lane);
       buffers_.parts[rank] = {data, static_cast<std::size_t>(part.count)};
     }
-    consume(offset, buffers_.parts);
-    if (!answers.empty()) answer(flow, answers, buffer, offset, chunk);
-  }
+    consume_on_pool(call_, flow, consume, round * chunk, buffers_.parts);
+    if (pipeline.answered) answer(flow, answers, buffer(round), round * chunk, chunk);
+  };
+  pipeline.run(ceil_div(flow.longest, chunk), stage, read);
 }
 
 }  // namespace symfuse::detail

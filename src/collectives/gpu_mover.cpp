@@ -119,17 +119,17 @@ void GpuMover::reduce(const Flow& flow, std::span<std::byte> out, DType type, Re
   });
 }
 
-/// Two buffers suffice: when the PEs meet for round r, all have consumed round r - 1, whose buffer r + 1 fills.
 void GpuMover::push(GpuCall& gpu, const Flow& flow, FunctionRef<void(const Chunk&)> consume) const {
   const int me = call_.rank();
   const int pes = call_.size();
   if (flow.longest == 0) return;
   if (pes == 1) return consume({0, flow.longest, nullptr});
   constexpr int64_t kStep = task::kAlignment;
-  const int64_t room = call_.workspace_room(2 * pes * kStep) / (2 * pes) / kStep * kStep;
+  const int64_t all_lanes = kGpuPipeline.buffers() * pes;
+  const int64_t room = call_.workspace_room(all_lanes * kStep) / all_lanes / kStep * kStep;
   const int64_t bytes = std::min({room, kLongestChunk, round_up(flow.longest, kStep)});
-  const GpuAddress workspace = gpu.workspace(pes * bytes * (flow.longest > bytes ? 2 : 1));
-  const auto lanes = [&](int64_t offset) { return workspace + offset / bytes % 2 * pes * bytes; };
+  const GpuAddress workspace = gpu.workspace(pes * bytes * kGpuPipeline.buffers_for(ceil_div(flow.longest, bytes)));
+  const auto lanes = [&](int64_t offset) { return workspace + kGpuPipeline.buffer_of(offset / bytes) * pes * bytes; };
   const auto send = [&](int64_t offset) {
     for (int step = 1; step < pes; ++step) {
       const int reader = (me + step) % pes;

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "base/copy.h"
+#include "collectives/pooled.h"
+#include "runtime/pipeline.h"
 
 namespace symfuse::detail {
 namespace {
@@ -13,20 +14,22 @@ constexpr int64_t kConsumedChunk = 256 * kKiB;
 /// Of what lands in its place, only the part from neighbours is read again.
 constexpr int64_t kCopiedChunk = 2 * kMiB;
 
+constexpr Pipeline kRelayed{.lag = 1};
+
 }  // namespace
 
 void Relay::plan(int64_t longest_chunk, int loads) {
-  const int64_t lanes = kBuffersAhead * call_.size() * loads;
+  const int64_t lanes = kRelayed.buffers() * call_.size() * loads;
   const int64_t room = call_.workspace_room(lanes * kLargestElement) / lanes / kLargestElement * kLargestElement;
   loads_ = loads;
   chunk_ = std::min({longest_chunk, room, round_up(std::max<int64_t>(flow_.longest, 1), kCacheLine)});
   rounds_ = ceil_div(flow_.longest, chunk_);
-  workspace_ = call_.workspace(std::min(rounds_, kBuffersAhead) * call_.size() * loads * chunk_);
+  workspace_ = call_.workspace(kRelayed.buffers_for(rounds_) * call_.size() * loads * chunk_);
 }
 
 Address Relay::lane(Load load, int64_t round, int sender) const {
   return workspace_ +
-         ((round % kBuffersAhead * call_.size() + sender) * loads_ + static_cast<int>(load) % loads_) * chunk_;
+         ((kRelayed.buffer_of(round) * call_.size() + sender) * loads_ + static_cast<int>(load) % loads_) * chunk_;
 }
 
 void Relay::consume(Consume consume, std::span<std::span<const std::byte>> parts, bool overwrites,
@@ -34,20 +37,13 @@ void Relay::consume(Consume consume, std::span<std::span<const std::byte>> parts
   plan(kConsumedChunk, answers.empty() ? 1 : 2);
   const int me = call_.rank();
   const auto send = [&](int64_t round) {
-    const Traced traced(call_.job().trace(), Activity::kTransfer, "send");
+    const Traced traced(call_.tracer(), Activity::kTransfer, "send");
     call_.send_to_all(Channel::kSent, lane(Load::kInput, round, me), [&](int reader) {
       const Range range = chunk_of(round, me, reader);
       return input_.subspan(range.first, range.count);
     });
   };
-  const auto collect = [&](int64_t round) {
-    collect_output(Channel::kReturned, round, answers, [&](int reader) { return chunk_of(round, me, reader); });
-  };
-
-  if (rounds_ == 0) return;
-  send(0);
-  for (int64_t round = 0; round < rounds_; ++round) {
-    if (round + 1 < rounds_) send(round + 1);
+  const auto take = [&](int64_t round) {
     call_.await_all(Channel::kSent);
     if (overwrites) call_.finish_sends();
     for (int rank = 0; rank < call_.size(); ++rank) {
@@ -56,12 +52,15 @@ void Relay::consume(Consume consume, std::span<std::span<const std::byte>> parts
                      static_cast<std::size_t>(range.count)};
     }
     consume(round * chunk_, parts);
-    if (answers.empty()) continue;
+    if (answers.empty()) return;
     const Range mine = chunk_of(round, me, me);
     send_output(Channel::kReturned, round, answers.subspan(mine.first, mine.count), mine.first);
-    if (round > 0) collect(round - 1);
-  }
-  if (!answers.empty()) collect(rounds_ - 1);
+  };
+  const auto collect = [&](int64_t round) {
+    if (answers.empty()) return;
+    collect_output(Channel::kReturned, round, answers, [&](int reader) { return chunk_of(round, me, reader); });
+  };
+  kRelayed.run(rounds_, send, take, collect);
 }
 
 void Relay::copy(std::span<std::byte> out, PlaceOf place) {
@@ -75,20 +74,19 @@ void Relay::copy(std::span<std::byte> out, PlaceOf place) {
   const auto in_output = [&](int64_t round, int source) {
     return Range{place(source), flow_.piece(source, me).count}.part(round * chunk_, chunk_);
   };
-  for (int64_t round = 0; round <= rounds_; ++round) {
+  const auto send = [&](int64_t round) {
     const Range mine = chunk_of(round, me, me);
     const std::span data = input_.subspan(mine.first, mine.count);
-    if (round < rounds_) {
-      send_output(Channel::kSent, round, data, in_output(round, me).first);
-      copy_bytes(out.data() + in_output(round, me).first, data.data(), mine.count, std::ssize(out));
-    }
-    if (round > 0)
-      collect_output(Channel::kSent, round - 1, out, [&](int source) { return in_output(round - 1, source); });
-  }
+    send_output(Channel::kSent, round, data, in_output(round, me).first);
+    copy_on_pool(call_, out.data() + in_output(round, me).first, data.data(), mine.count, std::ssize(out));
+  };
+  kRelayed.run(rounds_, send, [&](int64_t round) {
+    collect_output(Channel::kSent, round, out, [&](int source) { return in_output(round, source); });
+  });
 }
 
 void Relay::send_output(Channel channel, int64_t round, std::span<const std::byte> data, int64_t offset) {
-  const Traced traced(call_.job().trace(), Activity::kTransfer, "send");
+  const Traced traced(call_.tracer(), Activity::kTransfer, "send");
   for (int step = 1; step < call_.size(); ++step) {
     const int rank = (call_.rank() + step) % call_.size();
     const Address dest = lands_in_place(rank) ? window_->start() + offset : lane(Load::kOutput, round, call_.rank());
@@ -101,8 +99,8 @@ void Relay::collect_output(Channel channel, int64_t round, std::span<std::byte> 
   call_.await_all(channel);
   for (int rank = 0; rank < call_.size(); ++rank) {
     if (rank == call_.rank() || lands_in_place(rank)) continue;
-    copy_bytes(out.data() + range(rank).first, lane(Load::kOutput, round, rank).local(), range(rank).count,
-               std::ssize(out));
+    copy_on_pool(call_, out.data() + range(rank).first, lane(Load::kOutput, round, rank).local(), range(rank).count,
+                 std::ssize(out));
   }
 }
 

@@ -27,7 +27,7 @@ set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_OPTIONS -O2)
 
 set(format_sources dequantize fp4 fp8 gguf_small_blocks gguf_super_blocks integers plain quantizers readers stack table)
 list(TRANSFORM format_sources REPLACE ".+" "${src}/kernels/formats/\\0.cpp")
-set(gemm_sources coded_gemm coded_packing dense_gemm dense_packing gemm packed_weights)
+set(gemm_sources block_sums coded_gemm coded_packing dense_gemm dense_packing gemm packed_weights)
 list(TRANSFORM gemm_sources REPLACE ".+" "${cpu}/\\0.cpp")
 set_source_files_properties(${format_sources} PROPERTIES UNITY_GROUP formats)
 set_source_files_properties(${gemm_sources} PROPERTIES UNITY_GROUP gemm)
@@ -40,6 +40,7 @@ add_library(symfuse_kernels OBJECT
   ${src}/base/resources.cpp
   ${src}/base/tensors.cpp
   ${src}/base/thread_pool.cpp
+  ${src}/base/trace.cpp
   ${cpu}/cpu_features.cpp
   ${cpu}/isa.cpp
   ${format_sources}

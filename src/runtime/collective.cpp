@@ -14,17 +14,21 @@ constexpr std::uint64_t kRefused = 2;
 
 }  // namespace
 
-Collective::Collective(Group& group, std::string_view name)
-    : Bootstrap(group.rank(), group.size()), group_(group), mailbox_(group.mailbox_), name_(name) {}
+Collective::Collective(Group& group, std::string_view name, const Subject& subject)
+    : Bootstrap(group.rank(), group.size()),
+      group_(group),
+      mailbox_(group.mailbox_),
+      name_(name),
+      tracer_{group.job().trace(), subject} {}
 
-void Collective::run(Group& group, std::string_view name, FunctionRef<void(Collective&)> body) {
+void Collective::run(Group& group, std::string_view name, const Subject& subject, FunctionRef<void(Collective&)> body) {
   group.check_usable();
   require(!group.busy_.exchange(true, std::memory_order_acquire),
           "{}: another thread is in a collective call on this team; give each thread its own, from split()", name);
   const auto release = [](Group* held) { held->busy_.store(false, std::memory_order_release); };
   const std::unique_ptr<Group, decltype(release)> turn(&group, release);
-  const Traced traced(group.job().trace(), Activity::kCall, name);
-  Collective call(group, name);
+  Collective call(group, name, subject);
+  const Traced traced(call.tracer_, Activity::kCall, name);
   try {
     body(call);
     call.finish_sends();
@@ -115,8 +119,14 @@ void Collective::signal_all(Channel channel) {
 }
 
 void Collective::await_all(Channel channel) {
-  wait_for_all([&](int peer) { return mailbox_.signalled(channel, peer); });
-  for (int peer = 0; peer < size(); ++peer) mailbox_.consume(channel, peer);
+  await(channel, [](int /*rank*/) { return true; });
+}
+
+void Collective::await(Channel channel, FunctionRef<bool(int)> sends) {
+  wait_for_all([&](int peer) { return !sends(peer) || mailbox_.pending(channel, peer) > 0; });
+  for (int peer = 0; peer < size(); ++peer) {
+    if (sends(peer)) mailbox_.consume(channel, peer);
+  }
 }
 
 void Collective::wait_for_all(FunctionRef<bool(int)> arrived) {
@@ -127,8 +137,8 @@ void Collective::wait_for_all(FunctionRef<bool(int)> arrived) {
   };
   const auto awaited = [&](int peer) { return !arrived(peer); };
   const Seconds timeout = group_.timeout();
-  if (job().wait(all_arrived, {name_, group_.pes(), awaited, timeout.count() == 0 ? Deadline::kNever : timeout}))
-    return;
+  const Seconds limit = timeout.count() == 0 ? Deadline::kNever : timeout;
+  if (job().wait(all_arrived, {name_, group_.pes(), awaited, limit, tracer_.subject})) return;
 
   std::vector<int> missing;
   for (int peer = 0; peer < size(); ++peer) {
@@ -140,9 +150,9 @@ void Collective::wait_for_all(FunctionRef<bool(int)> arrived) {
               missing.front()});
 }
 
-void Collective::check_peers() {
+void Collective::check_peers(FunctionRef<bool(int)> is_unfinished) {
   job().check_usable();
-  if (job().presence_check_due()) job().check_presence({name_, group_.pes(), [](int /*peer*/) { return true; }});
+  if (job().presence_check_due()) job().check_presence({name_, group_.pes(), is_unfinished});
 }
 
 std::unique_ptr<Segment> Collective::make_segment(int64_t bytes, std::string_view purpose, Completion completion) {

@@ -12,23 +12,20 @@
 
 namespace symfuse::detail {
 
-/// How many buffers a pipeline needs in which a PE sends round r + 1 before it consumes round r. All it knows then is
-/// that its peers have sent r - 1, and so have consumed r - 3.
-inline constexpr int64_t kBuffersAhead = 4;
-
-/// Over a network, nothing hides a pipeline's first transfer or its last. With this many rounds they cost an eighth.
-inline constexpr int64_t kRoundsToOverlap = 8;
-
 /// One collective call on a team, from its first check to its last wait.
 ///
 /// An error raised by `open`, `together` or `refuse` is agreed: every PE throws it, and the team stays usable. Any
 /// other exception would leave the peers waiting, so it fails the job.
 class Collective final : public Bootstrap {
  public:
-  static void run(Group& group, std::string_view name, FunctionRef<void(Collective&)> body);
+  static void run(Group& group, std::string_view name, FunctionRef<void(Collective&)> body) {
+    run(group, name, {}, body);
+  }
+  static void run(Group& group, std::string_view name, const Subject& subject, FunctionRef<void(Collective&)> body);
 
   Group& group() const { return group_; }
   Job& job() const { return group_.job(); }
+  const Tracer& tracer() const { return tracer_; }
   /// In a job with a network, the same on all members, and different for each of a PE's teams.
   std::uint64_t team_id() const { return mailbox_.id(); }
 
@@ -53,6 +50,11 @@ class Collective final : public Bootstrap {
   void all_gather_bytes(std::span<std::byte> all, std::span<const std::byte> mine) override;
   void barrier() { exchange(0, {}); }
 
+  /// `address` on `rank`, for plain loads and stores, or null.
+  std::byte* mapped(int rank, Address address) const {
+    return job().transport().peer_pointer(group_.pes()[rank], address);
+  }
+
   /// Puts `source` to `rank`. Over a network that only begins here: `source` is borrowed until `finish_sends`, or the
   /// end of the call, or until `rank` shows that it has the data.
   void send(int rank, Address dest, std::span<const std::byte> source);
@@ -69,9 +71,13 @@ class Collective final : public Bootstrap {
   void signal_all(Channel channel);
   /// Consumes one signal from every rank.
   void await_all(Channel channel);
+  /// Or from those that `sends` names.
+  void await(Channel channel, FunctionRef<bool(int rank)> sends);
+  /// How many have arrived and not been consumed.
+  int64_t signals_from(Channel channel, int rank) const { return mailbox_.pending(channel, rank); }
 
-  /// For long computations that every rank is waiting on: throws if the job has failed or one of them is gone.
-  void check_peers();
+  /// For long computations: throws if the job has failed, or a rank is gone that cannot have finished the call.
+  void check_peers(FunctionRef<bool(int rank)> is_unfinished);
 
   /// Collective.
   std::unique_ptr<Segment> make_segment(int64_t bytes, std::string_view purpose,
@@ -91,7 +97,7 @@ class Collective final : public Bootstrap {
   }
 
  private:
-  Collective(Group& group, std::string_view name);
+  Collective(Group& group, std::string_view name, const Subject& subject);
 
   void exchange(std::uint64_t tag, std::span<const std::byte> payload);
   void wait_for_all(FunctionRef<bool(int rank)> arrived);
@@ -100,6 +106,7 @@ class Collective final : public Bootstrap {
   Group& group_;
   Mailbox& mailbox_;
   const std::string_view name_;
+  const Tracer tracer_;
   bool agreed_ = false;
 };
 

@@ -50,7 +50,7 @@ void CopyEngine::submit(const Transfer& transfer) {
 }
 
 void CopyEngine::execute(const Transfer& transfer) {
-  const Traced traced(trace_, Activity::kTransfer, transfer.source != nullptr ? "put_async" : "get_async");
+  const Traced traced({trace_}, Activity::kTransfer, transfer.source != nullptr ? "put_async" : "get_async");
   const auto bytes = static_cast<std::size_t>(transfer.bytes);
   if (transfer.source != nullptr) {
     transport_.put(transfer.pe, transfer.remote, {transfer.source, bytes});

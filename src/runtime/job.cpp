@@ -5,6 +5,7 @@
 
 #include "base/errors.h"
 #include "base/resources.h"
+#include "kernels/cpu/gemm.h"
 #include "kernels/cpu/isa.h"
 #include "runtime/transport/network/network_transport.h"
 
@@ -36,8 +37,12 @@ Seat take_seat(Bootstrap& peers, const Hosts& hosts, const Tuning& tuning) {
   struct Claim {
     CpuSet cpus;
     int threads;
+    int64_t l3;
   };
-  const std::vector<Claim> claims = peers.all_gather(Claim{seat.share.cpus, seat.threads});
+  const std::vector<Claim> claims =
+      peers.all_gather(Claim{seat.share.cpus, seat.threads, seat.share.locality.caches.l3});
+  seat.fewest_threads = std::ranges::min(claims, {}, &Claim::threads).threads;
+  seat.least_l3 = std::ranges::min(claims, {}, &Claim::l3).l3;
   int rivals = 0;
   int everyone = 0;
   for (int pe = 0; pe < peers.size(); ++pe) {
@@ -95,7 +100,9 @@ Job::Job(Bootstrap& peers, const Tuning& tuning, std::shared_ptr<Mapper> mapper)
       network_(open_network(peers, board_, tuning, seat_.spin)),
       transport_(make_transport(tuning, board_, network_.get())),
       copy_engine_(*transport_, trace_.get(), [this] { place_worker(seat_, 0); }),
-      pool_(seat_.threads, seat_.spin, [this](int index) { place_worker(seat_, index); }) {}
+      pool_(
+          seat_.threads, seat_.spin, [this](int index) { place_worker(seat_, index); }, seat_.share.locality),
+      multiplier_(std::make_unique<Multiplier>(pool_)) {}
 
 Job::~Job() {
   if (!closed_) close(std::uncaught_exceptions() > exceptions_at_start_ ? Presence::kUnwound : Presence::kLeft);

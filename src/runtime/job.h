@@ -12,7 +12,8 @@
 #include "base/settings.h"
 #include "base/thread_pool.h"
 #include "base/topology.h"
-#include "kernels/cpu/compute.h"
+#include "base/trace.h"
+#include "kernels/cpu/kernel_table.h"
 #include "runtime/copy_engine.h"
 #include "runtime/transport/board.h"
 #include "runtime/transport/network/network.h"
@@ -20,12 +21,17 @@
 
 namespace symfuse::detail {
 
+class Multiplier;
+
 /// Where this PE runs among the others.
 struct Seat {
   Share share;
   int threads = 1;
   bool bind = true;
   Spin spin = Spin::kSharedCore;
+  // The least that any PE of the job has, for sizes on which PEs must agree.
+  int fewest_threads = 1;
+  int64_t least_l3 = 0;
 };
 
 /// What a wait needs to know to end in an error.
@@ -36,6 +42,7 @@ struct Wait {
   FunctionRef<bool(int index)> awaited;
   /// Counts from when the wait begins to sleep.
   Seconds timeout = Deadline::kNever;
+  Subject subject{};
 };
 
 /// Transfers that bypass the transport, as a GPU's do.
@@ -65,7 +72,11 @@ class Job {
   ThreadPool& pool() { return pool_; }
   Trace* trace() const { return trace_.get(); }  ///< Null unless the job is traced.
   const KernelTable& kernels() const { return kernels_; }
-  Compute compute() { return {kernels_, pool_, trace()}; }
+  Multiplier& multiplier() { return *multiplier_; }
+  const Seat& seat() const { return seat_; }
+
+  /// A layer's name, for a `Subject`.
+  std::string_view traced_name(const std::string& name) const { return trace_ ? trace_->keep(name) : ""; }
 
   /// A `T`, made from `args` on first use, that lives as long as the job. Any thread may ask.
   template <class T, class... Args>
@@ -100,7 +111,7 @@ class Job {
 
   /// Returns true once `ready` does, and false at the timeout. Throws if the job fails or an awaited PE is lost.
   bool wait(FunctionRef<bool()> ready, const Wait& wait) {
-    const Traced traced(trace(), Activity::kWait, "wait");
+    const Traced traced({trace(), wait.subject}, Activity::kWait, "wait");
     const auto ready_or_poll = [&] { return ready() || (network_->poll(), false); };
     return (network_ ? spin_until(ready_or_poll, seat_.spin) : spin_until(ready, seat_.spin)) ||
            sleep_until(ready, wait);
@@ -139,6 +150,7 @@ class Job {
   const std::unique_ptr<Transport> transport_;
   CopyEngine copy_engine_;
   ThreadPool pool_;
+  const std::unique_ptr<Multiplier> multiplier_;
   std::atomic<std::uint64_t> segments_made_{0};
   std::atomic<SideTransfers*> side_transfers_{nullptr};
   std::atomic<bool> closed_{false};

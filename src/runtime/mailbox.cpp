@@ -35,9 +35,9 @@ void Mailbox::send_and_signal(Channel channel, int rank, Address dest, std::span
   transport_.start_put_signal(pes_[rank], dest, source, own_counter(channel), 1, SignalOp::kAdd);
 }
 
-bool Mailbox::signalled(Channel channel, int rank) const {
+int64_t Mailbox::pending(Channel channel, int rank) const {
   const auto index = static_cast<int>(channel);
-  return load_flag(&inbox(rank).counters[index]) > consumed_[rank][index];
+  return static_cast<int64_t>(load_flag(&inbox(rank).counters[index]) - consumed_[rank][index]);
 }
 
 }  // namespace symfuse::detail

@@ -39,8 +39,8 @@ class Mailbox {
   void signal(Channel channel, int rank);
   /// Puts `source` first, in the same message if the transport can. It is borrowed, as by `Transport::start_put`.
   void send_and_signal(Channel channel, int rank, Address dest, std::span<const std::byte> source);
-  /// Whether `rank` has sent a signal that has not been consumed.
-  bool signalled(Channel channel, int rank) const;
+  /// The signals from `rank` that have not been consumed.
+  int64_t pending(Channel channel, int rank) const;
   void consume(Channel channel, int rank) { ++consumed_[rank][static_cast<int>(channel)]; }
 
  private:

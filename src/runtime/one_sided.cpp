@@ -153,7 +153,7 @@ void Team::put_bytes(const Region& dest, Bytes source, int pe, Mode mode, Stream
     return access.copy_on_gpu(on_gpu(dest, target), source.data(), std::ssize(source), stream, mode == Mode::kBlocking);
   access.require_host(source);
   if (mode == Mode::kAsync) return access.job().copy_engine().put(target, address_of(dest), source);
-  const detail::Traced traced(access.job().trace(), detail::Activity::kTransfer, "put");
+  const detail::Traced traced({access.job().trace()}, detail::Activity::kTransfer, "put");
   access.transport().put(target, address_of(dest), source);
 }
 
@@ -165,7 +165,7 @@ void Team::get_bytes(std::span<std::byte> dest, const Region& source, int pe, Mo
     return access.copy_on_gpu(dest.data(), on_gpu(source, target), std::ssize(dest), stream, mode == Mode::kBlocking);
   access.require_host(dest);
   if (mode == Mode::kAsync) return access.job().copy_engine().get(target, dest, address_of(source));
-  const detail::Traced traced(access.job().trace(), detail::Activity::kTransfer, "get");
+  const detail::Traced traced({access.job().trace()}, detail::Activity::kTransfer, "get");
   access.transport().get(target, dest, address_of(source));
   access.job().check_usable();
 }

@@ -16,8 +16,7 @@ std::vector<std::int32_t> multiply(const KernelTable& table, const Values& a, co
                                    int threads = 1) {
   const Values scales(DType::kFloat32, {1, b.size(1)});
   const Weight weight{b, b.dtype() == DType::kInt8 ? scales.view() : ConstTensorView()};
-  return test::product<std::int32_t>(table, a, weight, false, threads,
-                                     [](const BlockSums& sums, int64_t row) { return sums.raw(0, row); });
+  return test::raw_product(table, a, weight, threads);
 }
 
 void expect_right(const KernelTable& table, const Values& a, const Values& b, int threads = 1) {

@@ -5,37 +5,60 @@
 
 namespace symfuse::test {
 
-/// a [rows, depth] times a stack of one matrix [1, columns, depth]. `read(sums, row)` gives a row of a block as `T`s.
-template <class T, class Read>
-std::vector<T> product(const detail::KernelTable& table, const Values& a, const Weight& weight,
-                       bool quantize_activations, int threads, Read read) {
+/// A stack of one matrix [1, columns, depth], packed, and the rows of `a`.
+struct KernelOperands {
+  KernelOperands(const detail::KernelTable& table, const Values& a, const Weight& weight, bool quantize_activations,
+                 int threads)
+      : pool(threads), rows(a.size(0)) {
+    const detail::Stack stack(weight, detail::expect_own_shape("b", weight, true));
+    columns = stack.expected.outputs;
+    b.reserve(table, pool, {stack.kind, 1, columns, a.size(1), quantize_activations});
+    b.pack(pool, 0, stack);
+    for (int64_t row = 0; row < a.size(0); ++row) rows[row] = a.at(row * a.size(1));
+  }
+
+  detail::ThreadPool pool;
+  detail::PackedWeights b;
+  std::vector<const std::byte*> rows;
+  int64_t columns = 0;
+};
+
+/// The 32 bits of each sum, before the epilogue.
+inline std::vector<std::int32_t> raw_product(const detail::KernelTable& table, const Values& a, const Weight& weight,
+                                             int threads) {
   using namespace detail;
-  const Stack stack(weight, expect_own_shape("b", weight, true));
-  const int64_t rows = a.size(0);
-  const int64_t columns = stack.expected.outputs;
-  ThreadPool pool(threads);
-  PackedWeights packed;
-  packed.reserve(table, {stack.kind, 1, columns, a.size(1), quantize_activations});
-  packed.pack(pool, 0, stack.matrix(0));
-  const std::array<const PackedWeights*, 1> stacks = {&packed};
-  std::vector<const std::byte*> pointers(rows);
-  for (int64_t row = 0; row < rows; ++row) pointers[row] = a.at(row * a.size(1));
-  std::vector<T> result(rows * columns);
-  const int64_t blocks = ceil_div(rows, kBlockRows);
-  for_each_task(pool, blocks, columns, 1, [&](int64_t block, Range part, std::byte* scratch) {
-    const Range range = even_part(rows, blocks, block);
-    const BlockSums sums({std::span(pointers).subspan(range.first, range.count), a.type()}, stacks, 0, part, scratch);
-    for (int64_t row = 0; row < range.count; ++row)
-      std::memcpy(&result[(range.first + row) * columns + part.first], read(sums, row), sizeof(T) * part.count);
-  });
+  KernelOperands in(table, a, weight, false, threads);
+  std::vector<std::int32_t> result(a.size(0) * in.columns);
+  for (int64_t first = 0; first < a.size(0); first += kBlockRows) {
+    const Range rows = Range{0, a.size(0)}.part(first, kBlockRows);
+    const Pages memory(in.b.packed_bytes(rows.count, a.type()), "a");
+    const PackedRows packed = in.b.packed_rows(memory.data(), rows.count, a.type());
+    in.pool.parallel_for(rows.count, [&](int64_t row, std::byte* scratch) {
+      in.b.pack_row(packed, row, {in.rows[first + row], a.type(), 1}, in.b.order(0), scratch);
+    });
+    in.pool.parallel_for(ceil_div(in.columns, kBlockColumns), [&](int64_t task, std::byte* scratch) {
+      const Range part = Range{0, in.columns}.part(task * kBlockColumns, kBlockColumns);
+      const BlockSums sums({&packed, 1}, {&in.b, 1}, 0, part, scratch);
+      for (int64_t row = 0; row < rows.count; ++row)
+        std::memcpy(&result[(first + row) * in.columns + part.first], sums.raw(0, row), 4 * part.count);
+    });
+  }
   return result;
 }
 
 /// After the epilogue, for rows of floats.
 inline std::vector<float> finished_product(const detail::KernelTable& table, const Values& a, const Weight& weight,
                                            bool quantize_activations) {
-  return product<float>(table, a, weight, quantize_activations, 1,
-                        [](const detail::BlockSums& sums, int64_t row) { return sums.finish(0, row, 1); });
+  using namespace detail;
+  KernelOperands in(table, a, weight, quantize_activations, 1);
+  std::vector<float> result(a.size(0) * in.columns);
+  const int64_t blocks = ceil_div(a.size(0), kBlockRows);
+  const auto block = [&](int64_t index) { return Block{even_part(a.size(0), blocks, index), {&in.b, 1}}; };
+  const auto finish = [&](const RowPiece& piece) {
+    std::copy_n(piece.values[0], piece.columns.count, &result[piece.row * in.columns + piece.columns.first]);
+  };
+  Multiplier(in.pool).run({"product", {in.rows, a.type()}, blocks, block, [] {}, finish}, {});
+  return result;
 }
 
 }  // namespace symfuse::test

@@ -11,10 +11,42 @@ namespace {
 
 constexpr int64_t kStageBlocks = kStageInputs / kBlockInputs;
 
-/// Every tile reads the expanded codes, so they stay in half of L1. Every panel reads a pass of A, from half of L2.
-constexpr int64_t kExpandedBytes = 16 * kKiB;
-constexpr int64_t kPassBytes = 256 * kKiB;
-static_assert(kStageBlocks * kBlockRows * CodedKernel::kMaxPackedBytes <= kPassBytes);
+/// A lies as [stage][tile][block][row], so that tiles read it from front to back.
+int64_t stage_bytes_of_a(const CodedKernel& kernel, int64_t rows) { return kStageBlocks * rows * kernel.packed_bytes; }
+int64_t tile_rows_for(const CodedKernel& kernel, int64_t rows) {
+  return rows <= kernel.direct_rows ? rows : kernel.rows;
+}
+
+/// Gives a stage of a row at a time, in the matrix's order of inputs, as floats that are padded to whole blocks.
+class StageReader {
+ public:
+  StageReader(const KernelTable& table, const std::byte* row, DType type, std::span<const std::int32_t> order)
+      : table_(table), row_(row), type_(type), order_(order) {}
+
+  const float* read(Range inputs) {
+    const int64_t size = size_of(type_);
+    const std::byte* values = row_ + inputs.first * size;
+    if (!order_.empty()) {
+      for (int64_t i = 0; i < inputs.count; ++i) {
+        const std::byte* const from = row_ + order_[inputs.first + i] * size;
+        size == 4 ? std::memcpy(&gathered_[4 * i], from, 4) : std::memcpy(&gathered_[2 * i], from, 2);
+      }
+      values = gathered_;
+    }
+    if (type_ == DType::kFloat32 && inputs.count % kBlockInputs == 0) return reinterpret_cast<const float*>(values);
+    kernels_for(table_, type_).widen(widened_, values, inputs.count);
+    std::fill(widened_ + inputs.count, widened_ + round_up(inputs.count, kBlockInputs), 0.F);
+    return widened_;
+  }
+
+ private:
+  alignas(kCacheLine) std::byte gathered_[4 * kStageInputs];
+  float widened_[kStageInputs];
+  const KernelTable& table_;
+  const std::byte* row_;
+  DType type_;
+  std::span<const std::int32_t> order_;
+};
 
 }  // namespace
 
@@ -25,12 +57,12 @@ class CodedPanels::Product {
         task_(task),
         kernel_(b.kernel(task.rows.type)),
         buffers_(*new (task.room) Buffers),
-        rows_(std::ssize(task.rows.data)),
+        rows_(task.rows.count),
         columns_(b.table_->panel_columns),
         panel_bytes_(b.panel_bytes()),
         is_direct_(rows_ <= kernel_.direct_rows),
         panels_at_once_(is_direct_ ? kernel_.direct[rows_ - 1].panels : 1),
-        tile_rows_(is_direct_ ? rows_ : kernel_.rows) {
+        tile_rows_(tile_rows_for(kernel_, rows_)) {
     // The kernels fetch the rest of the next stage as they go, each block of each tile a share of it.
     const int64_t share = ceil_div(b.stage_bytes() - head_bytes_, kStageBlocks * ceil_div(rows_, tile_rows_));
     args_.panel_stride = panel_bytes_;
@@ -42,76 +74,41 @@ class CodedPanels::Product {
 
   void run() {
     const int64_t stages = ceil_div(b_.depth_, kStageInputs);
-    const int64_t pass = ceil_div(stages, ceil_div(stages, kPassBytes / a_stage_bytes()));
+    const int64_t pass = ceil_div(stages, ceil_div(stages, std::max<int64_t>(1, b_.pass_bytes_ / a_stage_bytes())));
     for (int64_t first = 0; first < stages; first += pass) {
       const Range part = Range{0, stages}.part(first, pass);
-      pack_rows(part);
       const int64_t next_pass = part.end() < stages ? part.end() * b_.stage_bytes() : task_.panels * panel_bytes_;
       for (const PanelRun& run : task_.runs) sweep(run, part, task_.after(run, first * b_.stage_bytes(), next_pass));
     }
   }
 
  private:
-  /// What a task keeps in its room. A is [stage][tile][block][row], so that tiles read it from front to back.
+  /// What a task keeps in its room.
   struct alignas(kCacheLine) Buffers {
-    std::byte expanded[kExpandedBytes];
+    std::byte expanded[kMostExpandedBytes];
     float scales[kStageFactors * kColumnStep];
     float offsets[kStageFactors * kColumnStep];
-    std::byte gathered[4 * kStageInputs];
-    float widened[kStageInputs];
-    std::byte a[kPassBytes];
   };
   static_assert(sizeof(Buffers) <= kGemmRoom);
 
-  int64_t a_stage_bytes() const { return kStageBlocks * rows_ * kernel_.packed_bytes; }
+  int64_t a_stage_bytes() const { return stage_bytes_of_a(kernel_, rows_); }
   Range inputs_of(int64_t stage) const { return Range{0, b_.depth_}.part(stage * kStageInputs, kStageInputs); }
-
-  /// These inputs of a row, in the matrix's order, as floats that are padded to whole blocks.
-  const float* floats_of(const std::byte* row, Range inputs) const {
-    const int64_t size = element_size_;
-    const std::byte* values = row + inputs.first * size;
-    if (task_.order != nullptr) {
-      for (int64_t i = 0; i < inputs.count; ++i) {
-        const std::byte* const from = row + task_.order[inputs.first + i] * size;
-        size == 4 ? std::memcpy(buffers_.gathered + 4 * i, from, 4) : std::memcpy(buffers_.gathered + 2 * i, from, 2);
-      }
-      values = buffers_.gathered;
-    }
-    if (task_.rows.type == DType::kFloat32 && inputs.count % kBlockInputs == 0)
-      return reinterpret_cast<const float*>(values);
-    kernels_for(*b_.table_, task_.rows.type).widen(buffers_.widened, values, inputs.count);
-    std::fill(buffers_.widened + inputs.count, buffers_.widened + round_up(inputs.count, kBlockInputs), 0.F);
-    return buffers_.widened;
-  }
-
-  void pack_rows(Range stages) const {
-    for_each_tile(rows_, tile_rows_, [&](Range tile) {
-      for (int64_t row = 0; row < tile.count; ++row) {
-        std::byte* place = buffers_.a + (tile.first * kStageBlocks + row) * kernel_.packed_bytes;
-        for (int64_t stage = stages.first; stage < stages.end(); ++stage, place += a_stage_bytes()) {
-          const Range inputs = inputs_of(stage);
-          kernel_.pack(place, tile.count * kernel_.packed_bytes, floats_of(task_.rows.data[tile.first + row], inputs),
-                       ceil_div(inputs.count, kBlockInputs), args_.halves);
-        }
-      }
-    });
-  }
 
   /// One pass over a run. `after` is what will be read next.
   void sweep(const PanelRun& run, Range stages, std::uintptr_t after) {
     for (int64_t panel = 0; panel < task_.panels; panel += panels_at_once_) {
       const std::byte* const first = run.first + panel * panel_bytes_ + stages.first * b_.stage_bytes();
       const std::uintptr_t next_panels =
-          panel + panels_at_once_ < task_.panels ? address_of(first) + panels_at_once_ * panel_bytes_ : after;
+          panel + panels_at_once_ < task_.panels ? as_number(first) + panels_at_once_ * panel_bytes_ : after;
       std::byte* const sums = run.sums + 4 * panel * columns_;
       for (int64_t row = 0; stages.first == 0 && row < rows_; ++row)
         std::memset(sums + row * task_.sums_stride, 0, 4 * panels_at_once_ * columns_);
       for (int64_t index = 0; index < stages.count; ++index) {
         const std::byte* const stage = first + index * b_.stage_bytes();
-        args_.prefetch = index + 1 < stages.count ? address_of(stage) + b_.stage_bytes() : next_panels;
+        args_.prefetch = index + 1 < stages.count ? as_number(stage) + b_.stage_bytes() : next_panels;
         decode_factors(stage);
         args_.prefetch += head_bytes_;
-        const std::byte* const a = buffers_.a + index * a_stage_bytes();
+        const std::byte* const a = task_.rows.data + (stages.first + index) * a_stage_bytes();
         const int64_t blocks = ceil_div(inputs_of(stages.first + index).count, kBlockInputs);
         is_direct_ ? multiply_directly(a, stage, blocks, sums) : multiply_expanded(a, stage, blocks, sums);
       }
@@ -188,8 +185,7 @@ class CodedPanels::Product {
   const bool is_direct_;
   const int64_t panels_at_once_;
   const int64_t tile_rows_;
-  const int64_t element_size_ = size_of(task_.rows.type);
-  const int64_t expanded_blocks_ = kExpandedBytes / kernel_.expanded_bytes;
+  const int64_t expanded_blocks_ = b_.expanded_bytes_ / kernel_.expanded_bytes;
   const FactorArgs factors_{nullptr, kStageInputs / b_.coding_.group, std::max(1, b_.coding_.group / kBlockInputs),
                             static_cast<float>(1 << (kBitsOfCodes[static_cast<int>(b_.coding_.codes)] - 1)), nullptr};
   /// How much of the next stage is fetched while the factors are decoded, so that memory is never idle.
@@ -206,6 +202,23 @@ const CodedKernel& CodedPanels::kernel(DType rows) const {
 /// One row reads the most panels at once.
 int64_t CodedPanels::column_step() const {
   return int64_t{table_->panel_columns} * kernel(DType::kFloat32).direct[0].panels;
+}
+
+int64_t CodedPanels::packed_bytes(int64_t rows, DType type) const {
+  return ceil_div(depth_, kStageInputs) * stage_bytes_of_a(kernel(type), rows);
+}
+
+void CodedPanels::pack_row(const PackedRows& to, int64_t index, const std::byte* row,
+                           std::span<const std::int32_t> order) const {
+  const CodedKernel& packer = kernel(to.type);
+  const Range tile = tile_of(to.count, tile_rows_for(packer, to.count), index);
+  StageReader reader(*table_, row, to.type, order);
+  std::byte* place = to.data + (tile.first * kStageBlocks + index - tile.first) * packer.packed_bytes;
+  for (int64_t first = 0; first < depth_; first += kStageInputs, place += stage_bytes_of_a(packer, to.count)) {
+    const Range inputs = Range{0, depth_}.part(first, kStageInputs);
+    packer.pack(place, tile.count * packer.packed_bytes, reader.read(inputs), ceil_div(inputs.count, kBlockInputs),
+                coding_.group < kBlockInputs);
+  }
 }
 
 void CodedPanels::multiply(const Task& task) const { Product(*this, task).run(); }

@@ -151,7 +151,6 @@ class BlockProduct {
 template <class Isa, class Dot, class Decoder, int kRows = Dot::kRows>
 constexpr CodedKernel coded_kernel() {
   using Cached = Expanded<Isa, Dot>;
-  static_assert(sizeof(PackedBlock<Dot>) <= CodedKernel::kMaxPackedBytes);
   if constexpr (kRows == 0) {
     return {block_packer<Isa, Dot, Decoder>(), sizeof(PackedBlock<Dot>), Dot::kDirectRows, {}, {},
             expand<Isa, Dot, Decoder>,         Cached::kBlockBytes,      Dot::kRows,       {}};

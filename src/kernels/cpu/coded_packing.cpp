@@ -121,7 +121,8 @@ constexpr void (*kPackersByBits[])(Lane, const std::uint8_t*, int64_t) = {nullpt
 
 }  // namespace
 
-CodedPanels::CodedPanels(const KernelTable& table, Coding coding, int64_t depth, bool quantize_activations)
+CodedPanels::CodedPanels(const KernelTable& table, Coding coding, int64_t depth, bool quantize_activations,
+                         const Caches& caches)
     : table_(&table),
       coding_(coding),
       encoding_(quantize_activations && table.coded_int8->by_codes[static_cast<int>(coding.codes)].pack != nullptr
@@ -132,7 +133,9 @@ CodedPanels::CodedPanels(const KernelTable& table, Coding coding, int64_t depth,
       codes_at_(offsets_at_ +
                 table.panel_columns *
                     (coding.codes == Codes::kE4m3 ? 4 : factor_bytes(coding.offsets, kStageInputs / coding.group))),
-      block_bytes_(int64_t{4} * table.panel_columns * bits_of(coding.codes)) {}
+      block_bytes_(int64_t{4} * table.panel_columns * bits_of(coding.codes)),
+      expanded_bytes_(std::clamp(caches.l1 / 2, kMostExpandedBytes / 2, kMostExpandedBytes)),
+      pass_bytes_(caches.l2 / 2) {}
 
 int64_t CodedPanels::panel_bytes() const {
   return ceil_div(depth_, kStageInputs) * codes_at_ + ceil_div(depth_, kBlockInputs) * block_bytes_;

@@ -58,7 +58,6 @@ using PackBlocks = void (*)(std::byte* packed, int64_t stride, const float* row,
 /// For one kind of codes and one encoding of A. The two ways give the same bits.
 struct CodedKernel {
   static constexpr int kMaxRows = 6;
-  static constexpr int kMaxPackedBytes = 160;
 
   PackBlocks pack;
   int packed_bytes;  ///< Of one block of one row.

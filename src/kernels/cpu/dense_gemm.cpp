@@ -12,17 +12,6 @@ constexpr int64_t packed_stride(int64_t depth) {
   return round_up(kPackedBytesPerDepth * depth, 2 * kCacheLine) + kPackedRowSlack;
 }
 
-/// How much of the depth one pass covers. Every pass loads and stores the sums once more, so passes are as long as
-/// keeps the packed rows in or near L2.
-int64_t pass_depth(int64_t depth, Rows rows) {
-  constexpr int64_t kFloatElements = 144 * kKiB;
-  constexpr int64_t kInt8Elements = 256 * kKiB;
-  static_assert(kPackedBytesPerDepth * kInt8Elements + kBlockRows * kPackedRowSlack <= kGemmRoom);
-  const int64_t longest =
-      (rows.type == DType::kInt8 ? kInt8Elements : kFloatElements) / std::ssize(rows.data) / 64 * 64;
-  return round_up(ceil_div(depth, ceil_div(depth, longest)), 64);
-}
-
 /// One pass over a run of panels.
 struct Pass {
   const GemmKernel& kernel;
@@ -54,10 +43,10 @@ struct Pass {
     for (int64_t left = panels; left > 0;) {
       const TileKernel& wide = kernel.wide[args.rows - 1];
       const TileKernel& chosen = left >= wide.panels ? wide : tile(args.rows);
-      args.prefetch = address_of(args.b) + kAhead;
+      args.prefetch = as_number(args.b) + kAhead;
       // The kernel's own prefetches leave out the start of the panels that come next.
       for (int64_t next = chosen.panels; next < 2 * chosen.panels; ++next)
-        prefetch(address_of(args.b) + next * args.panel_stride, kAhead);
+        prefetch(as_number(args.b) + next * args.panel_stride, kAhead);
       chosen.run(args);
       next_panels(args, chosen.panels);
       left -= chosen.panels;
@@ -69,7 +58,7 @@ struct Pass {
     args.prefetch_step = ceil_div(kCacheLine, ceil_div(args.rows, kernel.rows));
     for (int64_t left = panels; left > 0; --left, next_panels(args, 1)) {
       TileArgs part = args;
-      part.prefetch = left > 1 ? address_of(args.b) + args.panel_stride : after;
+      part.prefetch = left > 1 ? as_number(args.b) + args.panel_stride : after;
       for_each_tile(args.rows, kernel.rows, [&](Range rows) {
         part.rows = rows.count;
         prefetch_sums(part);
@@ -85,21 +74,37 @@ struct Pass {
 
 }  // namespace
 
+/// How much of the depth one pass covers. A lies as [pass][row].
+int64_t DensePanels::pass_depth(int64_t rows) const {
+  const int64_t longest = pass_elements_ / rows / 64 * 64;
+  return round_up(ceil_div(depth_, ceil_div(depth_, longest)), 64);
+}
+
+int64_t DensePanels::packed_bytes(int64_t rows, DType /*type*/) const {
+  const int64_t pass = pass_depth(rows);
+  return ceil_div(depth_, pass) * rows * packed_stride(pass);
+}
+
+void DensePanels::pack_row(const PackedRows& to, int64_t index, const std::byte* row,
+                           std::span<const std::int32_t> /*order*/) const {
+  const int64_t pass = pass_depth(to.count);
+  std::byte* place = to.data + index * packed_stride(pass);
+  for (int64_t k = 0; k < depth_; k += pass, place += to.count * packed_stride(pass))
+    kernel(to.type).pack_row(place, row + k * size_of(to.type), std::min(pass, depth_ - k));
+}
+
 void DensePanels::multiply(const Task& task) const {
   const GemmKernel& gemm = kernel(task.rows.type);
   const int64_t step_bytes = table_->panel_columns * size_of(type_);
-  const int64_t pass = pass_depth(depth_, task.rows);
+  const int64_t pass = pass_depth(task.rows.count);
   TileArgs args{};
-  args.a = task.room;
+  args.a = task.rows.data;
   args.a_stride = packed_stride(pass);
   args.panel_stride = panel_bytes_;
-  args.rows = std::ssize(task.rows.data);
+  args.rows = task.rows.count;
   args.sums_stride = task.sums_stride;
-  for (int64_t k = 0; k < depth_; k += pass) {
-    const int64_t depth = std::min(pass, depth_ - k);
-    for (int64_t row = 0; row < args.rows; ++row)
-      gemm.pack_row(task.room + row * args.a_stride, task.rows.data[row] + k * size_of(task.rows.type), depth);
-    args.depth = round_up(depth, gemm.depth_step);
+  for (int64_t k = 0; k < depth_; k += pass, args.a += args.rows * args.a_stride) {
+    args.depth = round_up(std::min(pass, depth_ - k), gemm.depth_step);
     args.start_stride = k == 0 ? 0 : task.sums_stride;
     const Pass sweeper{gemm, table_->panel_columns, task.panels, args.depth * step_bytes / kCacheLine};
     for (const PanelRun& run : task.runs) {

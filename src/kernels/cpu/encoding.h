@@ -7,14 +7,15 @@
 
 namespace symfuse::detail {
 
-/// What a product makes of the activations.
+/// What a product makes of the activations, as it packs them.
 enum class Encoding {
   kFloats,
-  kInt8Blocks,  ///< A scale for each 32 values. The GEMM takes floats, and quantizes them as it packs them.
-  kInt8Row,     ///< One scale. It is known only when the row is whole, so rows are quantized beforehand.
+  kInt8Blocks,  ///< A scale for each 32 values.
+  kInt8Row,     ///< One scale.
 };
 
-/// Turns rows of floats into what the GEMM takes: the same, or int8 with the scale behind it.
+/// For rows that travel, or meet several matrices: quantizes them beforehand if they have one scale, which goes behind
+/// them, and leaves any others as they are.
 class RowEncoder {
  public:
   RowEncoder(const KernelTable& table, Encoding encoding, DType floats, int64_t width)
@@ -24,11 +25,10 @@ class RowEncoder {
 
   /// Whether `encode` has anything to do.
   bool changes_rows() const { return quantize_ != nullptr; }
-  DType floats() const { return floats_; }
   DType type() const { return changes_rows() ? DType::kInt8 : floats_; }
   int64_t bytes() const { return changes_rows() ? scale_offset() + 4 : width_ * size_of(floats_); }
 
-  /// Returns `row` itself, or `out`, which has room for `bytes` and may be `row`.
+  /// Returns `row` itself, or `out`, which has room for `bytes`.
   const std::byte* encode(const std::byte* row, std::byte* out) const {
     if (!changes_rows()) return row;
     const float scale = quantize_(reinterpret_cast<std::int8_t*>(out), row, width_);

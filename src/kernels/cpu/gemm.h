@@ -1,45 +1,104 @@
 #pragma once
 
 #include <array>
+#include <atomic>
+#include <mutex>
 #include <span>
+#include <vector>
 
-#include "kernels/cpu/packed_weights.h"
+#include "base/trace.h"
+#include "kernels/cpu/block_sums.h"
 
 namespace symfuse::detail {
 
-using GemmTask = FunctionRef<void(int64_t block, Range columns, std::byte* scratch)>;
+/// Rows of A: floats, or int8 for dense int8 weights.
+struct Rows {
+  std::span<const std::byte* const> data;
+  DType type;
+  std::span<const float> scales{};   ///< Of int8 rows.
+  std::span<const float> factors{};  ///< If given, each multiplies its row's product before the bias is added.
+};
 
-/// Shares out `blocks` blocks of rows times `columns` columns, in that order, for tasks that multiply them by this many
-/// `matrices`. Every task packs its rows again, so tasks are as wide as they may be; only the last ones narrow, for the
-/// threads to finish together.
-void for_each_task(ThreadPool& pool, int64_t blocks, int64_t columns, int64_t matrices, GemmTask task);
+/// At most `kBlockRows` rows, times some columns of one matrix of each of one or two stacks.
+struct Block {
+  Range rows;
+  std::span<const PackedWeights> stacks;
+  int64_t matrix = 0;
+  Range columns{0, stacks[0].plan().outputs};  ///< They begin at a multiple of `kColumnStep`.
+};
 
-/// How dense int8 sums become floats. The first product of an expert is defined with 11 bits.
-enum class Rounding { kFp32, kElevenBits };
+/// Finished fp32 values, from each of a block's stacks. They may be overwritten, up to a multiple of `kColumnStep`.
+struct RowPiece {
+  int64_t block;
+  int64_t row;
+  Range columns;
+  std::array<float*, BlockSums::kMaxMatrices> values;
+};
 
-/// A finished block of a product, still in the cache.
-class BlockSums {
+/// The products of some blocks, whose stacks belong to one job, and have one number of inputs.
+struct BlockProducts {
+  std::string_view name;  ///< For the trace.
+  Rows rows;
+  int64_t blocks;
+  FunctionRef<Block(int64_t index)> block;
+  FunctionRef<void()> poll;  ///< Each task calls it first. It may throw.
+  FunctionRef<void(const RowPiece&)> finish;
+  Rounding rounding = Rounding::kFp32;
+};
+
+/// Runs products on a pool. For as many blocks as fit the cache, the threads first pack the rows, once, and then share
+/// out the columns.
+class Multiplier {
  public:
-  static constexpr int kMaxMatrices = 2;
+  explicit Multiplier(ThreadPool& pool) : pool_(pool) {}
 
-  /// Multiplies at most `kBlockRows` by `columns` of matrix `index` of each of `stacks`, which have one shape. The
-  /// columns are a task's, and the sums lie in its `scratch`.
-  BlockSums(Rows rows, std::span<const PackedWeights* const> stacks, int64_t index, Range columns, std::byte* scratch);
+  /// Returns the bytes of weights that it has read. Callers take turns.
+  int64_t run(const BlockProducts& products, const Tracer& tracer);
 
-  /// The sums of one row with one of the matrices: fp32, or int32 for `Encoding::kInt8Row`.
-  std::byte* raw(int64_t matrix, int64_t row) const { return scratch_ + row * stride_ + matrix * matrix_bytes_; }
-
-  /// The epilogue: turns them into product * factor + bias, in place. `row_scale` is what `RowEncoder` gave the row.
-  float* finish(int64_t matrix, int64_t row, float row_scale, float factor = 1,
-                Rounding rounding = Rounding::kFp32) const;
+  /// Of A, in all products so far.
+  int64_t bytes_packed() const { return bytes_packed_; }
 
  private:
-  std::span<const PackedWeights* const> stacks_;
-  int64_t index_;
-  Range columns_;
-  std::byte* scratch_;
-  int64_t matrix_bytes_;
-  int64_t stride_;
+  /// Rows in the form that a stack takes them. Blocks share them where they can.
+  struct Packing {
+    const PackedWeights* stack;
+    std::span<const std::int32_t> order;
+    Range rows;
+    int64_t offset;       ///< In `packed_`.
+    int64_t rows_before;  ///< In earlier packings.
+  };
+
+  struct PlannedBlock {
+    int64_t index;
+    Block block;
+    std::array<int64_t, BlockSums::kMaxMatrices> packings;
+  };
+
+  /// The columns of a block that lie on one NUMA node. Work is counted in *steps* of `kColumnStep` columns.
+  struct Strip {
+    const PlannedBlock* planned;
+    Range columns;
+    Range steps;  ///< Among those of all strips.
+  };
+
+  /// Where the two tasks of a step meet, if each has taken one of its matrices.
+  struct alignas(kCacheLine) Meeting {
+    std::atomic<int> arrived{0};
+  };
+
+  class Batch;
+
+  ThreadPool& pool_;
+  std::mutex turn_;
+  int64_t bytes_packed_ = 0;
+
+  // The batch under way.
+  std::vector<Packing> packings_;
+  std::vector<PlannedBlock> blocks_;
+  std::vector<Strip> strips_;
+  Pages packed_;
+  std::vector<Meeting> meetings_;
+  Pages halves_;
 };
 
 }  // namespace symfuse::detail

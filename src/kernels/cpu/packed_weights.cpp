@@ -7,9 +7,9 @@
 
 namespace symfuse::detail {
 
-PackedWeights::Panels PackedWeights::panels_for(const KernelTable& table, const StackPlan& plan) {
-  if (const auto* dense = std::get_if<Dense>(&plan.kind.layout)) return DensePanels(table, *dense, plan.inputs);
-  return CodedPanels(table, std::get<Coding>(plan.kind.layout), plan.inputs, plan.quantize_activations);
+PackedWeights::Panels PackedWeights::panels_for(const KernelTable& table, const StackPlan& plan, const Caches& caches) {
+  if (const auto* dense = std::get_if<Dense>(&plan.kind.layout)) return DensePanels(table, *dense, plan.inputs, caches);
+  return CodedPanels(table, std::get<Coding>(plan.kind.layout), plan.inputs, plan.quantize_activations, caches);
 }
 
 PackedWeights::Sizes PackedWeights::sizes_for(const KernelTable& table, const StackPlan& plan) {
@@ -19,7 +19,7 @@ PackedWeights::Sizes PackedWeights::sizes_for(const KernelTable& table, const St
   }
   const auto measure = [&](const auto& panels) {
     const int64_t columns = round_up(plan.outputs, panels.column_step());
-    int64_t end = columns / table.panel_columns * panels.panel_bytes();
+    int64_t end = 0;
     const auto append = [&](int64_t bytes) { return Range{std::exchange(end, end + bytes), bytes}; };
     return Sizes{panels.column_step(),
                  columns,
@@ -28,33 +28,44 @@ PackedWeights::Sizes PackedWeights::sizes_for(const KernelTable& table, const St
                  append(plan.kind.scaled ? 4 * columns : 0),
                  append(plan.kind.biased ? 4 * columns : 0),
                  append(plan.kind.ordered ? 4 * plan.inputs : 0),
+                 columns / table.panel_columns * panels.panel_bytes(),
                  round_up(end, kCacheLine)};
   };
-  return std::visit(measure, panels_for(table, plan));
+  return std::visit(measure, panels_for(table, plan, {}));
 }
 
 double PackedWeights::bytes_for(const KernelTable& table, const StackPlan& plan) {
-  return static_cast<double>(plan.matrices) * static_cast<double>(sizes_for(table, plan).matrix_bytes);
+  const Sizes sizes = sizes_for(table, plan);
+  return static_cast<double>(plan.matrices) * static_cast<double>(sizes.panels_bytes + sizes.arrays_bytes);
 }
 
-void PackedWeights::reserve(const KernelTable& table, const StackPlan& plan) {
+void PackedWeights::reserve(const KernelTable& table, const ThreadPool& pool, const StackPlan& plan) {
   if (bytes_for(table, plan) > 0x1p62) {
     fail(ErrorCode::kOutOfMemory, "out of memory: weights of shape [{}, {}, {}] overflow 64 bits", plan.matrices,
          plan.outputs, plan.inputs);
   }
   table_ = &table;
   plan_ = plan;
-  panels_ = panels_for(table, plan);
+  panels_ = panels_for(table, plan, pool.caches());
   encoding_ = std::visit([](const auto& panels) { return panels.encoding(); }, panels_);
   sizes_ = sizes_for(table, plan);
-  memory_.reserve(plan.matrices * sizes_.matrix_bytes, "packed weights");
+  const int64_t held = memory_.size();
+  memory_.reserve(plan.matrices * (sizes_.panels_bytes + sizes_.arrays_bytes), "packed weights");
   is_reordered_.assign(plan.kind.ordered ? plan.matrices : 0, false);
+  parts_.clear();
+  for (const auto& [node, seats] : pool.nodes()) {
+    const Range steps = scaled_part(ceil_div(plan.outputs, kColumnStep), pool.threads(), seats);
+    const Range part =
+        parts_.emplace_back(Range{0, plan.outputs}.part(steps.first * kColumnStep, steps.count * kColumnStep));
+    if (pool.nodes().size() > 1 && memory_.size() > held)
+      memory_.prefer_node({plan.matrices * bytes_in({0, part.first}), plan.matrices * bytes_in(part)}, node);
+  }
 }
 
 void PackedWeights::pack(ThreadPool& pool, int64_t index, const Matrix& matrix, int64_t first, int64_t step) {
   if (plan_.kind.ordered) {
     is_reordered_[index] = !matrix.order.empty();
-    std::ranges::copy(matrix.order, part<std::int32_t>(sizes_.order, index, 0));
+    std::ranges::copy(matrix.order, array<std::int32_t>(sizes_.order, index, 0));
   }
   const int64_t width = table_->panel_columns;
   const auto pack_panel = [&](int64_t column, std::byte* scratch) {
@@ -73,12 +84,42 @@ void PackedWeights::pack(ThreadPool& pool, int64_t index, const Matrix& matrix, 
   });
 }
 
-std::byte* PackedWeights::panel(int64_t index, int64_t column) const {
-  return memory_.data() + index * sizes_.matrix_bytes + column / table_->panel_columns * sizes_.panel_bytes;
+void PackedWeights::pack(ThreadPool& pool, int64_t index, const Stack& stack) {
+  for (int64_t i = 0; i < stack.experts() && plan_.outputs > 0; ++i)
+    pack(pool, index + i, stack.matrix(i), stack.read().first, stack.read().step);
 }
 
-const std::int32_t* PackedWeights::order(int64_t index) const {
-  return plan_.kind.ordered && is_reordered_[index] ? part<std::int32_t>(sizes_.order, index, 0) : nullptr;
+std::byte* PackedWeights::panel(int64_t index, int64_t column) const {
+  // The last part that has columns also has those that pad them.
+  const Range part = *std::ranges::upper_bound(parts_, std::min(column, plan_.outputs - 1), {}, &Range::end);
+  return memory_.data() + plan_.matrices * bytes_in({0, part.first}) + index * bytes_in(part) +
+         (column - part.first) / table_->panel_columns * sizes_.panel_bytes;
+}
+
+std::span<const std::int32_t> PackedWeights::order(int64_t index) const {
+  if (!plan_.kind.ordered || !is_reordered_[index]) return {};
+  return {array<std::int32_t>(sizes_.order, index, 0), static_cast<std::size_t>(plan_.inputs)};
+}
+
+/// The rows' scales come first.
+int64_t PackedWeights::packed_bytes(int64_t rows, DType type) const {
+  const auto measure = [&](const auto& panels) { return plan_.inputs > 0 ? panels.packed_bytes(rows, type) : 0; };
+  return round_up(4 * rows, kCacheLine) + round_up(std::visit(measure, panels_), kCacheLine);
+}
+
+PackedRows PackedWeights::packed_rows(std::byte* memory, int64_t rows, DType type) const {
+  return {memory + round_up(4 * rows, kCacheLine), rows, encoding_ == Encoding::kInt8Row ? DType::kInt8 : type,
+          reinterpret_cast<float*>(memory)};
+}
+
+void PackedWeights::pack_row(const PackedRows& to, int64_t index, Row row, std::span<const std::int32_t> order,
+                             std::byte* scratch) const {
+  if (row.type != to.type) {
+    const auto quantize = kernels_for(*table_, row.type).quantize;
+    row = {scratch, to.type, quantize(reinterpret_cast<std::int8_t*>(scratch), row.data, plan_.inputs)};
+  }
+  to.scales[index] = row.scale;
+  if (plan_.inputs > 0) std::visit([&](const auto& panels) { panels.pack_row(to, index, row.data, order); }, panels_);
 }
 
 }  // namespace symfuse::detail

@@ -17,7 +17,16 @@ struct StackPlan {
   bool quantize_activations = false;
 };
 
-/// A stack of matrices of one kind, in the layout of one instruction set's kernels.
+/// A row of A.
+struct Row {
+  const std::byte* data;
+  DType type;
+  float scale;  ///< If it is int8.
+};
+
+/// A stack of matrices of one kind, in the layout of one instruction set's kernels. Each NUMA node of the pool holds a
+/// *part*: the same columns of every matrix, as many as its share of the threads. So any one matrix keeps all nodes
+/// busy with their own memory.
 class PackedWeights {
  public:
   using Panels = std::variant<DensePanels, CodedPanels>;
@@ -26,29 +35,44 @@ class PackedWeights {
   static double bytes_for(const KernelTable& table, const StackPlan& plan);
 
   /// Makes room, in the memory of what it held before if that is large enough. No page is touched yet.
-  void reserve(const KernelTable& table, const StackPlan& plan);
+  void reserve(const KernelTable& table, const ThreadPool& pool, const StackPlan& plan);
 
   /// Fills matrix `index` with every `step`-th output of `matrix` from `first` on. It is of the plan's kind.
   void pack(ThreadPool& pool, int64_t index, const Matrix& matrix, int64_t first = 0, int64_t step = 1);
+  /// Fills the matrices from `index` on with what `stack` reads.
+  void pack(ThreadPool& pool, int64_t index, const Stack& stack);
 
   const KernelTable& table() const { return *table_; }
   const StackPlan& plan() const { return plan_; }
   const Panels& panels() const { return panels_; }
   Encoding encoding() const { return encoding_; }
   int64_t bytes() const { return memory_.size(); }
+  std::span<const Range> parts() const { return parts_; }
 
   /// The panels that hold `columns`, which begin at a multiple of `kColumnStep`.
   int64_t panels_in(Range columns) const { return round_up(columns.count, sizes_.column_step) / table_->panel_columns; }
+  int64_t bytes_in(Range columns) const { return panels_in(columns) * sizes_.panel_bytes; }
 
   // Of matrix `index`, from `column` on. What it does not have is null.
   std::byte* panel(int64_t index, int64_t column) const;
-  std::uint32_t* start(int64_t index, int64_t column) const { return part<std::uint32_t>(sizes_.start, index, column); }
-  float* scales(int64_t index, int64_t column) const { return part<float>(sizes_.scales, index, column); }
-  float* bias(int64_t index, int64_t column) const { return part<float>(sizes_.bias, index, column); }
-  const std::int32_t* order(int64_t index) const;
+  std::uint32_t* start(int64_t index, int64_t column) const {
+    return array<std::uint32_t>(sizes_.start, index, column);
+  }
+  float* scales(int64_t index, int64_t column) const { return array<float>(sizes_.scales, index, column); }
+  float* bias(int64_t index, int64_t column) const { return array<float>(sizes_.bias, index, column); }
+  std::span<const std::int32_t> order(int64_t index) const;
+
+  // A block's rows of A, in the form that these weights take.
+
+  /// Whole cache lines.
+  int64_t packed_bytes(int64_t rows, DType type) const;
+  PackedRows packed_rows(std::byte* memory, int64_t rows, DType type) const;
+  /// Dense int8 weights also take a row of floats, which is quantized here. `scratch` is a thread pool's.
+  void pack_row(const PackedRows& to, int64_t index, Row row, std::span<const std::int32_t> order,
+                std::byte* scratch) const;
 
  private:
-  /// A matrix is its panels, and then these arrays.
+  /// The panels lie as [part][matrix][panel]. Behind them, each matrix has these arrays.
   struct Sizes {
     int64_t column_step;
     int64_t columns;
@@ -57,16 +81,19 @@ class PackedWeights {
     Range scales;
     Range bias;
     Range order;
-    int64_t matrix_bytes;
+    int64_t panels_bytes;  ///< Of one matrix.
+    int64_t arrays_bytes;
   };
 
-  static Panels panels_for(const KernelTable& table, const StackPlan& plan);
+  static Panels panels_for(const KernelTable& table, const StackPlan& plan, const Caches& caches);
   static Sizes sizes_for(const KernelTable& table, const StackPlan& plan);
 
   template <class T>
-  T* part(Range bytes, int64_t index, int64_t first) const {
+  T* array(Range bytes, int64_t index, int64_t first) const {
     if (bytes.count == 0) return nullptr;
-    return reinterpret_cast<T*>(memory_.data() + index * sizes_.matrix_bytes + bytes.first) + first;
+    return reinterpret_cast<T*>(memory_.data() + plan_.matrices * sizes_.panels_bytes + index * sizes_.arrays_bytes +
+                                bytes.first) +
+           first;
   }
 
   const KernelTable* table_ = nullptr;
@@ -74,6 +101,7 @@ class PackedWeights {
   Panels panels_;
   Encoding encoding_ = Encoding::kFloats;
   Sizes sizes_{};
+  std::vector<Range> parts_;
   std::vector<bool> is_reordered_;
   Pages memory_;
 };

@@ -18,18 +18,23 @@ inline constexpr int64_t kBlockColumns = 1024;
 /// What is left of a thread's scratch memory after the sums.
 inline constexpr int64_t kGemmRoom = ThreadPool::kScratchBytes - kBlockRows * (4 * kBlockColumns + kCacheLine);
 
+/// How much of L1 the expanded codes may take.
+inline constexpr int64_t kMostExpandedBytes = 32 * kKiB;
+
 /// Prefetches may point anywhere, so they work on numbers.
-inline std::uintptr_t address_of(const std::byte* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+inline std::uintptr_t as_number(const std::byte* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
 inline void prefetch(std::uintptr_t address, int64_t bytes) {
   for (int64_t byte = 0; byte < bytes; byte += kCacheLine)
     __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, 2);
 }
 
-/// Rows of A, as a `RowEncoder` leaves them.
-struct Rows {
-  std::span<const std::byte* const> data;
-  DType type;
+/// A block's rows of A, in the form in which one kind of panels takes them.
+struct PackedRows {
+  std::byte* data;
+  int64_t count;
+  DType type;     ///< What they were packed from, which chooses the kernel.
+  float* scales;  ///< For `Encoding::kInt8Row`.
 };
 
 /// Some panels of one matrix, and the place for their sums.
@@ -39,29 +44,19 @@ struct PanelRun {
   std::byte* sums;
 };
 
-/// One task's product. The depth is not 0, and the runs are as long as each other, and share the packing of A.
+/// One task's product. The depth is not 0, and the runs are as long as each other, and of one kind.
 struct Task {
-  Rows rows;
+  PackedRows rows;
   std::span<const PanelRun> runs;
   int64_t panels;
   int64_t sums_stride;
-  const std::int32_t* order;  ///< As in `Matrix`, or null.
-  std::byte* room;            ///< `kGemmRoom` bytes.
+  std::byte* room;  ///< `kGemmRoom` bytes.
 
   /// What to prefetch at the end of a pass over `run`: the same pass of the next run, or else the next of the first.
   /// Passes are given by their offsets in a panel. After the last, another task most likely takes the next columns.
   std::uintptr_t after(const PanelRun& run, int64_t pass, int64_t next_pass) const {
-    return &run != &runs.back() ? address_of((&run + 1)->first) + pass : address_of(runs.front().first) + next_pass;
+    return &run != &runs.back() ? as_number((&run + 1)->first) + pass : as_number(runs.front().first) + next_pass;
   }
-};
-
-/// Every `step`-th output of a matrix from `first` on.
-struct Outputs {
-  int64_t first;
-  int64_t step;
-  int64_t count;
-
-  int64_t operator[](int64_t index) const { return first + index * step; }
 };
 
 /// A panel to be filled, and what belongs to its columns.
@@ -83,12 +78,20 @@ void for_each_tile(int64_t rows, int64_t most, Visit visit) {
   }
 }
 
+/// The one of those tiles that holds `row`.
+constexpr Range tile_of(int64_t rows, int64_t most, int64_t row) {
+  const int64_t tiles = ceil_div(rows, most);
+  const int64_t height = rows / tiles;
+  const int64_t taller = rows % tiles;
+  return even_part(rows, tiles, row < taller * (height + 1) ? row / (height + 1) : (row - taller) / height);
+}
+
 class DensePanels {
  public:
   static constexpr int64_t kStartBytes = 4;  ///< For each column.
 
   DensePanels() = default;
-  DensePanels(const KernelTable& table, Dense layout, int64_t depth);
+  DensePanels(const KernelTable& table, Dense layout, int64_t depth, const Caches& caches);
   bool operator==(const DensePanels&) const = default;
 
   Encoding encoding() const { return type_ == DType::kInt8 ? Encoding::kInt8Row : Encoding::kFloats; }
@@ -98,9 +101,15 @@ class DensePanels {
 
   /// It overwrites whatever was there. `scratch` is a thread pool's.
   void pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
+
+  /// The same for A. `order` is as in `Matrix`.
+  int64_t packed_bytes(int64_t rows, DType type) const;
+  void pack_row(const PackedRows& to, int64_t index, const std::byte* row, std::span<const std::int32_t> order) const;
+
   void multiply(const Task& task) const;
 
  private:
+  int64_t pass_depth(int64_t rows) const;
   const GemmKernel& kernel(DType rows) const {
     return type_ == DType::kInt8 ? table_->int8_gemm : kernels_for(*table_, rows).gemm[static_cast<int>(type_)];
   }
@@ -109,6 +118,7 @@ class DensePanels {
   DType type_ = DType::kFloat32;
   int64_t depth_ = 0;
   int64_t panel_bytes_ = 0;
+  int64_t pass_elements_ = 0;
 };
 
 /// coded_table.h has the layout.
@@ -116,7 +126,7 @@ class CodedPanels {
  public:
   static constexpr int64_t kStartBytes = 0;
 
-  CodedPanels(const KernelTable& table, Coding coding, int64_t depth, bool quantize_activations);
+  CodedPanels(const KernelTable& table, Coding coding, int64_t depth, bool quantize_activations, const Caches& caches);
   bool operator==(const CodedPanels&) const = default;
 
   Encoding encoding() const { return encoding_; }
@@ -124,6 +134,10 @@ class CodedPanels {
   int64_t column_step() const;
 
   void pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
+
+  int64_t packed_bytes(int64_t rows, DType type) const;
+  void pack_row(const PackedRows& to, int64_t index, const std::byte* row, std::span<const std::int32_t> order) const;
+
   void multiply(const Task& task) const;
 
  private:
@@ -140,6 +154,9 @@ class CodedPanels {
   int64_t offsets_at_;
   int64_t codes_at_;
   int64_t block_bytes_;
+  // Every tile reads the expanded codes, so they stay in half of L1. Every panel reads a pass of A, from half of L2.
+  int64_t expanded_bytes_;
+  int64_t pass_bytes_;
 };
 
 }  // namespace symfuse::detail

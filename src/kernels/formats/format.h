@@ -2,6 +2,7 @@
 
 // A format checks a `Weight` and reads it. Everything else sees only the `Layout` that it declares.
 
+#include <array>
 #include <optional>
 #include <string>
 #include <variant>
@@ -72,6 +73,15 @@ struct Matrix {
   std::vector<std::int32_t> order{};
 };
 
+/// Every `step`-th output of a matrix from `first` on.
+struct Outputs {
+  int64_t first;
+  int64_t step;
+  int64_t count;
+
+  int64_t operator[](int64_t index) const { return first + index * step; }
+};
+
 /// What a caller knows of a weight before it is checked.
 struct Expected {
   std::string_view name;
@@ -81,6 +91,8 @@ struct Expected {
   Quantization quantize = Quantization::kNone;
   std::optional<DType> float_type{};  ///< What floats without a format must be, if anything.
   Device device{};                    ///< Where views may be, besides the host.
+  /// The outputs that the caller takes, if not all. No other's memory is read.
+  std::optional<Outputs> read{};
 };
 
 /// A weight that has been checked. Its format has filled in what the caller left to defaults.
@@ -89,6 +101,7 @@ struct Stack {
   Stack(const Weight& given, const Expected& wanted);
 
   int64_t experts() const { return expected.experts.value_or(1); }
+  Outputs read() const { return expected.read.value_or(Outputs{0, 1, expected.outputs}); }
   Matrix matrix(int64_t expert) const;
 
   // For formats.
@@ -118,6 +131,19 @@ struct Stack {
   /// The one type of rows that it multiplies, if it does not take all floats.
   std::optional<DType> row_type;
 };
+
+/// What a stack is, as plain bytes that PEs can exchange.
+struct WeightKind {
+  WeightKind() = default;
+  explicit WeightKind(const Stack& stack);
+  bool operator==(const WeightKind&) const = default;
+
+  MatrixKind kind;
+  std::array<char, 16> format{};
+};
+
+/// "int4 + fp16 scales for each 128 + bias".
+std::string to_string(const WeightKind& weight);
 
 struct Format {
   FormatInfo info;

@@ -22,9 +22,12 @@ void check_zero_points(const Stack& stack) {
   check_integers(name, weight.zero_points.dtype());
   const int least = -bias_of(weight.data.dtype());
   const int most = stack.format->bits == 4 ? 16 : least + 255;  // GPTQ's first version stores one less, in 4 bits.
+  const Outputs read = stack.read();
   for (int64_t expert = 0; expert < stack.experts(); ++expert) {
     const Grid zeros = stack.grid(weight.zero_points, expert);
-    for (int64_t row = 0; row < shape[0]; ++row) {
+    for (int64_t i = 0, row = -1; i < read.count; ++i) {
+      if (row == read[i] / weight.group_outputs) continue;
+      row = read[i] / weight.group_outputs;
       for (int64_t column = 0; column < shape[1]; ++column) {
         const int64_t zero = zeros.integer(row, column);
         require(zero >= least && zero <= most, "{} holds {}, expected {} to {}", name, zero, least, most);

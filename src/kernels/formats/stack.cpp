@@ -189,6 +189,22 @@ void Stack::refuse_all_but(std::initializer_list<std::string_view> used) const {
   }
 }
 
+WeightKind::WeightKind(const Stack& stack) : kind(stack.kind) {
+  stack.format->info.name.copy(format.data(), format.size() - 1);
+}
+
+std::string to_string(const WeightKind& weight) {
+  std::string text = weight.format.data();
+  if (const auto* coding = std::get_if<Coding>(&weight.kind.layout)) {
+    constexpr std::string_view kScales[kKindsOfFactors] = {"", "fp32", "fp16", "bf16", "e8m0", "e4m3", "int8", "4-bit"};
+    text += fmt::format(" + {} scales for each {}", kScales[static_cast<int>(coding->scales)], coding->group);
+    if (coding->offsets == Factor::kZeroPoints) text += " + zero_points";
+  }
+  if (weight.kind.ordered) text += " + group_index";
+  if (weight.kind.scaled) text += " + a scale for each output";
+  return weight.kind.biased ? text + " + bias" : text;
+}
+
 Expected expect_own_shape(std::string_view name, const Weight& weight, bool stacked) {
   const Format& format = format_of(name, weight, Quantization::kNone);
   const int last = stacked ? 2 : 1;

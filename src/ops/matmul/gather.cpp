@@ -6,6 +6,7 @@
 
 #include "base/tensors.h"
 #include "ops/matmul/product.h"
+#include "runtime/pipeline.h"
 
 namespace symfuse::detail {
 namespace {
@@ -24,26 +25,24 @@ class GatherMatmul {
   }
 
  private:
-  int64_t buffers() const { return mapped_ ? 2 : kBuffersAhead; }
-
   void plan(int64_t most) {
     stride_ = round_up(scale_offset() + 4, kCacheLine);
     const int64_t one_row_each = call_.size() * stride_;
-    height_ = std::min(call_.workspace_room(buffers() * one_row_each) / buffers() / one_row_each,
+    const int64_t buffers = pipeline_.buffers();
+    height_ = std::min(call_.workspace_room(buffers * one_row_each) / buffers / one_row_each,
                        Product::most_rows(stride_) / call_.size());
     if (!mapped_)
       height_ = std::min(height_, std::max(ceil_div(kBlockRows, call_.size()), ceil_div(most, kRoundsToOverlap)));
     rounds_ = ceil_div(most, height_);
     height_ = ceil_div(most, rounds_);
-    workspace_ = call_.workspace(height_ * one_row_each * std::min(rounds_, buffers()));
+    workspace_ = call_.workspace(height_ * one_row_each * pipeline_.buffers_for(rounds_));
   }
 
-  /// Two buffers suffice: a PE sends round r + 2 only after every peer has sent r + 1, and so is done with r.
   void run_in_shared_memory() {
     const int me = call_.rank();
     // With few rows the time goes into reading B, so this PE's rows wait and share the others' pass over it.
     const int early = height_ >= kBlockRows / 2 ? 1 : 0;
-    for (int64_t round = 0; round < rounds_; ++round) {
+    pipeline_.run(rounds_, [&](int64_t round) {
       const std::span rows = stage(round);
       for (int step = 1; step < call_.size(); ++step) {
         call_.job().copy_engine().put(call_.group().pes()[(me + step) % call_.size()], inbox(round, me), rows);
@@ -53,7 +52,7 @@ class GatherMatmul {
       call_.signal_all(Channel::kSent);
       call_.await_all(Channel::kSent);
       multiply(round, {early, call_.size() - early}, Peers::kMayFinish);
-    }
+    });
   }
 
   /// The next rows travel while these are multiplied.
@@ -62,12 +61,10 @@ class GatherMatmul {
       const std::span rows = stage(round);
       call_.send_to_all(Channel::kSent, inbox(round, call_.rank()), [&](int /*rank*/) { return rows; });
     };
-    send(0);
-    for (int64_t round = 0; round < rounds_; ++round) {
-      if (round + 1 < rounds_) send(round + 1);
+    pipeline_.run(rounds_, send, [&](int64_t round) {
       call_.await_all(Channel::kSent);
       multiply(round, {0, call_.size()}, Peers::kMayFinish);
-    }
+    });
   }
 
   /// A row travels with its scale behind it.
@@ -78,7 +75,7 @@ class GatherMatmul {
     return Range{first_row_[rank], first_row_[rank + 1] - first_row_[rank]}.part(round * height_, height_);
   }
   Address inbox(int64_t round, int rank) const {
-    return workspace_ + (round % buffers() * call_.size() + rank) * height_ * stride_;
+    return workspace_ + (pipeline_.buffer_of(round) * call_.size() + rank) * height_ * stride_;
   }
   TensorView inbox_view(int64_t round, int rank) const {
     const DType type = operands_.a.dtype();
@@ -93,7 +90,7 @@ class GatherMatmul {
     const int me = call_.rank();
     const Range rows{round * height_, rows_from(round, me).count};
     if (rows.count == 0) return {};
-    const Traced traced(call_.job().trace(), Activity::kTransfer, "stage");
+    const Traced traced(call_.tracer(), Activity::kTransfer, "stage");
     call_.job().pool().parallel_ranges(rows.count, 64 * kKiB / stride_, [&](Range part, std::byte* /*scratch*/) {
       copy_matrix(rows_of(inbox_view(round, me), part), rows_of(operands_.a, rows.part(part.first, part.count)));
       for (int64_t row = part.first; row < part.end(); ++row) {
@@ -133,6 +130,7 @@ class GatherMatmul {
   const TensorView& gathered_;
   Product product_;
   const bool mapped_ = call_.group().is_mapped();
+  const Pipeline pipeline_{.lag = mapped_ ? 0 : 1};
   FirstRows first_row_;
   int64_t stride_ = 0;
   int64_t height_ = 0;

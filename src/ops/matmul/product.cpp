@@ -1,7 +1,6 @@
 #include "ops/matmul/product.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/errors.h"
 #include "base/tensors.h"
@@ -9,16 +8,16 @@
 
 namespace symfuse::detail {
 
-void CpuOperand::pack(const Compute& compute, const Matrix& matrix, const MatrixKind& kind, bool quantize_activations) {
-  const Traced traced(compute.trace, Activity::kCompute, "pack");
-  weights.reserve(compute.kernels, {kind, 1, columns, depth, quantize_activations});
-  weights.pack(compute.pool, 0, matrix);
+void CpuOperand::pack(Job& job, const Matrix& matrix, const MatrixKind& kind, bool quantize_activations) {
+  const Traced traced({job.trace()}, Activity::kCompute, "pack");
+  weights.reserve(job.kernels(), job.pool(), {kind, 1, columns, depth, quantize_activations});
+  weights.pack(job.pool(), 0, matrix);
 }
 
 std::shared_ptr<PackedOperand> pack_on_cpu(Job& job, const Weight& weight, const PackOptions& options) {
   auto operand = std::make_shared<CpuOperand>();
   const Stack stack = operand->describe(weight, options.quantize);
-  operand->pack(job.compute(), stack.matrix(0), stack.kind, options.quantize_activations);
+  operand->pack(job, stack.matrix(0), stack.kind, options.quantize_activations);
   return operand;
 }
 
@@ -30,7 +29,7 @@ const PackedOperand& Product::prepare() {
   if (const ConstTensorView* const b = operands_.b) {
     const bool scaled = operands_.b_scales.rank() > 0;
     const Matrix matrix{nullptr, depth(), grid_of(b->transposed()), scaled ? grid_of(operands_.b_scales) : Grid{}};
-    buffers_.b.pack(call_.job().compute(), matrix, {Dense{b->dtype()}, scaled}, false);
+    buffers_.b.pack(call_.job(), matrix, {Dense{b->dtype()}, scaled}, false);
   }
   const KernelTable& table = b_->weights.table();
   require(&table == &call_.job().kernels(), "b was packed for {}, and this job runs {}", table.isa,
@@ -72,20 +71,15 @@ void Product::add_row(const std::byte* data, float scale) {
 }
 
 void Product::multiply(Range columns, Peers peers, Finish finish) {
-  const std::array stacks = {&b_->weights};
   const auto count = std::ssize(buffers_.rows);
   const int64_t blocks = ceil_div(count, kBlockRows);
-  const auto task = [&](int64_t block, Range part, std::byte* scratch) {
-    peers == Peers::kWaiting ? call_.check_peers() : call_.job().check_usable();
-    const Traced traced(call_.job().trace(), Activity::kCompute, "gemm");
-    const Range rows = even_part(count, blocks, block);
-    const Range own = columns.part(part.first, part.count);
-    const BlockSums sums({std::span(buffers_.rows).subspan(rows.first, rows.count), operands_.a.dtype()}, stacks, 0,
-                         own, scratch);
-    for (int64_t row = 0; row < rows.count; ++row)
-      finish(rows.first + row, own, sums.finish(0, row, buffers_.scales[rows.first + row]));
+  const auto block = [&](int64_t index) {
+    return Block{even_part(count, blocks, index), {&b_->weights, 1}, 0, columns};
   };
-  for_each_task(call_.job().pool(), blocks, columns.count, 1, task);
+  const auto poll = [&] { call_.check_peers([&](int /*rank*/) { return peers == Peers::kWaiting; }); };
+  const auto take = [&](const RowPiece& piece) { finish(piece.row, piece.columns, piece.values[0]); };
+  const Rows rows{buffers_.rows, operands_.a.dtype(), buffers_.scales};
+  call_.job().multiplier().run({"gemm", rows, blocks, block, poll, take}, call_.tracer());
   buffers_.rows.clear();
   buffers_.scales.clear();
 }

@@ -11,7 +11,7 @@ struct CpuOperand : PackedOperand {
   int64_t bytes() const override { return weights.bytes(); }
 
   /// Packs what has been described, into the memory of the last time if that is large enough.
-  void pack(const Compute& compute, const Matrix& matrix, const MatrixKind& kind, bool quantize_activations);
+  void pack(Job& job, const Matrix& matrix, const MatrixKind& kind, bool quantize_activations);
 
   PackedWeights weights;
 };

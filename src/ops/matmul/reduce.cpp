@@ -7,6 +7,7 @@
 #include "base/errors.h"
 #include "base/tensors.h"
 #include "ops/matmul/product.h"
+#include "runtime/pipeline.h"
 
 namespace symfuse::detail {
 namespace {
@@ -26,51 +27,39 @@ struct Slab {
 class MatmulReduce {
  public:
   MatmulReduce(Collective& call, const Operands& operands, bool to_all)
-      : call_(call),
-        transport_(call.job().transport()),
-        operands_(operands),
-        product_(call, operands),
-        to_all_(to_all) {}
+      : call_(call), operands_(operands), product_(call, operands), to_all_(to_all) {}
 
-  /// In shared memory two buffers suffice: a PE sends round r + 2 only after every peer has sent r + 1, and so is done
-  /// with r. Over a network each step runs a round behind the one before, so that there is time for the data to travel.
   void run() {
     open();
     if (owned(0).count == 0 || product_.columns() == 0) return;
     if (call_.size() == 1) return multiply_alone();
     plan();
-    const int64_t lag = mapped_ ? 0 : 1;
-    const auto exists = [&](int64_t round) { return round >= 0 && round < rounds_; };
-    for (int64_t round = 0; round < rounds_ + 2 * lag; ++round) {
-      if (exists(round)) send_products(slab(round));
-      if (exists(round - lag)) reduce_own_rows(slab(round - lag));
-      if (to_all_ && exists(round - 2 * lag)) collect_rows(slab(round - 2 * lag));
-    }
+    const auto send = [&](int64_t round) { send_products(slab(round)); };
+    const auto reduce = [&](int64_t round) { reduce_own_rows(slab(round)); };
+    const auto collect = [&](int64_t round) { to_all_ ? collect_rows(slab(round)) : void(); };
+    pipeline_.run(rounds_, send, reduce, collect);
   }
 
  private:
   Range owned(int rank) const { return owned_rows(operands_.a.size(0), call_.size(), rank); }
   Range rows_in(const Slab& slab, int owner) const { return owned(owner).part(slab.rows.first, slab.rows.count); }
-  int pe_of(int rank) const { return call_.group().pes()[rank]; }
   int64_t out_size() const { return size_of(operands_.out.dtype()); }
 
   /// With few rows the time goes into reading B, so this PE's rows share the others' pass over it. With many, they get
   /// a pass of their own, during which the others' travel and after which they are reduced while still in the cache.
   bool own_pass() const { return height_ >= kBlockRows / 2; }
 
-  int64_t buffers() const { return mapped_ ? 2 : kBuffersAhead; }
   int64_t float_lanes() const { return call_.size() * (mapped_ ? 1 : 2); }
   Address terms_of(const Slab& slab, int source) const { return slab.buffer + source * height_ * width_ * 4; }
   Address sums_of(const Slab& slab, int owner) const {
     return slab.buffer + (float_lanes() * 4 + owner * out_size()) * height_ * width_;
   }
-  std::byte* mapped(int rank, Address address) const { return transport_.peer_pointer(pe_of(rank), address); }
 
   Slab slab(int64_t round) const {
     const int64_t across = ceil_div(product_.columns(), width_);
     return {{round / across * height_, height_},
             Range{0, product_.columns()}.part(round % across * width_, width_),
-            workspace_ + round % buffers() * buffer_bytes_};
+            workspace_ + pipeline_.buffer_of(round) * buffer_bytes_};
   }
 
   void open() {
@@ -82,7 +71,8 @@ class MatmulReduce {
   /// Makes the slabs as large as the workspace allows: whole rows if a block of them fits.
   void plan() {
     const int64_t element_bytes = float_lanes() * 4 + (to_all_ ? call_.size() * out_size() : 0);
-    const int64_t elements = call_.workspace_room(buffers() * element_bytes * kColumnStep) / buffers() / element_bytes;
+    const int64_t buffers = pipeline_.buffers();
+    const int64_t elements = call_.workspace_room(buffers * element_bytes * kColumnStep) / buffers / element_bytes;
     const int64_t most_owned = owned(0).count;
     const int64_t widest = elements / std::min(most_owned, kBlockRows) / kColumnStep * kColumnStep;
     width_ = std::clamp(widest, kColumnStep, round_up(product_.columns(), kColumnStep));
@@ -90,7 +80,7 @@ class MatmulReduce {
     height_ = ceil_div(most_owned, ceil_div(most_owned, std::min(height_, elements / width_)));
     buffer_bytes_ = height_ * width_ * element_bytes;
     rounds_ = ceil_div(most_owned, height_) * ceil_div(product_.columns(), width_);
-    workspace_ = call_.workspace(buffer_bytes_ * std::min(rounds_, buffers()));
+    workspace_ = call_.workspace(buffer_bytes_ * pipeline_.buffers_for(rounds_));
   }
 
   /// Aims at `kRoundsToOverlap`, with no slab so small that the GEMM or the network would slow down.
@@ -122,7 +112,7 @@ class MatmulReduce {
     const auto owner_at = [&](int64_t turn) { return static_cast<int>((call_.rank() + 1 + turn) % call_.size()); };
     const Address lane = terms_of(slab, call_.rank());
     const auto place_for = [&](int owner) {
-      std::byte* const there = mapped(owner, lane);
+      std::byte* const there = call_.mapped(owner, lane);
       return there != nullptr ? there : terms_of(slab, call_.size() + owner).local();
     };
     std::array<int64_t, kMaxPes + 1> first_index;
@@ -139,7 +129,7 @@ class MatmulReduce {
     });
     call_.send_to_all(Channel::kSent, lane, [&](int owner) {
       return std::span(place_for(owner),
-                       mapped(owner, lane) != nullptr ? 0 : 4 * rows_in(slab, owner).count * slab.stride());
+                       call_.mapped(owner, lane) != nullptr ? 0 : 4 * rows_in(slab, owner).count * slab.stride());
     });
   }
 
@@ -154,17 +144,18 @@ class MatmulReduce {
                           reduce_row(slab, row, columns, reinterpret_cast<std::byte*>(values));
                         });
     } else {
-      const Traced traced(call_.job().trace(), Activity::kCompute, "reduce");
-      call_.job().pool().parallel_ranges(rows.count, 16 * kKiB / width_, [&](Range part, std::byte* /*scratch*/) {
-        for (int64_t row = part.first; row < part.end(); ++row) {
-          reduce_row(slab, row, slab.columns, terms_of(slab, me).local() + 4 * row * slab.stride());
-        }
-      });
+      const auto reduce = [&](Range some, Range part, std::byte* /*scratch*/) {
+        const Traced traced(call_.tracer(), Activity::kCompute, "reduce");
+        const Range columns = slab.columns.part(part.first, part.count);
+        for (int64_t row = some.first; row < some.end(); ++row)
+          reduce_row(slab, row, columns, terms_of(slab, me).local() + 4 * slab.index(row, columns.first));
+      };
+      call_.job().pool().parallel_tiles(rows.count, slab.columns.count, 8 * kKiB / call_.size(), reduce);
     }
     if (!to_all_) return;
     const Address sums = sums_of(slab, me);
     call_.send_to_all(Channel::kReturned, sums, [&](int rank) {
-      return std::span(sums.local(), mapped(rank, sums) != nullptr ? 0 : rows.count * slab.stride() * out_size());
+      return std::span(sums.local(), call_.mapped(rank, sums) != nullptr ? 0 : rows.count * slab.stride() * out_size());
     });
   }
 
@@ -179,31 +170,33 @@ class MatmulReduce {
     const std::byte* sum = product_.store(out_row, columns, std::span(terms).first(call_.size()), mine);
     // Over a network this PE's own lane gets the sums too, to be sent from.
     for (int step = mapped_ ? 1 : 0; to_all_ && step < call_.size(); ++step) {
-      std::byte* const place = mapped((me + step) % call_.size(), sums_of(slab, me) + index * out_size());
+      std::byte* const place = call_.mapped((me + step) % call_.size(), sums_of(slab, me) + index * out_size());
       if (place != nullptr) std::memcpy(place, sum, columns.count * out_size());
     }
   }
 
   void collect_rows(const Slab& slab) {
     call_.await_all(Channel::kReturned);
-    const Traced traced(call_.job().trace(), Activity::kTransfer, "collect rows");
-    const TensorView columns = rows_of(operands_.out.transposed(), slab.columns).transposed();
-    call_.job().pool().parallel_for(call_.size(), [&](int64_t task, std::byte* /*scratch*/) {
-      const auto owner = static_cast<int>(task);
+    for (int owner = 0; owner < call_.size(); ++owner) {
       const Range rows = rows_in(slab, owner);
-      if (owner == call_.rank() || rows.count == 0) return;
-      copy_matrix(
-          rows_of(columns, rows),
-          {sums_of(slab, owner).local(), columns.dtype(), {rows.count, slab.columns.count}, {slab.stride(), 1}});
-    });
+      if (owner == call_.rank()) continue;
+      const auto copy = [&](Range some, Range part, std::byte* /*scratch*/) {
+        const Traced traced(call_.tracer(), Activity::kTransfer, "collect rows");
+        const Range columns = slab.columns.part(part.first, part.count);
+        const TensorView to = rows_of(rows_of(operands_.out, rows.part(some.first, some.count)).transposed(), columns);
+        const std::byte* const from = sums_of(slab, owner).local() + slab.index(some.first, columns.first) * out_size();
+        copy_matrix(to.transposed(), {from, to.dtype(), {some.count, part.count}, {slab.stride(), 1}});
+      };
+      call_.job().pool().parallel_tiles(rows.count, slab.columns.count, 16 * kKiB, copy);
+    }
   }
 
   Collective& call_;
-  Transport& transport_;
   const Operands& operands_;
   Product product_;
   const bool to_all_;
   const bool mapped_ = call_.group().is_mapped();
+  const Pipeline pipeline_{.lag = mapped_ ? 0 : 1};
   int64_t height_ = 0;
   int64_t width_ = 0;
   int64_t rounds_ = 0;

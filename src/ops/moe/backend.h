@@ -32,16 +32,17 @@ class MoeBackend {
   virtual void pack(int64_t first, const Projections& projections) = 0;
   virtual int64_t weight_bytes() const = 0;
 
-  /// Inside `open`: the ids, where the host can read them.
+  /// Inside `open`: refuses options that the device lacks, and returns the ids where the host can read them.
   virtual ConstTensorView ids_on_host(Collective& call, Signature& signature, const ConstTensorView& ids,
-                                      Stream stream) const = 0;
-  /// After an `open` whose payload was each PE's `BatchSize`. The batch's ids are those on the host.
+                                      const MoeOptions& options) const = 0;
+  /// After an `open` whose payload was each PE's `BatchSize`. The batch's ids are those on the host, and `stats`
+  /// are zero.
   virtual void forward(Collective& call, const ExpertMap& map, const Batch& batch, const MoeOptions& options,
                        MoeStats& stats) const = 0;
 };
 
 // `config` outlives them.
-std::unique_ptr<MoeBackend> make_cpu_backend(const Compute& compute, const MoeConfig& config);
+std::unique_ptr<MoeBackend> make_cpu_backend(Job& job, const MoeConfig& config);
 std::unique_ptr<MoeBackend> make_gpu_backend(Device device, const MoeConfig& config);
 
 }  // namespace symfuse::detail

@@ -1,5 +1,6 @@
 #include "ops/moe/check.h"
 
+#include <bit>
 #include <cmath>
 
 #include "base/errors.h"
@@ -19,6 +20,16 @@ void check_ids(const ConstTensorView& ids, int64_t tokens) {
 }
 
 }  // namespace
+
+std::uint64_t hash_of_routes(const ConstTensorView& ids, const ConstTensorView& weights, int64_t token) {
+  std::uint64_t hash = 0;
+  for (int64_t slot = 0; slot < ids.size(1); ++slot) {
+    const auto id = static_cast<std::uint64_t>(expert_id(ids, token, slot) + 1);
+    const std::uint64_t weight = id == 0 ? 0 : std::bit_cast<std::uint32_t>(expert_weight(weights, token, slot));
+    hash = std::rotl((hash ^ (id << 32 | weight)) * 0x9e3779b97f4a7c15 + 1, 32);
+  }
+  return hash;
+}
 
 void check_config(const MoeConfig& config) {
   check_compute_float("dtype", config.dtype);
@@ -73,17 +84,6 @@ void check_outputs(const TensorView& out, const ConstTensorView& expert_weights,
   check_shape("expert_weights", expert_weights, slots);
   check_compute_float("expert_weights", expert_weights.dtype());
   check_resident("expert_weights", expert_weights, device);
-}
-
-void check_width(std::string_view name, int64_t width) {
-  require(width >= 1 && width <= kMaxWidth, "{} is {}, expected 1 to {}", name, width, kMaxWidth);
-}
-
-void check_rows(std::string_view name, const ConstTensorView& view, DType type, const Dims& shape, Device device) {
-  check_shape(name, view, shape);
-  check_dtype(name, view, type);
-  check_rows_contiguous(name, view);
-  check_resident(name, view, device);
 }
 
 }  // namespace symfuse::detail

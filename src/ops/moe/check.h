@@ -1,12 +1,12 @@
 #pragma once
 
-#include "base/arithmetic.h"
+#include "base/tensors.h"
 #include "kernels/cpu/kernel_table.h"
+#include "ops/checks.h"
 #include "symfuse/moe.h"
 
 namespace symfuse::detail {
 
-inline constexpr int64_t kMaxWidth = int64_t{1} << 24;
 inline constexpr int64_t kMaxSlots = int64_t{1} << 16;
 
 /// Entry [token, slot] of int32 or int64 ids.
@@ -15,6 +15,13 @@ inline int64_t expert_id(const ConstTensorView& ids, int64_t token, int64_t slot
   return ids.dtype() == DType::kInt32 ? static_cast<const std::int32_t*>(ids.data())[offset]
                                       : static_cast<const int64_t*>(ids.data())[offset];
 }
+
+inline float expert_weight(const ConstTensorView& weights, int64_t token, int64_t slot) {
+  return load_float(row_of(weights, token), weights.dtype(), slot * weights.stride(1));
+}
+
+/// Of a token's ids, and of the weights of those that are not empty.
+std::uint64_t hash_of_routes(const ConstTensorView& ids, const ConstTensorView& weights, int64_t token);
 
 void check_config(const MoeConfig& config);
 
@@ -34,8 +41,5 @@ void check_id_range(const ConstTensorView& ids, int64_t num_experts);
 /// `slots` is the shape of the ids.
 void check_outputs(const TensorView& out, const ConstTensorView& expert_weights, DType type, int64_t hidden_size,
                    const Dims& slots, Device device = {});
-
-void check_width(std::string_view name, int64_t width);
-void check_rows(std::string_view name, const ConstTensorView& view, DType type, const Dims& shape, Device device = {});
 
 }  // namespace symfuse::detail

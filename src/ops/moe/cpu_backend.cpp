@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "base/errors.h"
 #include "base/resources.h"
 #include "ops/moe/forward.h"
@@ -9,27 +7,29 @@ namespace {
 
 class CpuBackend final : public MoeBackend {
  public:
-  CpuBackend(const Compute& compute, const MoeConfig& config) : experts_(compute, config) {}
+  CpuBackend(Job& job, const MoeConfig& config) : experts_(job, config) {}
 
   void join(Collective& /*call*/, Signature& /*signature*/) const override {}
   void admit(const MoeWeights& /*weights*/) const override {}
 
   /// The PEs of a machine pack at the same time, so what counts is their sum.
   void reserve(const Collective& call, const ExpertMap& map, const ExpertKinds& kinds) override {
-    const auto on_this_machine = std::ranges::count_if(
-        map.owner, [&](int rank) { return call.job().board().hosts().same_machine(call.group().pes()[rank]); });
-    const double bytes = experts_.bytes_for(kinds, on_this_machine);
+    double bytes = 0;
+    for (int rank = 0; rank < call.size(); ++rank) {
+      if (!call.job().board().hosts().same_machine(call.group().pes()[rank])) continue;
+      bytes += experts_.bytes_for(kinds, map.held[rank / map.group_size], widths_of(map, rank % map.group_size));
+    }
     if (bytes > 0x1p62)
       fail(ErrorCode::kOutOfMemory, "out of memory: the layer's weights need {}", format_bytes(bytes));
     check_memory("packing the layer on all PEs", static_cast<int64_t>(bytes));
-    experts_.reserve(kinds, std::ssize(map.mine));
+    experts_.reserve(kinds, std::ssize(map.mine), widths_of(map, map.member));
   }
 
   void pack(int64_t first, const Projections& projections) override { experts_.pack(first, projections); }
   int64_t weight_bytes() const override { return experts_.weight_bytes(); }
 
   ConstTensorView ids_on_host(Collective& /*call*/, Signature& /*signature*/, const ConstTensorView& ids,
-                              Stream /*stream*/) const override {
+                              const MoeOptions& /*options*/) const override {
     return ids;
   }
 
@@ -39,13 +39,18 @@ class CpuBackend final : public MoeBackend {
   }
 
  private:
+  Experts::Widths widths_of(const ExpertMap& map, int member) const {
+    return {slice_of(experts_.config().intermediate_size, map.group_size, member).count,
+            slice_of(experts_.config().hidden_size, map.group_size, member).count};
+  }
+
   Experts experts_;
 };
 
 }  // namespace
 
-std::unique_ptr<MoeBackend> make_cpu_backend(const Compute& compute, const MoeConfig& config) {
-  return std::make_unique<CpuBackend>(compute, config);
+std::unique_ptr<MoeBackend> make_cpu_backend(Job& job, const MoeConfig& config) {
+  return std::make_unique<CpuBackend>(job, config);
 }
 
 }  // namespace symfuse::detail

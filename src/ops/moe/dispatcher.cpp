@@ -6,14 +6,13 @@
 #include "base/tensors.h"
 #include "ops/moe/check.h"
 #include "ops/moe/exchange.h"
+#include "ops/moe/quota.h"
 #include "symfuse/dispatch.h"
 
 namespace symfuse {
 
 using namespace detail;
 
-// Each round signals and waits once, so two buffers suffice: a PE sends round r + 2 only after every peer has sent
-// r + 1, and so is done with r.
 class Dispatcher::Impl {
  public:
   Impl(Team team, DispatchConfig config) : team_(std::move(team)), config_(std::move(config)) {
@@ -21,7 +20,8 @@ class Dispatcher::Impl {
       call.open([&](Signature& signature) {
         check_compute_float("dtype", config_.dtype);
         check_width("hidden_size", config_.hidden_size);
-        map_ = {config_.placement.owners(config_.num_experts, call.size()), call.size(), call.rank()};
+        map_ = {config_.placement, config_.num_experts, call.size(), call.rank()};
+        require(map_.group_size == 1, "the placement is sliced, and a Dispatcher takes only whole experts");
         signature.add("num_experts", config_.num_experts).add("hidden_size", config_.hidden_size);
         signature.add("dtype", name_of(config_.dtype)).add("placement hash", map_.fingerprint);
       });
@@ -35,6 +35,7 @@ class Dispatcher::Impl {
       call.open([&](Signature& signature) {
         check_tokens(x, expert_ids, config_.dtype, config_.hidden_size, options);
         check_id_range(expert_ids, config_.num_experts);
+        require(!options.same_tokens, "same_tokens is set, which a Dispatcher does not support");
         require(x.size(0) == 0 || !tokens_.contains(x.data()), "x lies in the rows that this call replaces");
         size = {x.size(0), expert_ids.size(1)};
         signature.add("dispatcher", number_)
@@ -42,7 +43,7 @@ class Dispatcher::Impl {
             .carry(std::as_bytes(std::span(&size, 1)));
       });
       batch_.reset();
-      plan(call, expert_ids, options.capacity);
+      plan(call, expert_ids, options);
       call.together([&] {
         if (rows() * row_bytes() > tokens_.size())
           tokens_.reserve((rows() + rows() / 4) * row_bytes(), "the dispatched tokens");
@@ -65,7 +66,7 @@ class Dispatcher::Impl {
         signature.add("dispatcher", number_);
       });
       if (schedule_.rounds() == 0) return;
-      Exchange exchange(call, schedule_);
+      Exchange exchange = open_exchange(call);
       const int64_t parcel_rows = std::max<int64_t>(1, 4 * kMiB / (row_bytes() + kCacheLine));
       for (int64_t round = 0; round < schedule_.rounds(); ++round) {
         for (int64_t done = 0; done < rows_of_round(round).count; done += parcel_rows) {
@@ -79,7 +80,8 @@ class Dispatcher::Impl {
                                   });
         }
         exchange.signal_results();
-        exchange.combine(round, plans_[round], out, expert_weights);
+        const Range tokens = plans_[round].tokens();
+        exchange.combine(round, plans_[round], rows_of(out, tokens), rows_of(expert_weights, tokens));
       }
     });
   }
@@ -98,17 +100,21 @@ class Dispatcher::Impl {
   int64_t row_bytes() const { return config_.hidden_size * size_of(config_.dtype); }
   int64_t rows() const { return expert_offsets_.back(); }
 
+  Exchange open_exchange(Collective& call) const {
+    return {call, schedule_, call.size() > 1 ? call.workspace(schedule_.workspace_bytes()) : Address{}};
+  }
+
   /// Plans all rounds and exchanges the counts, so that each row's place is known before the first one arrives.
-  void plan(Collective& call, const ConstTensorView& expert_ids, int64_t capacity) {
+  void plan(Collective& call, const ConstTensorView& expert_ids, const MoeOptions& options) {
     const int64_t padded = round_up(row_bytes(), kCacheLine);
-    schedule_.plan(call, map_.size(), {padded, padded});
-    quota_.agree(call, expert_ids, map_, capacity);
+    schedule_.plan(call, {map_.size(), padded, padded}, Pipeline{});  // Each way is a call of its own.
+    const ConstTensorView ids = quota_.apply(call, expert_ids, map_, options);
     plans_.resize(std::max<std::size_t>(plans_.size(), schedule_.rounds()));
-    const int64_t most_held = 1 + *std::max_element(map_.local_index.begin(), map_.local_index.end());
+    const int64_t most_held = std::ranges::max(map_.held);
     const int64_t per_source = call.size() * most_held;
     sent_.assign(per_source, 0);
     for (int64_t round = 0; round < schedule_.rounds(); ++round) {
-      plans_[round].build(expert_ids, schedule_.tokens(call.rank(), round), map_, quota_);
+      plans_[round].build(ids, schedule_.batches().tokens(call.rank(), round), map_, call.rank());
       for (int rank = 0; rank < call.size(); ++rank) {
         for (const Route route : plans_[round].routes(rank)) ++sent_[rank * most_held + route.local_expert];
       }
@@ -133,15 +139,15 @@ class Dispatcher::Impl {
     origins_.clear();
     first_arrival_.assign(1, 0);
     if (schedule_.rounds() == 0) return;
-    const Exchange exchange(call, schedule_);
+    const Exchange exchange = open_exchange(call);
     for (int64_t round = 0; round < schedule_.rounds(); ++round) {
-      exchange.send_tokens(round, plans_[round], x,
-                           [&](const std::byte* row, std::byte* /*scratch*/) { return std::span(row, row_bytes()); });
+      const auto token_at = [&](int64_t token) { return row_of(x, token); };
+      exchange.send_tokens(round, plans_[round], token_at, row_bytes());
       exchange.await_tokens();
-      exchange.for_each_request(round, [&](const Exchange::Request& request) {
-        const int64_t index = next_row_[request.local_expert * call.size() + request.rank]++;
+      exchange.for_each_request(round, plans_[round], token_at, [&](const Exchange::Request& request) {
+        const int64_t index = next_row_[request.local_expert * call.size() + request.origin.group]++;
         arrivals_.push_back({index, request.token});
-        origins_.push_back({request.rank, request.result_row});
+        origins_.push_back(request.origin);
       });
       first_arrival_.push_back(std::ssize(arrivals_));
       for_each_row(call, rows_of_round(round), "sort tokens", [&](int64_t row) {
@@ -157,7 +163,7 @@ class Dispatcher::Impl {
 
   void for_each_row(Collective& call, Range rows, std::string_view step, FunctionRef<void(int64_t row)> visit) const {
     call.job().pool().parallel_ranges(rows.count, 64 * kKiB / row_bytes(), [&](Range part, std::byte* /*scratch*/) {
-      const Traced traced(call.job().trace(), Activity::kTransfer, step);
+      const Traced traced(call.tracer(), Activity::kTransfer, step);
       for (int64_t row = part.first; row < part.end(); ++row) visit(rows.first + row);
     });
   }

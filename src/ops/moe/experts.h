@@ -1,55 +1,60 @@
 #pragma once
 
-#include <array>
 #include <span>
 
+#include "kernels/cpu/gemm.h"
 #include "ops/moe/blocks.h"
 #include "ops/moe/projections.h"
+#include "runtime/job.h"
 
 namespace symfuse::detail {
 
-/// Blocks whose intermediate rows fit the caches together. Their rows number from 0 without gaps.
-struct Wave {
-  std::span<const Block> blocks;
-  std::span<const std::byte* const> tokens;
-  std::span<const float> factors;  ///< Of the tokens.
-  std::span<std::byte* const> results;
-};
-
-/// One PE's experts, packed. It knows nothing of other PEs.
+/// One PE's experts, or its slices of them, packed. It knows nothing of other PEs.
 class Experts {
  public:
-  Experts(const Compute& compute, const MoeConfig& config) : compute_(compute), config_(config) {}
+  /// How many of each matrix's outputs a PE has.
+  struct Widths {
+    int64_t intermediate;
+    int64_t hidden;
+  };
 
-  double bytes_for(const ExpertKinds& kinds, int64_t experts) const;
-  void reserve(const ExpertKinds& kinds, int64_t experts);
+  /// One of the two products.
+  struct Step {
+    std::span<const ExpertBlock> blocks;
+    Rows rows;
+    FunctionRef<std::byte*(int64_t row)> place;  ///< Of this PE's columns. Each piece is written when it is finished.
+    FunctionRef<void()> poll;                    ///< It may throw.
+    const Tracer& tracer;
+  };
+
+  Experts(Job& job, const MoeConfig& config) : job_(job), config_(config) {}
+
+  double bytes_for(const ExpertKinds& kinds, int64_t experts, Widths widths) const;
+  void reserve(const ExpertKinds& kinds, int64_t experts, Widths widths);
   void pack(int64_t first, const Projections& projections);
   int64_t weight_bytes() const;
 
-  Weighting weighting() const { return config_.weighting; }
+  const MoeConfig& config() const { return config_; }
 
   /// What makes a row of x into a token as it travels.
-  RowEncoder tokens() const { return {compute_.kernels, up().encoding(), config_.dtype, config_.hidden_size}; }
-  int64_t result_bytes() const { return config_.hidden_size * size_of(config_.dtype); }
+  RowEncoder tokens() const { return {job_.kernels(), stacks_[0].encoding(), config_.dtype, config_.hidden_size}; }
 
-  /// The most rows in a wave.
-  int64_t wave_rows() const;
+  /// Rows that will be quantized are not rounded twice: they are fp32 until then.
+  DType intermediate_type() const {
+    return stacks_.back().encoding() == Encoding::kFloats ? config_.dtype : DType::kFloat32;
+  }
 
-  /// Computes a wave. Each piece of a result is written as soon as it is finished. Tasks call `poll`, which may throw.
-  void run(const Wave& wave, HeldRows& intermediates, FunctionRef<void()> poll) const;
+  // Both return the bytes of weights that they have read.
+
+  /// From tokens to intermediates.
+  int64_t activate(const Step& step) const;
+  /// From whole rows of intermediates to results.
+  int64_t project_down(const Step& step) const;
 
  private:
-  const PackedWeights& up() const { return stacks_[stacks_.size() - 2]; }
-  const PackedWeights& down() const { return stacks_.back(); }
+  StackPlan plan(const ExpertKinds& kinds, int index, int64_t experts, Widths widths) const;
 
-  StackPlan plan(const ExpertKinds& kinds, int index, int64_t experts) const;
-  RowEncoder intermediates() const;
-  int64_t intermediate_bytes() const;
-
-  void activate(const Wave& wave, std::byte* intermediate_rows, FunctionRef<void()> poll) const;
-  void project_down(const Wave& wave, std::span<const std::byte* const> rows, FunctionRef<void()> poll) const;
-
-  const Compute compute_;
+  Job& job_;
   const MoeConfig& config_;
   std::vector<PackedWeights> stacks_;  ///< As in `Projections`.
 };

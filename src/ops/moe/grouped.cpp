@@ -3,8 +3,9 @@
 #include <mutex>
 
 #include "base/errors.h"
+#include "kernels/cpu/gemm.h"
+#include "ops/checks.h"
 #include "ops/moe/blocks.h"
-#include "ops/moe/check.h"
 #include "ops/moe/placement.h"
 #include "ops/moe/projections.h"
 #include "runtime/group.h"
@@ -18,15 +19,13 @@ class GroupedMatmul::Impl {
   /// Makes room for `experts` matrices like those of `stack`.
   Impl(const Team& team, const Stack& stack, int64_t experts, const GroupedOptions& options)
       : job_(Group::of(team).shared_job()) {
-    weights_.reserve(job_->kernels(), {stack.kind, experts, stack.expected.outputs, stack.expected.inputs,
-                                       options.quantize_activations});
+    weights_.reserve(
+        job_->kernels(), job_->pool(),
+        {stack.kind, experts, stack.expected.outputs, stack.expected.inputs, options.quantize_activations});
   }
 
   static Stack check(const Weight& weight, bool stacked, const GroupedOptions& options) {
-    for_each_view(weight, [](std::string_view /*part*/, const ConstTensorView& view) {
-      require(view.device().is_cpu(), "the weight is on {}, and GroupedMatmul runs only on CPUs",
-              to_string(view.device()));
-    });
+    check_on_host(weight, "GroupedMatmul");
     Expected expected = expect_own_shape("weight", weight, stacked);
     check_width("the number of outputs", expected.outputs);
     check_width("the number of inputs", expected.inputs);
@@ -34,34 +33,29 @@ class GroupedMatmul::Impl {
     return {weight, expected};
   }
 
-  void pack(int64_t first, const Stack& stack) {
-    for (int64_t i = 0; i < stack.experts(); ++i) weights_.pack(job_->pool(), first + i, stack.matrix(i));
-  }
+  void pack(int64_t first, const Stack& stack) { weights_.pack(job_->pool(), first, stack); }
 
   const PackedWeights& weights() const { return weights_; }
 
   void forward(const TensorView& out, const ConstTensorView& rows, std::span<const int64_t> offsets) const {
     job_->check_usable();
     check_call(out, rows, offsets);
-    const RowEncoder encoder(job_->kernels(), weights_.encoding(), rows.dtype(), weights_.plan().inputs);
-    const int64_t wave_rows = std::max(kBlockRows, std::min(16 * kMiB / encoder.bytes(), 16 * kKiB));
     Buffers& buffers = job_->extension<Buffers>();
     const std::lock_guard turn(buffers.turn);
-    buffers.blocks.reserve(wave_rows);
-    buffers.held.rows.reserve(wave_rows);
-    if (encoder.changes_rows()) buffers.held.memory.reserve(wave_rows * encoder.bytes(), "quantized rows");
-    for_each_wave(offsets, wave_rows, buffers.blocks, [&](Range wave) {
-      encode(buffers.held, encoder, rows_of(rows, wave));
-      multiply(rows_of(out, wave), buffers, encoder);
-    });
+    buffers.blocks.clear();
+    buffers.blocks.reserve(offsets.size() + rows.size(0) / kBlockRows);
+    for_each_block(offsets, kBlockRows, [&](ExpertBlock block) { buffers.blocks.push_back(block); });
+    buffers.rows.resize(rows.size(0));
+    for (int64_t row = 0; row < rows.size(0); ++row) buffers.rows[row] = row_of(rows, row);
+    multiply(out, buffers.blocks, {buffers.rows, rows.dtype()});
   }
 
  private:
   /// All of a job's grouped products share them, and take turns as they do for its threads.
   struct Buffers {
     std::mutex turn;
-    std::vector<Block> blocks;
-    HeldRows held;
+    std::vector<ExpertBlock> blocks;
+    std::vector<const std::byte*> rows;
   };
 
   void check_call(const TensorView& out, const ConstTensorView& rows, std::span<const int64_t> offsets) const {
@@ -72,7 +66,7 @@ class GroupedMatmul::Impl {
     check_compute_float("out", out.dtype());
     check_rows("out", out, out.dtype(), {rows.size(0), plan.outputs});
     check_rows_disjoint("out", out);
-    require(rows.size(0) == 0 || out.data() != rows.data(), "out is rows, and they must not overlap");
+    check_apart("out", out, "rows", rows);
     require(std::ssize(offsets) == plan.matrices + 1, "expert_offsets has {} entries, expected {} for {} experts",
             offsets.size(), plan.matrices + 1, plan.matrices);
     require(offsets.front() == 0 && offsets.back() == rows.size(0),
@@ -82,24 +76,14 @@ class GroupedMatmul::Impl {
               i);
   }
 
-  void encode(HeldRows& held, const RowEncoder& encoder, const ConstTensorView& rows) const {
-    held.rows.resize(rows.size(0));
-    const int64_t stride = encoder.changes_rows() ? encoder.bytes() : 0;
-    job_->pool().parallel_ranges(rows.size(0), 64 * kKiB / (stride + 1), [&](Range part, std::byte* /*scratch*/) {
-      for (int64_t row = part.first; row < part.end(); ++row)
-        held.rows[row] = encoder.encode(row_of(rows, row), held.memory.data() + row * stride);
-    });
-  }
-
-  void multiply(const TensorView& out, const Buffers& buffers, const RowEncoder& encoder) const {
-    const std::array stacks = {&weights_};
+  void multiply(const TensorView& out, std::span<const ExpertBlock> blocks, const Rows& rows) const {
     const auto narrow = kernels_for(job_->kernels(), out.dtype()).narrow;
-    const GroupedProduct product{"grouped product", buffers.blocks, {buffers.held.rows, encoder.type()}, stacks};
+    const auto block = [&](int64_t index) { return Block{blocks[index].rows, {&weights_, 1}, blocks[index].expert}; };
     const auto poll = [&] { job_->check_usable(); };
-    product.run(job_->compute(), poll, [&](const BlockSums& sums, int64_t index, int64_t row, Range columns) {
-      narrow(row_of(out, row) + columns.first * size_of(out.dtype()),
-             sums.finish(0, index, encoder.scale_of(buffers.held.rows[row])), columns.count);
-    });
+    const auto finish = [&](const RowPiece& piece) {
+      narrow(row_of(out, piece.row) + piece.columns.first * size_of(out.dtype()), piece.values[0], piece.columns.count);
+    };
+    job_->multiplier().run({"grouped product", rows, std::ssize(blocks), block, poll, finish}, {job_->trace()});
   }
 
   const std::shared_ptr<Job> job_;
@@ -126,7 +110,7 @@ GroupedMatmul GroupedMatmul::load(const Team& team, int64_t experts, const std::
     about_expert(expert, [&] {
       const Stack stack = first ? Stack(weight, first->expected) : Impl::check(weight, false, options);
       if (!first) impl = std::make_shared<Impl>(team, first.emplace(stack), experts, options);
-      check_like_first(stack, entry_of(*first));
+      check_like_first(stack, WeightKind(*first));
       impl->pack(expert, stack);
     });
   }

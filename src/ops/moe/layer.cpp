@@ -3,7 +3,7 @@
 #include "base/errors.h"
 #include "ops/moe/backend.h"
 #include "ops/moe/check.h"
-#include "ops/moe/schedule.h"
+#include "ops/slicing/batches.h"
 #include "symfuse/moe.h"
 
 namespace symfuse {
@@ -16,7 +16,7 @@ class MoeLayer::Impl {
       : team_(std::move(team)),
         config_(std::move(config)),
         device_(device),
-        backend_(device.is_cpu() ? make_cpu_backend(Group::of(team_).job().compute(), config_)
+        backend_(device.is_cpu() ? make_cpu_backend(Group::of(team_).job(), config_)
                                  : make_gpu_backend(device, config_)) {}
 
   void pack(const MoeWeights& weights) {
@@ -39,7 +39,7 @@ class MoeLayer::Impl {
       backend_->pack(0, first);
       for (int64_t index = 1; index < std::ssize(map_.mine); ++index) {
         load_one(index, [&](const Projections& next) {
-          for (std::size_t i = 0; i < next.size(); ++i) check_like_first(next[i].stack, kinds.entries[i]);
+          for (std::size_t i = 0; i < next.size(); ++i) check_like_first(next[i], kinds.entries[i]);
           backend_->pack(index, next);
         });
       }
@@ -47,19 +47,24 @@ class MoeLayer::Impl {
   }
 
   const MoeStats& forward(const Batch& batch, const MoeOptions& options) {
-    Collective::run(Group::of(team_), "moe", [&](Collective& call) {
+    const Subject subject{traced_name_, batch.x.rank() > 0 ? batch.x.size(0) : 0};
+    Collective::run(Group::of(team_), "moe", subject, [&](Collective& call) {
       BatchSize size{};
       ConstTensorView ids;
       call.open([&](Signature& signature) {
         check_tokens(batch.x, batch.expert_ids, config_.dtype, config_.hidden_size, options, device_);
         check_outputs(batch.out, batch.expert_weights, config_.dtype, config_.hidden_size, batch.expert_ids.shape(),
                       device_);
-        ids = backend_->ids_on_host(call, signature, batch.expert_ids, options.stream);
+        ids = backend_->ids_on_host(call, signature, batch.expert_ids, options);
         check_id_range(ids, config_.num_experts);
         size = {batch.x.size(0), ids.size(1)};
         signature.add("layer", number_).add("hidden_size", config_.hidden_size).add("dtype", name_of(config_.dtype));
         signature.add("capacity", options.capacity).carry(std::as_bytes(std::span(&size, 1)));
+        compare_tokens(call, signature, options.same_tokens, batch.x,
+                       [&](int64_t token) { return hash_of_routes(ids, batch.expert_weights, token); });
       });
+      stats_ = {.rows_per_expert = std::move(stats_.rows_per_expert)};
+      stats_.rows_per_expert.assign(map_.size(), 0);
       backend_->forward(call, map_, {batch.out, batch.x, ids, batch.expert_weights}, options, stats_);
     });
     return stats_;
@@ -75,7 +80,7 @@ class MoeLayer::Impl {
 
   Projections check(const MoeWeights& weights, std::optional<int64_t> experts) const {
     backend_->admit(weights);
-    return check_weights(config_, weights, experts, device_);
+    return check_weights(config_, map_, weights, experts, device_);
   }
 
   /// The PEs agree on the shapes, then on what the experts are, and then pack them.
@@ -85,16 +90,17 @@ class MoeLayer::Impl {
       ExpertKinds mine;
       call.open([&](Signature& signature) {
         check_config(config_);
-        map_ = {config_.placement.owners(config_.num_experts, call.size()), call.size(), call.rank()};
+        map_ = {config_.placement, config_.num_experts, call.size(), call.rank()};
         backend_->join(call, signature);
         projections = first_weights();
         mine = ExpertKinds(projections);
         signature.add("num_experts", config_.num_experts).add("hidden_size", config_.hidden_size);
         signature.add("intermediate_size", config_.intermediate_size).add("dtype", name_of(config_.dtype));
         signature.add("activation", activation_name(config_.activation)).add("placement hash", map_.fingerprint);
+        signature.add("PEs for an expert", map_.group_size).add("name", config_.name);
         signature.carry(std::as_bytes(std::span(&mine, 1)));
       });
-      const auto kinds = map_.mine.empty() ? call.payload_as<ExpertKinds>(map_.owner.front()) : mine;
+      const auto kinds = map_.mine.empty() ? call.payload_as<ExpertKinds>(map_.owner.front() * map_.group_size) : mine;
       const GateOptions gate = gate_options(config_);
       const std::string matrices[] = {to_string(kinds.up()), to_string(kinds.entries[0]), to_string(kinds.down())};
       const std::string numbers[] = {fmt::format("{}", gate.limit), fmt::format("{}", gate.alpha)};
@@ -109,6 +115,7 @@ class MoeLayer::Impl {
         if (!map_.mine.empty()) pack_all(projections);
       });
       number_ = call.state<Count>().made++;
+      traced_name_ = call.job().traced_name(config_.name);
     });
   }
 
@@ -118,6 +125,7 @@ class MoeLayer::Impl {
   const std::unique_ptr<MoeBackend> backend_;
   ExpertMap map_;
   int64_t number_ = 0;
+  std::string_view traced_name_;
   MoeStats stats_;
 };
 

@@ -3,23 +3,30 @@
 #include <cstdint>
 #include <vector>
 
-#include "base/arithmetic.h"
-#include "symfuse/moe.h"
+#include "ops/slicing/lanes.h"
+#include "symfuse/placement.h"
 
 namespace symfuse::detail {
 
 inline constexpr int64_t kMaxExperts = int64_t{1} << 20;
 
-/// A placement, as one PE uses it.
+/// A placement, as one PE uses it. Experts belong to groups of PEs, which with whole experts are single PEs.
 struct ExpertMap {
   ExpertMap() = default;
-  ExpertMap(std::vector<int> owners, int pes, int rank);
+  ExpertMap(const Placement& placement, int64_t num_experts, int pes, int rank);
 
   int64_t size() const { return std::ssize(owner); }
+  /// This PE's part of a matrix.
+  Range slice(int64_t outputs) const { return slice_of(outputs, group_size, member); }
 
-  int pes = 0;
-  std::vector<int> owner;                 ///< By expert id.
+  int groups = 0;
+  int group_size = 1;
+  int group = 0;   ///< This PE's.
+  int member = 0;  ///< Its place in that.
+
+  std::vector<int> owner;                 ///< By expert id: its group.
   std::vector<std::int32_t> local_index;  ///< By expert id: its place among its owner's experts.
+  std::vector<int64_t> held;              ///< By group: how many experts it has.
   std::vector<int64_t> mine;              ///< This PE's expert ids.
   int64_t fingerprint = 0;                ///< Of `owner`, for PEs to compare.
 };

@@ -95,7 +95,7 @@ void GpuCall::meet(Channel channel, FunctionRef<void()> meanwhile) {
   gpu_.record(queues_.mark, stream_);
   meanwhile();
   {
-    const Traced traced(call_.job().trace(), Activity::kWait, "wait for the GPU");
+    const Traced traced(call_.tracer(), Activity::kWait, "wait for the GPU");
     gpu_.wait(queues_.mark);
     queues_.copies.finish();
   }

@@ -8,6 +8,7 @@
 #include "runtime/collective.h"
 #include "runtime/gpu/devices.h"
 #include "runtime/gpu/job_gpu.h"
+#include "runtime/pipeline.h"
 
 namespace symfuse::detail {
 
@@ -24,6 +25,10 @@ struct TeamGpu {
   GpuHeap heap;
   std::unique_ptr<GpuSegment> workspace;
 };
+
+/// Queued work runs beside the host, so rounds overlap without a lag. A PE fills the buffer of round r + 1 only after
+/// the PEs have met in round r, and so have finished r - 1.
+inline constexpr Pipeline kGpuPipeline{};
 
 /// The GPU's half of a collective call.
 ///

@@ -23,12 +23,12 @@ class GpuGatherMatmul {
         scale_offset_(product.depth() * size_of(a_.values.type)),
         stride_(round_up(scale_offset_ + (is_int8() ? 4 : 0), kCacheLine)) {}
 
-  /// Two buffers suffice: when the PEs meet in round r, all have finished round r - 1, whose buffer r + 1 fills.
   void run(int64_t most_rows) {
     if (pes_ == 1) return multiply(a_, 0);
-    const int64_t rounds = ceil_div(most_rows, gpu_.call().workspace_room(2 * pes_ * stride_) / (2 * pes_ * stride_));
+    const int64_t one_row_each = kGpuPipeline.buffers() * pes_ * stride_;
+    const int64_t rounds = ceil_div(most_rows, gpu_.call().workspace_room(one_row_each) / one_row_each);
     height_ = ceil_div(most_rows, rounds);
-    workspace_ = gpu_.workspace(std::min<int64_t>(rounds, 2) * pes_ * height_ * stride_);
+    workspace_ = gpu_.workspace(kGpuPipeline.buffers_for(rounds) * pes_ * height_ * stride_);
     const bool one_pass = height_ < GpuProduct::kFewRows && first_row_[pes_] == pes_ * height_ && rounds == 1;
     for (round_ = 0; round_ < rounds; ++round_) {
       start_sending();
@@ -48,7 +48,9 @@ class GpuGatherMatmul {
   Range rows_from(int rank) const {
     return Range{first_row_[rank], first_row_[rank + 1] - first_row_[rank]}.part(round_ * height_, height_);
   }
-  GpuAddress inbox(int rank) const { return workspace_ + (round_ % 2 * pes_ + rank) * height_ * stride_; }
+  GpuAddress inbox(int rank) const {
+    return workspace_ + (kGpuPipeline.buffer_of(round_) * pes_ + rank) * height_ * stride_;
+  }
   task::Output values(int rank) const {
     return {inbox(rank).local(), a_.values.type, stride_ / size_of(a_.values.type)};
   }

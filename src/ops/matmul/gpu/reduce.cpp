@@ -24,7 +24,6 @@ class GpuMatmulReduce {
         me_(gpu.call().rank()),
         to_all_(to_all) {}
 
-  /// Two buffers suffice: when the PEs meet in round r, all have finished round r - 1, whose buffer r + 1 fills.
   void run() {
     const Range all_columns{0, product_.columns()};
     if (pes_ == 1) return product_.multiply(out_, a_, all_columns);
@@ -33,7 +32,7 @@ class GpuMatmulReduce {
     for (first_row_ = 0; first_row_ < most_owned(); first_row_ += height_) {
       for (int64_t column = 0; column < all_columns.count; column += width_) {
         columns_ = all_columns.part(column, width_);
-        buffer_ = workspace + round++ % 2 * buffer_bytes();
+        buffer_ = workspace + kGpuPipeline.buffer_of(round++) * buffer_bytes();
         exchange_products();
         reduce_own_rows();
         if (to_all_) share_rows();
@@ -55,12 +54,14 @@ class GpuMatmulReduce {
   /// Tiles as large as the workspace allows: of whole rows, unless that would leave few of them.
   GpuAddress plan() {
     constexpr int64_t kStep = GpuProduct::kColumnStep;
-    const int64_t elements = gpu_.call().workspace_room(2 * element_bytes() * kStep) / 2 / element_bytes();
+    const int64_t in_all_buffers = kGpuPipeline.buffers() * element_bytes();
+    const int64_t elements = gpu_.call().workspace_room(in_all_buffers * kStep) / in_all_buffers;
     const int64_t widest = elements / std::min(most_owned(), 2 * GpuProduct::kFewRows) / kStep * kStep;
     width_ = std::clamp(widest, kStep, round_up(product_.columns(), kStep));
     height_ = ceil_div(most_owned(), ceil_div(most_owned(), elements / width_));
     outbox_ = gpu_.call().state<Outbox>().partials.reserve(gpu_.gpu(), pes_ * tile() * 4, "partial products");
-    return gpu_.workspace(buffer_bytes() * (height_ == most_owned() && width_ >= product_.columns() ? 1 : 2));
+    const int64_t rounds = ceil_div(most_owned(), height_) * ceil_div(product_.columns(), width_);
+    return gpu_.workspace(buffer_bytes() * kGpuPipeline.buffers_for(rounds));
   }
 
   /// Each owner's tile travels while the next is computed, and the last while this PE's own is.

@@ -15,6 +15,8 @@ class GpuBackend final : public MoeBackend {
             activation_name(config_.activation));
     require(!config_.limit, "a limit is given, which GPUs do not support");
     require(config_.weighting == Weighting::kOutput, "the weighting is input, and GPUs have only output");
+    require(config_.placement.group_size(call.size()) == 1,
+            "the placement is sliced, and GPUs hold only whole experts");
     check_gpu_quantization(config_.quantize);
     TeamGpu::join(call, signature, device_);
   }
@@ -40,8 +42,9 @@ class GpuBackend final : public MoeBackend {
   int64_t weight_bytes() const override { return experts_.weight_bytes(); }
 
   ConstTensorView ids_on_host(Collective& call, Signature& signature, const ConstTensorView& ids,
-                              Stream stream) const override {
-    return fetch_ids(call, signature, ids, stream);
+                              const MoeOptions& options) const override {
+    require(!options.same_tokens, "same_tokens is set, which GPUs do not support");
+    return fetch_ids(call, signature, ids, options.stream);
   }
 
   void forward(Collective& call, const ExpertMap& map, const Batch& batch, const MoeOptions& options,

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "ops/moe/quota.h"
 #include "ops/moe/routing_plan.h"
 #include "ops/moe/schedule.h"
 
@@ -14,8 +15,8 @@ struct Buffers {
   GpuBuffer host_ids{GpuBuffer::Kind::kPinned};
   Schedule schedule;
   Quota quota;
-  std::array<RoutingPlan, 2> plans;  ///< By the round's parity.
-  std::vector<int64_t> lists;        ///< By rank: where its routes go in the host's workspace.
+  std::array<RoutingPlan, kGpuPipeline.buffers()> plans;
+  std::vector<int64_t> lists;  ///< By rank: where its routes go in the host's workspace.
 
   std::vector<int64_t> first_sent;  ///< By rank: where its part of an outbox begins.
   std::vector<task::RowMove> moves;
@@ -43,8 +44,6 @@ class GpuForward {
         workspace_(gpu.workspace(schedule_.workspace_bytes())),
         lists_(lay_out_lists()) {}
 
-  /// Two buffers suffice. The tokens of round r + 1 leave after all PEs have met with the results of r - 1, and so have
-  /// read its tokens. The results of r leave after that same meeting, before which all had combined r - 2.
   void run() {
     dispatch(0);
     for (int64_t round = 0; round < schedule_.rounds(); ++round) {
@@ -67,21 +66,22 @@ class GpuForward {
     if (call_.size() == 1) return {};
     buffers_.lists.assign(1, 0);
     for (int rank = 0; rank < call_.size(); ++rank)
-      buffers_.lists.push_back(buffers_.lists.back() + schedule_.token(0, rank, 0) - schedule_.message(0, rank));
-    return call_.workspace(buffers_.lists.back() * (schedule_.rounds() > 1 ? 2 : 1));
+      buffers_.lists.push_back(buffers_.lists.back() + schedule_.token(0, 0, rank, 0) - schedule_.message(0, 0, rank));
+    return call_.workspace(buffers_.lists.back() * kGpuPipeline.buffers_for(schedule_.rounds()));
   }
 
   Address list(int64_t round, int rank) const {
-    return lists_ + round % 2 * buffers_.lists.back() + buffers_.lists[rank];
+    return lists_ + kGpuPipeline.buffer_of(round) * buffers_.lists.back() + buffers_.lists[rank];
   }
+  // Own rows travel too, so every PE's workspace is laid out as the first's.
   GpuAddress token(int64_t round, int rank, int64_t position) const {
-    return workspace_ + schedule_.token(round, rank, position);
+    return workspace_ + schedule_.token(round, 0, rank, position);
   }
-  GpuAddress result(int64_t round, int64_t row) const { return workspace_ + schedule_.result(round, row); }
+  GpuAddress result(int64_t round, int64_t row) const { return workspace_ + schedule_.result(round, 0, row); }
   int peer(int step) const { return (call_.rank() + step) % call_.size(); }
 
   Requests requests(int64_t round, int rank) const {
-    const RoutingPlan& own = buffers_.plans[round % 2];
+    const RoutingPlan& own = buffers_.plans[kGpuPipeline.buffer_of(round)];
     if (rank == call_.rank()) return {own.routes(rank), own.first_row(rank)};
     const auto* header = reinterpret_cast<const MessageHeader*>(list(round, rank).local());
     return {{reinterpret_cast<const Route*>(header + 1), static_cast<std::size_t>(header->routes)}, header->first_row};
@@ -103,8 +103,8 @@ class GpuForward {
 
   void dispatch(int64_t round) {
     const int me = call_.rank();
-    RoutingPlan& plan = buffers_.plans[round % 2];
-    plan.build(batch_.expert_ids, schedule_.tokens(me, round), map_, buffers_.quota);
+    RoutingPlan& plan = buffers_.plans[kGpuPipeline.buffer_of(round)];
+    plan.build(batch_.expert_ids, schedule_.batches().tokens(me, round), map_, me);
     const int64_t bytes = experts_.token_bytes();
     std::byte* const outbox = divide(buffers_.token_outbox, bytes, [&](int rank) { return plan.tokens_for(rank); });
     buffers_.moves.clear();
@@ -160,7 +160,7 @@ class GpuForward {
   }
 
   void combine(int64_t round) const {
-    const RoutingPlan& plan = buffers_.plans[round % 2];
+    const RoutingPlan& plan = buffers_.plans[kGpuPipeline.buffer_of(round)];
     const Range tokens = plan.tokens();
     const int64_t slots = batch_.expert_ids.size(1);
     if (tokens.count == 0) return;
@@ -205,14 +205,14 @@ ConstTensorView fetch_ids(Collective& call, Signature& signature, const ConstTen
 void run_forward(Collective& call, const ExpertMap& map, const GpuExperts& experts, const Batch& batch,
                  const MoeOptions& options, MoeStats& stats) {
   auto& buffers = call.state<Buffers>();
-  buffers.schedule.plan(call, map.size(), {experts.token_bytes(), experts.result_bytes()});
-  buffers.quota.agree(call, batch.expert_ids, map, options.capacity);
-  stats.rows_per_expert.assign(map.size(), 0);
-  stats.rounds = buffers.schedule.rounds();
-  if (stats.rounds > 0)
-    GpuCall::run(call, options.stream,
-                 [&](GpuCall& gpu) { GpuForward(gpu, buffers, map, experts, batch, stats).run(); });
+  buffers.schedule.plan(call, {map.size(), experts.token_bytes(), experts.result_bytes(), true}, kGpuPipeline);
+  const ConstTensorView ids = buffers.quota.apply(call, batch.expert_ids, map, options);
   stats.dropped_slots = buffers.quota.refused();
+  stats.rounds = buffers.schedule.rounds();
+  if (stats.rounds == 0) return;
+  GpuCall::run(call, options.stream, [&](GpuCall& gpu) {
+    GpuForward(gpu, buffers, map, experts, {batch.out, batch.x, ids, batch.expert_weights}, stats).run();
+  });
 }
 
 }  // namespace symfuse::detail

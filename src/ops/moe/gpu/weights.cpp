@@ -39,20 +39,20 @@ GpuWeights::GpuWeights(Gpu& gpu, DType type, const Dims& shape)
   if (type_ == DType::kInt8) scales_ = reinterpret_cast<float*>(row(rows));
 }
 
-void GpuWeights::pack(Gpu& gpu, int64_t first, std::span<const Projection> parts) {
+void GpuWeights::pack(Gpu& gpu, int64_t first, std::span<const Stack> parts) {
   Staging staging;
-  for (int64_t index = 0; index < parts[0].stack.experts() * std::ssize(parts); ++index) {
-    const Projection& part = parts[index % std::ssize(parts)];
-    const Matrix matrix = part.stack.matrix(index / std::ssize(parts));
+  for (int64_t index = 0; index < parts[0].experts() * std::ssize(parts); ++index) {
+    const Stack& part = parts[index % std::ssize(parts)];
+    const Matrix matrix = part.matrix(index / std::ssize(parts));
     const auto view_of = [&](const Grid& grid, int64_t columns, const ConstTensorView& whole) {
-      const Dims strides{grid.row_stride * part.step / size_of(grid.type), grid.column_stride / size_of(grid.type)};
-      return ConstTensorView(grid.at(part.first), grid.type, {height_, columns}, strides).on(whole.device());
+      const Dims strides{grid.row_stride * part.read().step / size_of(grid.type),
+                         grid.column_stride / size_of(grid.type)};
+      return ConstTensorView(grid.at(part.read().first), grid.type, {height_, columns}, strides).on(whole.device());
     };
     const int64_t first_row = first * outputs_ + index * task::padded(height_);
-    pack_rows(gpu, staging, first_row, view_of(matrix.data, matrix.inputs, part.stack.weight.data));
+    pack_rows(gpu, staging, first_row, view_of(matrix.data, matrix.inputs, part.weight.data));
     if (matrix.output_scales.data == nullptr) continue;
-    const task::Input scales =
-        staging.on_gpu(gpu, view_of(matrix.output_scales, 1, part.stack.weight.scales).transposed());
+    const task::Input scales = staging.on_gpu(gpu, view_of(matrix.output_scales, 1, part.weight.scales).transposed());
     gpu.run(task::CopyMatrix{{reinterpret_cast<std::byte*>(scales_ + first_row)}, scales, 1, height_}, {});
   }
   gpu.wait(Stream());

@@ -15,7 +15,7 @@ class GpuWeights {
   GpuWeights(Gpu& gpu, DType type, const Dims& shape);
 
   /// Fills the experts from `first` on, from the GPU or the host.
-  void pack(Gpu& gpu, int64_t first, std::span<const Projection> parts);
+  void pack(Gpu& gpu, int64_t first, std::span<const Stack> parts);
 
   DType type() const { return type_; }
   int64_t outputs() const { return outputs_; }

@@ -1,0 +1,26 @@
+#pragma once
+
+// The checks that layers have in common.
+
+#include <string_view>
+
+#include "base/arithmetic.h"
+#include "symfuse/weight.h"
+
+namespace symfuse::detail {
+
+inline constexpr int64_t kMaxWidth = int64_t{1} << 24;
+
+void check_width(std::string_view name, int64_t width);
+
+/// Checks a matrix with contiguous rows.
+void check_rows(std::string_view name, const ConstTensorView& view, DType type, const Dims& shape, Device device = {});
+
+/// Checks that two such matrices share no byte. Their rows may lie between each other's.
+void check_apart(std::string_view name, const ConstTensorView& view, std::string_view other_name,
+                 const ConstTensorView& other);
+
+/// For an operator that `user` names, and that only CPUs have.
+void check_on_host(const Weight& weight, std::string_view user);
+
+}  // namespace symfuse::detail
