@@ -41,7 +41,9 @@ add_library(more_operator_tests OBJECT ops/moe_errors_test.cpp ops/route_test.cp
 target_link_libraries(more_operator_tests PUBLIC test_support)
 add_library(format_tests OBJECT ops/formats_test.cpp)
 target_link_libraries(format_tests PUBLIC test_support)
-add_suite(ops_test SOURCES ops/dispatch_test.cpp ops/format_errors_test.cpp ops/traffic_test.cpp
+add_suite(ops_test
+          SOURCES collectives/pooled_test.cpp ops/dispatch_test.cpp ops/format_errors_test.cpp ops/linear_test.cpp
+                  ops/slicing_test.cpp ops/traffic_test.cpp
           LIBRARIES operator_tests more_operator_tests format_tests symfuse::symfuse)
 
 add_executable(mixed_team mixed_team.cpp)  # cli/test_hosts.py runs it.
@@ -67,6 +69,8 @@ endif()
 
 if(NOT SYMFUSE_SANITIZE)
   add_suite(memory_test SOURCES memory_test.cpp LIBRARIES test_support symfuse::symfuse)
+  find_package(nlohmann_json 3 REQUIRED)
+  add_suite(scaling_test SOURCES scaling_test.cpp LIBRARIES test_support symfuse_archive nlohmann_json::nlohmann_json)
 
   # Of the code that is compiled for one instruction set, nothing may be open for the linker to use elsewhere.
   add_test(NAME InstructionSetsShareNoCode

@@ -115,6 +115,31 @@ TEST(Memory, SteadyCallsOnFormatsAllocateNothing) {
   run_job(2, body, {.threads = 2, .workspace_bytes = 40000});
 }
 
+/// The workspace is so short that the rounds follow the routing, which changes.
+TEST(Memory, SteadySlicedCallsAllocateNothing) {
+  const Model model({8, 200, 130, DType::kBFloat16}, true);
+  const Values weight(DType::kBFloat16, {300, 200});
+  for (const int size : {1, 2, 4}) {
+    const auto body = [&](Team& world) {
+      MoeLayer layer = model.layer(world, Placement::sliced(size));
+      const Linear linear(world, {weight.view()});
+      Values out(DType::kFloat32, {100, 300});
+      for (int call = 0; call < 12; ++call) {
+        Tokens tokens = model.tokens(100, 4, call);
+        for (int64_t& id : tokens.ids) id = call % 3 == 0 ? id : id / (call % 3 * 4);
+        const int64_t before = allocations;
+        for (const bool same : {true, false}) {
+          layer.forward(tokens.x.view(), tokens.x.view(), tokens.id_view(), tokens.weights.view(),
+                        {.same_tokens = same});
+          linear.forward(out.view(), tokens.x.view(), {same});
+        }
+        EXPECT_EQ(allocations == before, call > 0);
+      }
+    };
+    run_job(4, body, {.threads = 2, .workspace_bytes = 60000});
+  }
+}
+
 TEST(Memory, DroppedArraysGoBackToTheSystem) {
   run_job(2, [](Team& world) {
     const int64_t before = proportional_set_size();
