@@ -29,8 +29,10 @@ using std::int64_t;
 void bind_teams(nb::module_& module);
 void bind_one_sided(nb::module_& module);
 void bind_weights(nb::module_& module);
+void bind_placements(nb::module_& module);
 void bind_moe(nb::module_& module);
 void bind_grouped(nb::module_& module);
+void bind_linear(nb::module_& module);
 void bind_matmuls(nb::module_& module);
 void bind_topk(nb::module_& module);
 
@@ -69,6 +71,13 @@ std::vector<T> integers(std::string_view name, nb::handle values) {
     result.push_back(integer<T>(name, value));
   }
   return result;
+}
+
+template <class T>
+nb::list to_list(const std::vector<T>& values) {
+  nb::list list;
+  for (const T value : values) list.append(value);
+  return list;
 }
 
 double real(std::string_view name, nb::handle value);

@@ -135,8 +135,10 @@ NB_MODULE(_core, module) {
   bind_teams(module);
   bind_one_sided(module);
   bind_weights(module);
+  bind_placements(module);
   bind_moe(module);
   bind_grouped(module);
+  bind_linear(module);
   bind_matmuls(module);
   bind_topk(module);
 }

@@ -1,6 +1,7 @@
 // The MoE layer, and dispatch and combine.
 
 #include "array.h"
+#include "placement.h"
 #include "team.h"
 #include "weight.h"
 
@@ -18,21 +19,6 @@ struct DispatcherHandle {
   Dispatcher dispatcher;
 };
 
-nb::list to_list(std::span<const int64_t> values) {
-  nb::list list;
-  for (const int64_t value : values) list.append(value);
-  return list;
-}
-
-Placement placement(nb::handle owners) {
-  return owners.is_none() ? Placement() : Placement::from_owners(integers<int>("owners", owners));
-}
-
-nb::list owners_of(nb::handle owners, nb::handle num_experts, nb::handle pes) {
-  const std::vector<int> all = placement(owners).owners(integer("num_experts", num_experts), integer<int>("pes", pes));
-  return to_list(std::vector<int64_t>(all.begin(), all.end()));
-}
-
 MoeConfig layer_config(const nb::dict& options) {
   const auto option = [&](auto convert, const char* name) { return convert(name, options[name]); };
   return {.num_experts = option(integer<int64_t>, "num_experts"),
@@ -40,31 +26,38 @@ MoeConfig layer_config(const nb::dict& options) {
           .intermediate_size = option(integer<int64_t>, "intermediate_size"),
           .dtype = option(dtype, "dtype"),
           .quantize = quantization(options["quantize"]),
-          .placement = placement(options["owners"]),
+          .placement = read_placement(options["placement"]),
           .quantize_activations = option(boolean, "quantize_activations"),
           .activation = choice<Activation>("activation", options["activation"],
                                            {"silu", "gelu", "gelu_tanh", "relu", "gpt_oss", "relu_squared"}),
           .limit = unless_none(real, "limit", options["limit"]),
           .alpha = unless_none(real, "alpha", options["alpha"]),
-          .weighting = choice<Weighting>("weighting", options["weighting"], {"output", "input"})};
+          .weighting = choice<Weighting>("weighting", options["weighting"], {"output", "input"}),
+          .name = option(text, "name")};
+}
+
+/// How the rows of the matrices are arranged, without any matrices.
+MoeWeights arrangement(const nb::dict& options) {
+  return {.interleaved = boolean("interleaved", options["interleaved"]),
+          .only_local_rows = boolean("only_local_rows", options["only_local_rows"])};
 }
 
 /// `matrices` has a weight for some of the fields of `MoeWeights`, by their names.
-MoeWeights read_experts(HeldWeights& held, const nb::dict& matrices, bool interleaved) {
+MoeWeights read_experts(HeldWeights& held, const nb::dict& matrices, MoeWeights weights) {
   const auto read = [&](const char* name) {
     return matrices.contains(name) ? held.read(name, matrices[name]) : Weight{};
   };
-  return {.gate_up = read("gate_up"),
-          .down = read("down"),
-          .gate = read("gate"),
-          .up = read("up"),
-          .interleaved = interleaved};
+  weights.gate_up = read("gate_up");
+  weights.down = read("down");
+  weights.gate = read("gate");
+  weights.up = read("up");
+  return weights;
 }
 
 LayerHandle make_layer(const TeamHandle& team, const nb::dict& matrices, const nb::dict& options) {
   const MoeConfig config = layer_config(options);
   HeldWeights held;
-  const MoeWeights weights = read_experts(held, matrices, boolean("interleaved", options["interleaved"]));
+  const MoeWeights weights = read_experts(held, matrices, arrangement(options));
   return {team.job, unlocked([&] { return MoeLayer(team.team, config, weights); })};
 }
 
@@ -72,7 +65,7 @@ LayerHandle make_layer(const TeamHandle& team, const nb::dict& matrices, const n
 /// Ctrl-C to the wait that tells the peers, and fail the job.
 LayerHandle load_layer(const TeamHandle& team, nb::handle loader, const nb::dict& options) {
   const MoeConfig config = layer_config(options);
-  const bool interleaved = boolean("interleaved", options["interleaved"]);
+  const MoeWeights arranged = arrangement(options);
   HeldWeights held;
   const auto load = [&](int64_t expert) {
     const nb::gil_scoped_acquire lock;
@@ -81,7 +74,7 @@ LayerHandle load_layer(const TeamHandle& team, nb::handle loader, const nb::dict
     if (nb::isinstance<nb::bytes>(loaded))
       throw Error(ErrorCode::kInvalidArgument, nb::borrow<nb::bytes>(loaded).c_str());
     try {
-      return read_experts(held, nb::cast<nb::dict>(loaded), interleaved);
+      return read_experts(held, nb::cast<nb::dict>(loaded), arranged);
     } catch (const BadArgument& error) {
       throw Error(ErrorCode::kInvalidArgument, error.what());
     }
@@ -90,9 +83,11 @@ LayerHandle load_layer(const TeamHandle& team, nb::handle loader, const nb::dict
 }
 
 nb::object forward(LayerHandle& self, nb::handle out, nb::handle x, nb::handle expert_ids, nb::handle expert_weights,
-                   nb::handle capacity) {
+                   nb::handle capacity, nb::handle same_tokens) {
   Array tokens("x", x);
-  const MoeOptions options{.capacity = integer("capacity", capacity), .stream = tokens.stream()};
+  const MoeOptions options{.capacity = integer("capacity", capacity),
+                           .stream = tokens.stream(),
+                           .same_tokens = boolean("same_tokens", same_tokens)};
   Array ids("expert_ids", expert_ids);
   Array weights("expert_weights", expert_weights);
   Array output = tokens.result(out);
@@ -104,17 +99,18 @@ nb::object forward(LayerHandle& self, nb::handle out, nb::handle x, nb::handle e
 
 nb::object stats(const LayerHandle& self) {
   if (self.stats == nullptr) return nb::none();
-  return nb::make_tuple(to_list(self.stats->rows_per_expert), self.stats->dropped_slots, self.stats->rounds);
+  return nb::make_tuple(to_list(self.stats->rows_per_expert), self.stats->dropped_slots, self.stats->rounds,
+                        self.stats->weight_bytes_read);
 }
 
 int64_t weight_bytes(const LayerHandle& self) { return self.layer.weight_bytes(); }
 
 DispatcherHandle make_dispatcher(const TeamHandle& team, nb::handle num_experts, nb::handle hidden_size,
-                                 nb::handle type, nb::handle owners) {
+                                 nb::handle type, nb::handle placement) {
   const DispatchConfig config{.num_experts = integer("num_experts", num_experts),
                               .hidden_size = integer("hidden_size", hidden_size),
                               .dtype = dtype("dtype", type),
-                              .placement = placement(owners)};
+                              .placement = read_placement(placement)};
   return {team.job, unlocked([&] { return Dispatcher(team.team, config); })};
 }
 
@@ -151,7 +147,6 @@ nb::object combine(DispatcherHandle& self, nb::handle out, nb::handle results, n
 void bind_moe(nb::module_& module) {
   const nb::class_<LayerHandle> layer(module, "Layer");
   const nb::class_<DispatcherHandle> dispatcher(module, "Dispatcher");
-  define(module, "owners", owners_of);
   define(module, "make_layer", make_layer);
   define(module, "load_layer", load_layer);
   define(module, "forward", forward);

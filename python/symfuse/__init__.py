@@ -23,8 +23,10 @@ from symfuse._errors import (
 from symfuse._grouped import GroupedMatmul
 from symfuse._info import CoreShare, MachineInfo, Setting, machine_info, settings
 from symfuse._init import init
+from symfuse._linear import Linear
 from symfuse._matmul import PackedMatrix, all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter, scattered_rows
-from symfuse._moe import MoeLayer, MoeStats, Placement, local_experts
+from symfuse._moe import MoeLayer, MoeStats
+from symfuse._placement import Placement, local_experts, local_rows
 from symfuse._spawn import spawn
 from symfuse._team import Team
 from symfuse._topk import route, topk
@@ -43,6 +45,7 @@ __all__ = [
     "FormatInfo",
     "GroupedMatmul",
     "InvalidArgumentError",
+    "Linear",
     "MachineInfo",
     "MismatchError",
     "MoeLayer",
@@ -58,6 +61,7 @@ __all__ = [
     "all_gather_matmul",
     "init",
     "local_experts",
+    "local_rows",
     "machine_info",
     "matmul_all_reduce",
     "matmul_reduce_scatter",

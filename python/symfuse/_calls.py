@@ -80,8 +80,9 @@ def collective(name: str) -> Callable[[Callable[Parameters, Result]], Callable[P
 
 
 def _team_among(arguments: Iterable[object]) -> _core.Team | None:
-    """The first argument that is a team, or belongs to one."""
+    """The first argument that is a team, or belongs to one. A list or a tuple stands for its members."""
     for argument in arguments:
-        if isinstance(native := getattr(getattr(argument, "_team", argument), "_native", None), _core.Team):
-            return native
+        for each in argument if isinstance(argument, list | tuple) else (argument,):
+            if isinstance(native := getattr(getattr(each, "_team", each), "_native", None), _core.Team):
+                return native
     return None

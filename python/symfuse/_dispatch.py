@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple, cast
 from symfuse import _core
 from symfuse._arrays import Array, ArrayT, dtype_name
 from symfuse._calls import collective, compiling, new_handle, traced
-from symfuse._moe import Placement, given_owners, local_experts
+from symfuse._placement import Placement, check_placement, local_experts
 from symfuse._team import Team, check_team
 
 
@@ -30,8 +30,8 @@ class Dispatcher:
     ) -> None:
         """Collective. `dtype` is that of tokens, results and outputs: float32, float16 or bfloat16."""
         self._team = check_team(team)
-        owners = given_owners(placement)
-        self._native = _core.make_dispatcher(team._native, num_experts, hidden_size, dtype_name(dtype), owners)
+        placement = check_placement(placement)
+        self._native = _core.make_dispatcher(team._native, num_experts, hidden_size, dtype_name(dtype), placement)
         self._held = len(local_experts(team, num_experts, placement=placement))
         self._dropped_slots = 0
         self._handle = new_handle(self)

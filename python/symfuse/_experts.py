@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from symfuse._arrays import Array, dtype_name, reject
 from symfuse._calls import reason
-from symfuse._errors import Error, bad_argument
+from symfuse._errors import Error, InvalidArgumentError, bad_argument
 from symfuse._weight import Weight, as_weight
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "gpt_oss", "relu_squared"]
@@ -24,17 +24,26 @@ def by_role(gate_up: GateUp, down: Matrix, activation: Activation) -> dict[str, 
     return {role: as_weight(role, matrix) for role, matrix in (given | {"down": down}).items()}
 
 
-def sizes_of(stacks: dict[str, Weight]) -> tuple[int, int]:
-    """The hidden and the intermediate size, which come from `down` as far as they can."""
+def sizes_of(stacks: dict[str, Weight], only_local_rows: bool) -> tuple[int, int]:
+    """The hidden and the intermediate size. Whole matrices give them by `down`, as far as it can."""
     for role, stack in reversed(stacks.items()):
         if len(stack.data.shape) != 3:
             axes = "hidden, intermediate" if role == "down" else "outputs, hidden"
             reject(f"the shape of {role}", tuple(stack.data.shape), f"[experts, {axes}]")
+    if only_local_rows:  # The outputs are cut, and the inputs never are.
+        return _inputs_of(stacks, "up" if "up" in stacks else "gate_up"), _inputs_of(stacks, "down")
     _, hidden, row_length = stacks["down"].data.shape
     if stacks["down"].format is None:
         return hidden, row_length
     # A row of codes may end in unused ones, so only outputs can be counted.
     return hidden, stacks["up"].data.shape[1] if "up" in stacks else stacks["gate_up"].data.shape[1] // 2
+
+
+def _inputs_of(stacks: dict[str, Weight], role: str) -> int:
+    try:
+        return stacks[role].shape[-1]
+    except InvalidArgumentError as error:  # It comes from the library, but not from a collective call.
+        raise bad_argument(f"{role}: {error}") from None
 
 
 def tokens_dtype(matrices: dict[str, Weight]) -> str:

@@ -1,45 +1,40 @@
-"""The expert-parallel MoE layer, and where its experts live."""
+"""The parallel MoE layer."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, cast
 
 from symfuse import _core
-from symfuse._arrays import Array, ArrayT, dtype_name, integers, reject
+from symfuse._arrays import Array, ArrayT, dtype_name
 from symfuse._calls import collective, compiling, new_handle, traced
 from symfuse._experts import Activation, ExpertLoader, GateUp, Matrix, by_role, sizes_of, tokens_dtype
+from symfuse._placement import Placement, check_placement
 from symfuse._team import Team, check_team
 from symfuse._weight import Quantization, with_scales
 
-
-class Placement:
-    """Which PE holds each expert. By default consecutive runs whose lengths differ by at most one, the longer first."""
-
-    def __init__(self) -> None:
-        self._owners: list[int] | None = None
-
-    @classmethod
-    def from_owners(cls, owners: Iterable[int]) -> Self:
-        """Expert `e` lives on PE `owners[e]`. A PE may hold none."""
-        placement = cls()
-        placement._owners = integers("owners", owners)
-        return placement
-
-    def owners(self, num_experts: int, pes: int) -> list[int]:
-        """The PE of each of `num_experts` experts in a team of `pes`."""
-        return _core.owners(self._owners, num_experts, pes)
+# The arguments that the constructor and `load` share, and that the extension module checks.
+_PLAIN_OPTIONS = (
+    "num_experts",
+    "quantize",
+    "quantize_activations",
+    "activation",
+    "limit",
+    "alpha",
+    "interleaved",
+    "only_local_rows",
+    "weighting",
+    "name",
+)
 
 
-def given_owners(placement: Placement | None) -> list[int] | None:
-    if not isinstance(placement, Placement | None):
-        reject("placement", placement, "a symfuse.Placement, such as Placement.from_owners(...)")
-    return None if placement is None else placement._owners
-
-
-def local_experts(team: Team, num_experts: int, *, placement: Placement | None = None) -> list[int]:
-    """The experts that this PE holds, in rising order: the order of the matrices that `MoeLayer` takes."""
-    owners = _core.owners(given_owners(placement), num_experts, check_team(team).size)
-    return [expert for expert, owner in enumerate(owners) if owner == team.pe]
+def _options(arguments: dict[str, Any], hidden_size: int, intermediate_size: int, dtype: Any) -> dict[str, object]:
+    """What the extension module needs to know of a layer. `arguments` are the constructor's or `load`'s, by name."""
+    return {name: arguments[name] for name in _PLAIN_OPTIONS} | {
+        "hidden_size": hidden_size,
+        "intermediate_size": intermediate_size,
+        "dtype": dtype_name(dtype),
+        "placement": check_placement(arguments["placement"]),
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,15 +42,19 @@ class MoeStats:
     """What this PE did in one call."""
 
     rows_per_expert: list[int]
-    """Rows computed, by expert id. Other PEs' experts show 0, so the sum over PEs is the load of the whole layer."""
+    """Rows computed, by expert id. Other PEs' experts show 0, and of a group that slices only the first PE counts. So
+    the sum over PEs is the load of the whole layer."""
     dropped_slots: int
     """Slots of this PE's tokens that a capacity turned away."""
     rounds: int
     """How many parts the workspace cut the batch into."""
+    # Not compared, so that stats made from the three fields above still equal a call's.
+    weight_bytes_read: int = field(default=0, compare=False)
+    """Of packed weights, by the products on a CPU. Divided by the call's time, it is the memory bandwidth reached."""
 
 
 class MoeLayer:
-    """An expert-parallel mixture-of-experts layer. With the default activation and weighting, and without biases:
+    """A parallel mixture-of-experts layer. With the default activation and weighting, and without biases:
 
         y[t] = sum over slots s of expert_weights[t, s] * down[e] @ (silu(gate[e] @ x[t]) * (up[e] @ x[t])),
         where e = expert_ids[t, s]
@@ -83,10 +82,13 @@ class MoeLayer:
         gate_up_scales: Array | None = None,
         down_scales: Array | None = None,
         placement: Placement | None = None,
+        only_local_rows: bool = False,
+        name: str = "",
     ) -> None:
         """Collective. Packs this PE's experts into memory of its own, so the weights may be freed afterwards.
 
-        Each matrix is an array with any strides, or a `Weight` in a format of its own.
+        Each matrix is an array with any strides, or a `Weight` in a format of its own. Under a sliced placement,
+        only this PE's `local_rows` of each are read.
 
         Args:
             team: The PEs that share the experts.
@@ -108,26 +110,17 @@ class MoeLayer:
             weighting: Which of an expert's vectors the routing weight multiplies. Llama 4 has "input".
             gate_up_scales: With an int8 array: float32 [local experts, 2 * intermediate].
             down_scales: With an int8 array: float32 [local experts, hidden].
-            placement: Which PE holds each expert, as given to `local_experts`.
+            placement: Which PEs hold each expert, as given to `local_experts` and `local_rows`.
+            only_local_rows: The matrices hold nothing but this PE's `local_rows`, with their scales and biases.
+                `gate_up` joins the gate's and up's. The sizes then come from the inputs, so a `Weight` whose rows end
+                in unused codes needs its `inputs`.
+            name: What the timeline calls the layer. The same on all PEs.
         """
         self._team = check_team(team)
         gate_up = with_scales("gate_up_scales", gate_up, gate_up_scales)
         matrices = by_role(gate_up, with_scales("down_scales", down, down_scales), activation)
-        hidden_size, intermediate_size = sizes_of(matrices)
-        options: dict[str, object] = {
-            "num_experts": num_experts,
-            "hidden_size": hidden_size,
-            "intermediate_size": intermediate_size,
-            "dtype": tokens_dtype(matrices) if dtype is None else dtype_name(dtype),
-            "quantize": quantize,
-            "quantize_activations": quantize_activations,
-            "activation": activation,
-            "limit": limit,
-            "alpha": alpha,
-            "interleaved": interleaved,
-            "weighting": weighting,
-            "owners": given_owners(placement),
-        }
+        sizes = sizes_of(matrices, only_local_rows)
+        options = _options(locals(), *sizes, tokens_dtype(matrices) if dtype is None else dtype)
         self._native = _core.make_layer(team._native, matrices, options)
         self._handle = new_handle(self)
 
@@ -150,6 +143,8 @@ class MoeLayer:
         interleaved: bool = False,
         weighting: Literal["output", "input"] = "output",
         placement: Placement | None = None,
+        only_local_rows: bool = False,
+        name: str = "",
     ) -> Self:
         """Collective. Packs this PE's experts one at a time, in rising order, into a layer on the CPU.
 
@@ -157,24 +152,11 @@ class MoeLayer:
         They are let go before it is called again. It makes no collective call on `team`. If it raises an exception,
         every PE raises an `InvalidArgumentError`, whose cause on this PE is that exception.
 
-        The other arguments are the constructor's.
+        `hidden_size` and `intermediate_size` are those of whole experts. The other arguments are the constructor's.
         """
         layer = cls.__new__(cls)
         layer._team = check_team(team)
-        options: dict[str, object] = {
-            "num_experts": num_experts,
-            "hidden_size": hidden_size,
-            "intermediate_size": intermediate_size,
-            "dtype": dtype_name(dtype),
-            "quantize": quantize,
-            "quantize_activations": quantize_activations,
-            "activation": activation,
-            "limit": limit,
-            "alpha": alpha,
-            "interleaved": interleaved,
-            "weighting": weighting,
-            "owners": given_owners(placement),
-        }
+        options = _options(locals(), hidden_size, intermediate_size, dtype)
         with ExpertLoader(loader, activation) as load:
             layer._native = _core.load_layer(team._native, load, options)
         layer._handle = new_handle(layer)
@@ -182,7 +164,14 @@ class MoeLayer:
 
     @collective("moe")
     def __call__(
-        self, x: ArrayT, expert_ids: Array, expert_weights: Array, *, capacity: int = 0, out: ArrayT | None = None
+        self,
+        x: ArrayT,
+        expert_ids: Array,
+        expert_weights: Array,
+        *,
+        capacity: int = 0,
+        same_tokens: bool = False,
+        out: ArrayT | None = None,
     ) -> ArrayT:
         """Collective. Each PE brings its own tokens, which may be none.
 
@@ -190,20 +179,22 @@ class MoeLayer:
             x: [..., hidden], in the layer's type.
             expert_ids: [..., slots], int32 or int64. -1 marks an empty slot, and an id may repeat.
             expert_weights: [..., slots], float32, float16 or bfloat16.
-            capacity: If positive, a PE serves only the first `capacity` slots sent to it, ordered by expert, source
-                PE, token and slot. The others add nothing to their tokens.
+            capacity: If positive, a PE, or a group that slices, serves only the first `capacity` slots sent to it,
+                ordered by expert, source PE, token and slot. The others add nothing to their tokens.
+            same_tokens: All PEs pass the same tokens, ids and weights, which are then computed once. If they do not,
+                all raise a `MismatchError`. On CPUs only.
             out: Receives the result. It is `x`, or does not overlap it.
         """
         if compiling():
-            return cast("ArrayT", traced().moe(self._handle, out, x, expert_ids, expert_weights, capacity))
-        return _core.forward(self._native, out, x, expert_ids, expert_weights, capacity)
+            return cast("ArrayT", traced().moe(self._handle, out, x, expert_ids, expert_weights, capacity, same_tokens))
+        return _core.forward(self._native, out, x, expert_ids, expert_weights, capacity, same_tokens)
 
     @property
     def stats(self) -> MoeStats | None:
         """What this PE did in the latest call, if there has been one."""
         if (stats := _core.stats(self._native)) is None:
             return None
-        return MoeStats(rows_per_expert=stats[0], dropped_slots=stats[1], rounds=stats[2])
+        return MoeStats(rows_per_expert=stats[0], dropped_slots=stats[1], rounds=stats[2], weight_bytes_read=stats[3])
 
     @property
     def weight_bytes(self) -> int:

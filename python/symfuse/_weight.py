@@ -95,6 +95,17 @@ def with_scales(name: str, matrix: Any, scales: Array | None) -> Any:
     return Weight(matrix, scales=scales)
 
 
+def with_bias(matrix: Array | Weight, bias: Array | None) -> Array | Weight:
+    """`matrix`, together with the argument `bias` if there is one."""
+    if bias is None:
+        return matrix
+    if not isinstance(matrix, Weight):
+        return Weight(matrix, bias=bias)
+    if matrix.bias is not None:
+        raise bad_argument("bias is given twice: as an argument, and in the symfuse.Weight")
+    return replace(matrix, bias=bias)
+
+
 def as_weight(name: str, matrix: Array | Weight) -> Weight:
     """The argument `name` as the extension module takes it: with only such arrays as C++ has views for."""
     weight = matrix if isinstance(matrix, Weight) else Weight(matrix)

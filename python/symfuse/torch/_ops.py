@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._library.effects import EffectType
 
 from symfuse import _core
-from symfuse._arrays import refuse_gradient
+from symfuse._arrays import refuse_gradient, reject
 from symfuse._calls import by_handle, collective
 
 NONE = -1
@@ -103,13 +103,15 @@ def broadcast(team: int, x: Tensor, root: int) -> None:
 
 
 @operator("moe", lambda layer, x, *_: x.new_empty(x.shape))
-def _moe(layer: int, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, capacity: int) -> Tensor:
-    return _run("moe", by_handle[layer], _core.forward, None, x, expert_ids, expert_weights, capacity)
+def _moe(
+    layer: int, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, capacity: int, same_tokens: bool = False
+) -> Tensor:
+    return _run("moe", by_handle[layer], _core.forward, None, x, expert_ids, expert_weights, capacity, same_tokens)
 
 
-def moe(layer: int, out: Tensor | None, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, capacity: int) -> Tensor:
+def moe(layer: int, out: Tensor | None, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, *rest: Any) -> Tensor:
     check_gradients(x=x, expert_weights=expert_weights, out=out)
-    return _into(out, _moe(layer, x, expert_ids, expert_weights, capacity))
+    return _into(out, _moe(layer, x, expert_ids, expert_weights, *rest))
 
 
 @operator("dispatch", lambda _dispatcher, x, _ids, _capacity, held: x.new_empty(held + 1, dtype=torch.int64))
@@ -162,6 +164,34 @@ def grouped_matmul(
     check_gradients(rows=rows, out=out)
     dtype = _result_dtype(out, dtype_name, rows.dtype)
     return _into(out, _grouped_matmul(grouped._handle, rows, expert_offsets, grouped.shape[1], dtype))
+
+
+def _projections(
+    _layers: Sequence[int], x: Tensor, outputs: Sequence[int], dtype: torch.dtype, *_: object
+) -> list[Tensor]:
+    return [x.new_empty((*x.shape[:-1], count), dtype=dtype) for count in outputs]
+
+
+@operator("linear", _projections)
+def _linear(
+    layers: Sequence[int], x: Tensor, outputs: Sequence[int], dtype: torch.dtype, same_tokens: bool
+) -> list[Tensor]:
+    owners = [by_handle[layer] for layer in layers]
+    outs = _projections(layers, x, outputs, dtype)
+    return list(type(owners[0]).forward_together(owners, x, same_tokens=same_tokens, out=outs))
+
+
+def linear(
+    layers: Sequence[Any], outs: Sequence[Tensor | None], x: Tensor, dtype_name: str | None, same_tokens: bool
+) -> tuple[Tensor, ...]:
+    check_gradients(x=x)
+    dtype = _result_dtype(outs[0], dtype_name, x.dtype)
+    for out in outs:
+        check_gradients(out=out)
+        if (other := _result_dtype(out, dtype_name, x.dtype)) != dtype:
+            reject("the type of out", other, f"{dtype} for every layer")
+    results = _linear([layer._handle for layer in layers], x, [layer.shape[0] for layer in layers], dtype, same_tokens)
+    return tuple(_into(out, result) for out, result in zip(outs, results, strict=True))
 
 
 def _products(

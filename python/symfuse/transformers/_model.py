@@ -12,7 +12,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from symfuse._arrays import reject
 from symfuse._calls import collective
 from symfuse._errors import MismatchError, bad_argument
-from symfuse._moe import MoeLayer, local_experts
+from symfuse._moe import MoeLayer
+from symfuse._placement import local_experts
 from symfuse._team import Team, check_team
 from symfuse.transformers._batches import FORWARD, GENERATE, Batches, OwnBatch, SameBatch
 from symfuse.transformers._experts import WEIGHTS, by_output, find_experts, is_experts
