@@ -76,6 +76,45 @@ def test_weights_in_a_format_are_in_one_graph_and_give_the_same_bits(world: symf
 
 @backends
 @on_pes(2)
+def test_sliced_layers_are_in_one_graph_and_give_the_same_bits(world: symfuse.Team, backend: str) -> None:
+    moe = symfuse.MoeLayer(world, *experts(5, 80, 72), num_experts=5, placement=symfuse.Placement.sliced())
+    q, k, narrow = (symfuse.Linear(world, normal(rows, rows, 80), bias=normal(0, rows)) for rows in (80, 130, 7))
+
+    def block(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        y = q(moe(x, ids, weights, same_tokens=True), same_tokens=True)
+        if world.pe == 0:
+            narrow(y)  # The other PE needs this call, though its result is unused here.
+        else:
+            y = y + narrow(y)[..., :1]
+        outs = [y.new_empty((*y.shape[:-1], rows), dtype=torch.float16) for rows in (130, 7)]
+        symfuse.Linear.forward_together((k, narrow), y, out=outs)
+        return *outs, *symfuse.Linear.forward_together([q, k], y), k(y[0, 0], dtype=torch.bfloat16)
+
+    compiled = torch.compile(block, fullgraph=True, backend=backend)
+    for tokens in (3, 7):
+        inputs = tensors(batch(0, 2, tokens, hidden=80))
+        torch.testing.assert_close(compiled(*inputs), block(*inputs), rtol=0, atol=0)
+
+
+@on_pes(2)
+def test_compiled_layers_check_their_tokens_and_outputs(world: symfuse.Team) -> None:
+    moe = symfuse.MoeLayer(world, *experts(), num_experts=5, placement=symfuse.Placement.sliced())
+    linear = symfuse.Linear(world, normal(0, 3, 24))
+    x, ids, weights = tensors(batch(world.pe, 2))
+    for call in (lambda x: moe(x, ids, weights, same_tokens=True), lambda x: linear(x, same_tokens=True)):
+        with pytest.raises(symfuse.MismatchError):
+            torch.compile(call, fullgraph=True, backend="aot_eager")(x)
+
+    outs = [torch.empty(2, 3), torch.empty(2, 3, dtype=[torch.float32, torch.float16][world.pe])]
+    together = torch.compile(lambda x: symfuse.Linear.forward_together([linear] * 2, x, out=outs), backend="aot_eager")
+    with pytest.raises(symfuse.InvalidArgumentError, match=r"linear: PE 1: .*(fp16|float16)"):
+        together(x)
+    # Graphs that were traced without `same_tokens` call the operator like this.
+    assert torch.ops.symfuse.moe(moe._handle, x, ids, weights, 0).equal(moe(x, ids, weights))
+
+
+@backends
+@on_pes(2)
 def test_a_collective_stays_when_one_pe_ignores_its_result(world, backend):
     def block(x):
         first, second = world.all_reduce(x), world.all_reduce(x, op="max")
