@@ -1,12 +1,14 @@
 """The Python package against what PyTorch and Transformers offer, in the same processes and on the same cores."""
 
 import argparse
+import contextlib
 import ctypes
 import itertools
+import mmap
 import os
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,8 @@ from turns import Call, header, pause, row, speedup, take_turns
 
 FLOOR = Path(__file__).resolve().parents[1] / "build/lib/libbench_python_floor.so"
 HIDDEN, INTERMEDIATE, EXPERTS, SLOTS = 2048, 768, 128, 8
+# Dense layers take turns with copies of a 32 MiB weight, so that none is still in the cache when its turn comes.
+WIDTH, COPIES = 4096, 16
 
 
 def experts_module(implementation: str, weights: dict[str, torch.Tensor]) -> Any:
@@ -62,6 +66,47 @@ def layer(rounds: int) -> None:
             peer = min(samples["eager"], samples["grouped_mm"], key=statistics.median)
             times = (f"{1e3 * statistics.median(samples[name]):.4g} ms" for name in ("symfuse", "eager", "grouped_mm"))
             row(tokens, *times, speedup(samples["symfuse"], peer))
+
+
+def torch_linear(weight: torch.Tensor, dtype: torch.dtype) -> torch.nn.Linear:
+    """With its weight on huge pages, as ours is."""
+    memory = mmap.mmap(-1, weight.numel() * dtype.itemsize, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # The kernel may have none, and then neither contender gets them.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    module = torch.nn.Linear(WIDTH, WIDTH, bias=False, device="meta")
+    module.weight = torch.nn.Parameter(torch.frombuffer(memory, dtype=dtype).view_as(weight).copy_(weight))
+    return module
+
+
+def on_new_weights(layers: Sequence[Any], x: torch.Tensor) -> Callable[[], torch.Tensor]:
+    turns = itertools.cycle(layers)
+    return lambda: next(turns)(x)
+
+
+def linear(rounds: int) -> None:
+    """PyTorch also runs in fp32, which is its faster way with many rows on a CPU without bf16 instructions."""
+    weight = torch.empty(WIDTH, WIDTH, dtype=torch.bfloat16).uniform_(-0.03, 0.03)
+    with symfuse.init() as world, torch.inference_mode():
+        layers = {
+            "symfuse": [symfuse.Linear(world, weight) for _ in range(COPIES)],
+            "bf16": [torch_linear(weight, torch.bfloat16) for _ in range(COPIES)],
+            "fp32": [torch_linear(weight, torch.float32) for _ in range(COPIES)],
+        }
+        onednn = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        print(
+            f"\nsymfuse: {world.threads} threads, {world.isa}. PyTorch: {torch.get_num_threads()} threads, "
+            f"{torch.backends.cpu.get_cpu_capability()}, {'with' if onednn else 'without'} oneDNN for bf16."
+        )
+        header("rows", "symfuse", "PyTorch, bf16", "PyTorch, fp32", "over bf16 (quartiles)", "over fp32 (quartiles)")
+        for rows, calls in ((1, 4 * COPIES), (16, COPIES), (512, 1)):
+            x = torch.randn(rows, WIDTH).bfloat16()
+            contenders = {name: on_new_weights(layers[name], x.float() if name == "fp32" else x) for name in layers}
+            ours, theirs = contenders["symfuse"]().float(), contenders["fp32"]()
+            if not (ours - theirs).norm() < 2**-8 * theirs.norm():
+                raise SystemExit("the results differ")
+            samples = take_turns(contenders, rounds, calls)
+            times = (f"{1e3 * statistics.median(seconds):.3g} ms" for seconds in samples.values())
+            row(rows, *times, *(speedup(samples["symfuse"], samples[peer]) for peer in ("bf16", "fp32")))
 
 
 def tune_for_gloo(rank: int) -> None:
@@ -147,7 +192,7 @@ def overhead(rounds: int) -> None:
 
 
 def main() -> None:
-    suites = {"layer": layer, "all_reduce": all_reduce, "overhead": overhead}
+    suites = {"layer": layer, "linear": linear, "all_reduce": all_reduce, "overhead": overhead}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)}; all by default")
     parser.add_argument("--rounds", type=int, default=15, help="samples of each contender (15)")
