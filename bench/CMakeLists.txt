@@ -1,14 +1,31 @@
 find_package(nlohmann_json 3 REQUIRED)
 find_package(OpenMP REQUIRED)
+
+add_library(bench_harness STATIC bandwidth.cpp cold_layers.cpp harness.cpp workload.cpp)
+target_link_libraries(bench_harness PUBLIC symfuse::symfuse PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+
+add_executable(bench_slicing slicing.cpp distance.cpp side.cpp)
+target_link_libraries(bench_slicing PRIVATE bench_harness Threads::Threads)
+
+add_executable(bench_scaling scaling.cpp)
+target_link_libraries(bench_scaling PRIVATE bench_harness nlohmann_json::nlohmann_json)
+
+# The module that pytorch.py loads.
+add_library(bench_python_floor MODULE python_floor.cpp)
+target_link_libraries(bench_python_floor PRIVATE symfuse::symfuse)
+
+option(SYMFUSE_BENCH_PEERS "Also build the benchmarks that need oneDNN, OpenBLAS, Open MPI and Highway" ON)
+if(NOT SYMFUSE_BENCH_PEERS)
+  return()
+endif()
+
 # oneDNN's own CMake package asks for OpenCL's headers, which its CPU half does not need.
 find_library(DNNL_LIBRARY dnnl REQUIRED)
-
-add_library(bench_harness STATIC bandwidth.cpp harness.cpp onednn.cpp workload.cpp)
-target_link_libraries(bench_harness PUBLIC symfuse::symfuse
-                                    PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX ${DNNL_LIBRARY})
+add_library(bench_onednn STATIC onednn.cpp)
+target_link_libraries(bench_onednn PUBLIC bench_harness PRIVATE OpenMP::OpenMP_CXX ${DNNL_LIBRARY})
 
 add_executable(bench_moe moe.cpp)
-target_link_libraries(bench_moe PRIVATE bench_harness)
+target_link_libraries(bench_moe PRIVATE bench_onednn)
 
 # scripts/bench.sh fetches and builds ggml. clang-tidy needs only its headers.
 set(ggml_headers ${PROJECT_SOURCE_DIR}/build-ggml-source/ggml/include)
@@ -39,7 +56,7 @@ target_link_libraries(bench_dispatch PRIVATE bench_harness MPI::MPI_CXX)
 target_compile_options(bench_dispatch PRIVATE -march=native)  # For the peer's loops.
 
 add_executable(bench_matmul matmul.cpp)
-target_link_libraries(bench_matmul PRIVATE bench_harness MPI::MPI_CXX PkgConfig::openblas)
+target_link_libraries(bench_matmul PRIVATE bench_onednn MPI::MPI_CXX PkgConfig::openblas)
 
 # The module that topk.py loads.
 pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy-contrib libhwy)
@@ -47,9 +64,5 @@ add_library(bench_topk MODULE topk_peers.cpp)
 target_link_libraries(bench_topk PRIVATE symfuse::symfuse PkgConfig::highway OpenMP::OpenMP_CXX)
 # The loops around VQSort get the same vectors as the sort itself.
 target_compile_options(bench_topk PRIVATE -march=native)
-
-# The module that pytorch.py loads.
-add_library(bench_python_floor MODULE python_floor.cpp)
-target_link_libraries(bench_python_floor PRIVATE symfuse::symfuse)
 
 include(openshmem.cmake)

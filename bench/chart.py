@@ -66,6 +66,8 @@ def draw_chart(results: list[dict[str, Any]], machine: str, path: Path) -> None:
     others = ratios_of([result for result in results if result["suite"] != "formats"])
     parts = [(draw_grid, formats, len({layer_of(case) for case, _ in formats})), (draw_bars, others, len(others))]
     parts = [part for part in parts if part[1]]
+    if not parts:
+        return
     heights = [0.6 + ROW_INCHES * rows for _, _, rows in parts]
 
     figure = Figure(figsize=(10, 0.4 + sum(heights)), layout="constrained", facecolor="white")

@@ -18,17 +18,6 @@ namespace bench {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using Samples = std::vector<double>;
-
-double quantile(Samples values, double fraction) {
-  std::sort(values.begin(), values.end());
-  return values[static_cast<std::size_t>(fraction * static_cast<double>(values.size() - 1))];
-}
-
-int rounds() {
-  const char* text = std::getenv("BENCH_ROUNDS");
-  return text != nullptr ? std::max(1, std::stoi(text)) : 21;
-}
 
 double sample_rate(const symfuse::Team& world, const Contender& contender) {
   // Lets the last contender's threads stop spinning.
@@ -97,42 +86,72 @@ void configure_openmp(const symfuse::Team& world) {
   if (omp_get_thread_num() > 0) take_core(world, omp_get_thread_num());
 }
 
+double quantile(Samples values, double fraction) {
+  std::sort(values.begin(), values.end());
+  return values[static_cast<std::size_t>(fraction * static_cast<double>(values.size() - 1))];
+}
+
+int rounds() {
+  const char* text = std::getenv("BENCH_ROUNDS");
+  return text != nullptr ? std::max(1, std::stoi(text)) : 21;
+}
+
+std::vector<Samples> take_turns(std::size_t contenders, int rounds, const std::function<double(std::size_t)>& sample) {
+  std::vector<Samples> samples(contenders);
+  for (int round = -1; round < rounds; ++round) {
+    for (std::size_t turn = 0; turn < contenders; ++turn) {
+      const std::size_t i = round % 2 == 0 ? turn : contenders - 1 - turn;
+      const double value = sample(i);
+      if (round >= 0) samples[i].push_back(value);
+    }
+  }
+  return samples;
+}
+
+void Comparison::print() const {
+  const auto shown = [&](const Samples& rates) {
+    return unit == "us" ? 1e6 / quantile(rates, 0.5) : quantile(rates, 0.5);
+  };
+  Samples ratios(ours.size());
+  std::transform(ours.begin(), ours.end(), theirs.begin(), ratios.begin(), std::divides());
+  nlohmann::ordered_json line = {{"case", name},
+                                 {"pes", pes},
+                                 {"threads", threads},
+                                 {"isa", isa},
+                                 {"unit", unit},
+                                 {"ours", shown(ours)},
+                                 {"peer", peer},
+                                 {"theirs", shown(theirs)},
+                                 {"ratio", quantile(ratios, 0.5)},
+                                 {"quartiles", {quantile(ratios, 0.25), quantile(ratios, 0.75)}}};
+  if (!round_trips.empty())
+    line.update({{"round_trip_ns", 1e9 * quantile(round_trips, 0.5)}, {"rounds", ratios.size()}});
+  std::cout << line << std::endl;
+}
+
 void measure(const symfuse::Team& world, const Case& contest) {
   std::vector<const Contender*> contenders = {&contest.ours};
   for (const Peers& peers : contest.comparisons) {
     for (const Contender& peer : peers) contenders.push_back(&peer);
   }
-  std::vector<Samples> rates(contenders.size());
-  for (int round = -1; round < rounds(); ++round) {  // The first is a warm-up.
-    for (std::size_t turn = 0; turn < contenders.size(); ++turn) {
-      const std::size_t i = round % 2 == 0 ? turn : contenders.size() - 1 - turn;
-      const double rate = sample_rate(world, *contenders[i]);
-      if (round >= 0) rates[i].push_back(rate);
-    }
-  }
+  const std::vector<Samples> rates =
+      take_turns(contenders.size(), rounds(), [&](std::size_t i) { return sample_rate(world, *contenders[i]); });
   if (world.pe() != 0) return;
 
-  const auto shown = [&](const Samples& samples) {
-    return contest.unit == "us" ? 1e6 / quantile(samples, 0.5) : quantile(samples, 0.5);
-  };
   auto first = rates.begin() + 1;
   for (const Peers& peers : contest.comparisons) {
     const auto last = first + std::ssize(peers);
     const auto best =
         std::max_element(first, last, [](auto& a, auto& b) { return quantile(a, 0.5) < quantile(b, 0.5); });
-    Samples ratios(best->size());
-    std::transform(rates[0].begin(), rates[0].end(), best->begin(), ratios.begin(), std::divides());
-    const nlohmann::ordered_json line = {{"case", contest.name},
-                                         {"pes", world.size()},
-                                         {"threads", world.threads()},
-                                         {"isa", world.isa()},
-                                         {"unit", contest.unit},
-                                         {"ours", shown(rates[0])},
-                                         {"peer", contenders[best - rates.begin()]->name},
-                                         {"theirs", shown(*best)},
-                                         {"ratio", quantile(ratios, 0.5)},
-                                         {"quartiles", {quantile(ratios, 0.25), quantile(ratios, 0.75)}}};
-    std::cout << line << std::endl;
+    const Comparison comparison{contest.name,
+                                contest.unit,
+                                world.size(),
+                                world.threads(),
+                                std::string(world.isa()),
+                                rates[0],
+                                contenders[best - rates.begin()]->name,
+                                *best};
+    comparison.print();
     first = last;
   }
 }

@@ -61,6 +61,34 @@ struct Case {
   std::vector<Peers> comparisons;
 };
 
+/// One value for each round.
+using Samples = std::vector<double>;
+
+double quantile(Samples values, double fraction);
+
+/// The variable BENCH_ROUNDS, or 21.
+int rounds();
+
+/// Calls `sample` for each contender in each round, in an order that reverses from one round to the next. One more
+/// round comes first as a warm-up, and is dropped.
+std::vector<Samples> take_turns(std::size_t contenders, int rounds, const std::function<double(std::size_t)>& sample);
+
+/// Our rates and a peer's, in the same rounds.
+struct Comparison {
+  std::string name;
+  std::string unit;  ///< As in `Case`.
+  int pes;
+  int threads;
+  std::string isa;
+  Samples ours;
+  std::string peer;
+  Samples theirs;
+  Samples round_trips{};  ///< Of a cache line between the cores, in seconds, if that was measured.
+
+  /// As a line of JSON for run.py.
+  void print() const;
+};
+
 /// Runs the contenders in turn, round after round, on all PEs at once. A sample takes as long as its slowest PE. PE 0
 /// prints a line of JSON for each comparison, with the median over rounds of the ratio of rates.
 void measure(const symfuse::Team& world, const Case& contest);

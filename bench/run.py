@@ -15,18 +15,19 @@ from chart import draw_chart
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = ROOT / "build/bin/symfuse"
 KT_KERNEL = ROOT / "build-kt-kernel"
-SUITES = ["moe", "formats", "matmul", "collectives", "dispatch", "topk", "openshmem", "network"]
+SUITES = ["moe", "formats", "slicing", "matmul", "collectives", "dispatch", "topk", "openshmem", "network"]
+SELECTIVE_SUITES = ["formats", "slicing"]
 
 Result = dict[str, Any]
 
 
-def commands(suite: str) -> list[tuple[int, list[str | Path]]]:
+def commands(suite: str, only: list[str]) -> list[tuple[int, list[str | Path]]]:
     """Each has its threads per PE, and runs on two cores in all."""
     binary = ROOT / f"build/bin/bench_{suite}"
     if suite == "moe":
         return [(1, [PROGRAM, "run", "-n", "2", binary]), (2, [binary, "reference", "prefill", "decode"])]
-    if suite == "formats":
-        return [(2, [binary])]
+    if suite in SELECTIVE_SUITES:
+        return [(2, [binary, *only])]
     if suite == "topk":
         return [(2, [sys.executable, ROOT / "bench/topk.py", ROOT / "build/lib/libbench_topk.so"])]
     if suite == "openshmem":
@@ -41,8 +42,8 @@ def commands(suite: str) -> list[tuple[int, list[str | Path]]]:
     return [(1, [*mpirun, "--mca", "btl", "self,vader", binary])]
 
 
-def run(suite: str, rounds: int) -> Iterator[Result]:
-    for threads, words in commands(suite):
+def run(suite: str, rounds: int, only: list[str]) -> Iterator[Result]:
+    for threads, words in commands(suite, only):
         # OpenBLAS picks its best kernels only if nothing overrides it.
         env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
         env |= {"SYMFUSE_THREADS": str(threads), "BENCH_ROUNDS": str(rounds)}
@@ -61,8 +62,11 @@ def figure(value: float) -> str:
 
 def table_row(result: Result) -> str:
     low, high = result["quartiles"]
+    case = result["case"]
+    if "round_trip_ns" in result:
+        case += f" (cores {result['round_trip_ns']:.0f} ns apart, {result['rounds']} rounds)"
     cells = [
-        result["case"],
+        case,
         f"{result['pes']} x {result['threads']}",
         f"{figure(result['ours'])} {result['unit']}",
         result["peer"],
@@ -88,7 +92,10 @@ def describe(machine: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="scripts/bench.sh scaling measures all of this machine's cores, and has its own --help.",
+    )
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--rounds", type=int, default=21, help="samples of each contender (21)")
     parser.add_argument(
@@ -97,26 +104,39 @@ def main() -> None:
         default=ROOT / "build/bench",
         help="the folder for the JSON and the chart; the rows of other suites there are kept",
     )
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[],
+        metavar="WORD",
+        help="run some cases of formats or slicing, as in --only q4_k 1 32, and write no files",
+    )
     arguments = parser.parse_args()
+    if "scaling" in arguments.suites:
+        parser.error("scaling runs by itself, as the first word: scripts/bench.sh scaling")
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite: {', '.join(unknown)}")
+    if arguments.only and (others := set(arguments.suites or SUITES) - set(SELECTIVE_SUITES)):
+        parser.error(f"--only is for {' and '.join(SELECTIVE_SUITES)}, not {', '.join(sorted(others))}")
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     machine = json.loads(subprocess.check_output([PROGRAM, "info", "--json"]))
     suites = arguments.suites or SUITES
-    results = rows_to_keep(arguments.out / "results.json", machine, suites)
+    results = [] if arguments.only else rows_to_keep(arguments.out / "results.json", machine, suites)
     print("| case | PEs x threads | symfuse | peer | theirs | speed ratio (quartiles) |")
     print("| --- " * 6 + "|")
     for suite in suites:
-        for result in run(suite, arguments.rounds):
+        for result in run(suite, arguments.rounds, arguments.only):
             print(table_row(result), flush=True)
             results.append(result)
+    if arguments.only:
+        return
 
     results.sort(key=lambda result: SUITES.index(result["suite"]))
     summary = {key: machine[key] for key in ("version", "cpu", "cores", "isa")}
     (arguments.out / "results.json").write_text(json.dumps(summary | {"results": results}, indent=1) + "\n")
     draw_chart(results, describe(machine), arguments.out / "ratios.svg")
-    print(f"\nWrote results.json and ratios.svg to {arguments.out}")
+    print(f"\nWrote the results to {arguments.out}")
 
 
 if __name__ == "__main__":

@@ -23,16 +23,17 @@ Experts plain_experts(const symfuse::Team& world, const MoeShape& shape, DType t
 }
 
 symfuse::MoeLayer make_layer(const symfuse::Team& world, const MoeShape& shape, const Experts& experts,
-                             bool quantize_activations) {
+                             bool quantize_activations, const symfuse::Placement& placement) {
   symfuse::MoeConfig config{shape.experts, shape.hidden, shape.intermediate, shape.dtype};
   config.quantize_activations = quantize_activations;
+  config.placement = placement;
   return {world, config, experts.weights};
 }
 
-Batch::Batch(const symfuse::Team& world, const MoeShape& shape, int64_t tokens_per_pe)
+Batch::Batch(int pe, int pes, const MoeShape& shape, int64_t tokens_per_pe)
     : shape_(shape),
-      pe_(world.pe()),
-      pes_(world.size()),
+      pe_(pe),
+      pes_(pes),
       tokens_(tokens_per_pe),
       x_(Buffer::random(shape.dtype, tokens_ * shape.hidden, pe_)),
       out_(tokens_ * shape.hidden * size_of(shape.dtype)),

@@ -34,22 +34,29 @@ struct Experts {
 Experts plain_experts(const symfuse::Team& world, const MoeShape& shape, symfuse::DType type);
 
 symfuse::MoeLayer make_layer(const symfuse::Team& world, const MoeShape& shape, const Experts& experts,
-                             bool quantize_activations = false);
+                             bool quantize_activations = false, const symfuse::Placement& placement = {});
 
 /// Random tokens and their routes. Every PE knows every PE's routes. Copies share the tokens and the output, and go on
 /// to draw the same routes.
 class Batch {
  public:
-  Batch(const symfuse::Team& world, const MoeShape& shape, int64_t tokens_per_pe);
+  Batch(const symfuse::Team& world, const MoeShape& shape, int64_t tokens_per_pe)
+      : Batch(world.pe(), world.size(), shape, tokens_per_pe) {}
+  /// The same batch on whichever PE makes it.
+  Batch(const MoeShape& shape, int64_t tokens) : Batch(0, 1, shape, tokens) {}
 
   /// Draws new routes, to experts that have not been used for a while, and so are in no cache.
   void reroute();
 
-  void forward(symfuse::MoeLayer& layer) const { layer.forward(out(), x(), expert_ids(), expert_weights()); }
+  const symfuse::MoeStats& forward(symfuse::MoeLayer& layer, const symfuse::MoeOptions& options = {}) const {
+    return layer.forward(out(), x(), expert_ids(), expert_weights(), options);
+  }
 
   symfuse::TensorView out() const { return {out_.data(), shape_.dtype, {tokens_, shape_.hidden}}; }
   symfuse::ConstTensorView x() const { return {x_.data(), shape_.dtype, {tokens_, shape_.hidden}}; }
-  symfuse::ConstTensorView expert_ids() const { return {&ids_[pe_ * tokens_ * shape_.slots], {tokens_, shape_.slots}}; }
+  symfuse::ConstTensorView expert_ids() const {
+    return {ids_.data() + pe_ * tokens_ * shape_.slots, {tokens_, shape_.slots}};
+  }
   symfuse::ConstTensorView expert_weights() const { return {factors_.data(), {tokens_, shape_.slots}}; }
 
   /// Distinct tokens for each expert.
@@ -59,6 +66,8 @@ class Batch {
   std::vector<int64_t> active_experts() const;
 
  private:
+  Batch(int pe, int pes, const MoeShape& shape, int64_t tokens_per_pe);
+
   MoeShape shape_;
   int pe_;
   int pes_;

@@ -1,8 +1,19 @@
 #!/usr/bin/env bash
 # Installs the peers, builds the benchmarks and runs them. The arguments go to bench/run.py.
+# `scaling`, as the first word, needs no peer. The words after it go to bench/scaling.py.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
+
+use_peers() { cmake -S "$root" --preset bench -DSYMFUSE_BENCH_PEERS="$1" --log-level=WARNING >/dev/null; }
+
+if [[ ${1-} == scaling ]]; then
+  need_build_packages
+  need_packages python3
+  use_peers OFF
+  build bench symfuse_cli bench_scaling
+  exec python3 "$root/bench/scaling.py" "${@:2}"
+fi
 
 need_bench_packages
 need_python "$root/bench/requirements.txt"
@@ -13,5 +24,6 @@ if [[ $isa =~ ^(portable|avx2|avx512|avx512bf16)$ ]]; then # ggml gets the same 
   build_ggml "$isa"
   export LD_LIBRARY_PATH=$root/build-ggml/$isa/bin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 fi
+use_peers ON
 build bench
 exec "$venv/bin/python" "$root/bench/run.py" "$@"
