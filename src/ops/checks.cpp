@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 
 #include "base/errors.h"
+#include "kernels/cpu/kernel_table.h"
 #include "kernels/formats/format.h"
 #include "runtime/gpu/devices.h"
 
@@ -52,6 +54,13 @@ void check_apart(std::string_view name, const ConstTensorView& view, std::string
     require(!others.touch({rows.first + row * rows.stride, rows.bytes}), "{} and {} share memory, and must not overlap",
             name, other_name);
   }
+}
+
+void check_groups_of_slice(std::string_view name, const Weight& weight, Range rows) {
+  const int64_t group = weight.group_outputs;
+  require(group <= 0 || rows.first % group == 0 || rows.first / group >= (rows.end() - 1) / group,
+          "{}.group_outputs is {}, but this PE's rows begin at {}, inside a group: repeat the scales for groups of {}",
+          name, group, rows.first, std::gcd(group, kColumnStep));
 }
 
 void check_on_host(const Weight& weight, std::string_view user) {

@@ -20,6 +20,10 @@ void check_rows(std::string_view name, const ConstTensorView& view, DType type, 
 void check_apart(std::string_view name, const ConstTensorView& view, std::string_view other_name,
                  const ConstTensorView& other);
 
+/// For a weight that holds only these `rows` of a matrix. Its groups of outputs count from its own first row, so they
+/// must also be the matrix's.
+void check_groups_of_slice(std::string_view name, const Weight& weight, Range rows);
+
 /// For an operator that `user` names, and that only CPUs have.
 void check_on_host(const Weight& weight, std::string_view user);
 

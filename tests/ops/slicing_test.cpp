@@ -267,6 +267,26 @@ TEST(SliceErrors, BadPlacementsAndSlicesAreNamed) {
   expect_error([] { Placement::sliced(2, Placement::sliced()); }, ErrorCode::kInvalidArgument, {}, {"sliced itself"});
 }
 
+/// Rows 192 to 383 touch two blocks of 128, and so do the first 192 of a matrix: the shapes alone cannot tell.
+TEST(SliceErrors, LocalRowsThatBeginInsideABlockOfScalesAreRefused) {
+  const std::vector<std::uint8_t> codes(384);
+  const std::vector<float> scales(3);
+  const Weight half{.data = {codes.data(), {192, 384}, {0, 1}},
+                    .scales = {scales.data(), {2, 3}, {0, 1}},
+                    .format = "fp8",
+                    .group_size = 128,
+                    .group_outputs = 128};
+  run_threads(2, [&](Team& world) {
+    const auto layer = [&] {
+      MoeLayer::load(world, {1, 384, 384, DType::kFloat32, {}, Placement::sliced()},
+                     [&](int64_t) { return MoeWeights{{}, half, half, half, false, true}; });
+    };
+    const std::string phrase = "group_outputs is 128, but this PE's rows begin at 192, inside a group";
+    expect_error(layer, ErrorCode::kInvalidArgument, 1, {"gate." + phrase, "for groups of 64"});
+    expect_error([&] { Linear(world, half, {.outputs = 384}); }, ErrorCode::kInvalidArgument, 1, {"weight." + phrase});
+  });
+}
+
 TEST(SliceFaults, AKilledPeIsNamedWhetherOrNotItHasTokens) {
   const Model model({2, 512, 512, DType::kBFloat16}, false);
   const Tokens tokens = model.tokens(100, 2);

@@ -121,9 +121,9 @@ void cancel_offset(std::uint32_t* start, std::span<const std::byte> panel, int64
 
 DensePanels::DensePanels(const KernelTable& table, Dense layout, int64_t depth, const Caches& caches)
     : table_(&table), type_(layout.type), depth_(depth) {
-  // Every pass loads and stores the sums once more, so passes are as long as keeps the packed rows in L2.
-  const int64_t l2 = std::max(caches.l2, 256 * kKiB);
-  pass_elements_ = type_ == DType::kInt8 ? l2 / 2 : l2 * 9 / 16 / 4;
+  // Every pass loads and stores the sums once more, so passes are as long as keeps the packed rows in about half of L2.
+  // In a cache under 1 MiB, shorter passes lose more than they gain.
+  pass_elements_ = std::max(caches.l2, kMiB) * (type_ == DType::kInt8 ? 16 : 9) / 64;
   // No kernel has a longer step than the one for rows of the weights' own type.
   panel_bytes_ = round_up(depth, kernel(type_).depth_step) * table.panel_columns * size_of(type_);
 }

@@ -33,6 +33,7 @@ Stack check_linear(const Collective& call, LinearSlice& layer, const Weight& wei
   const Range own = slice_of(layer.outputs, call.size(), call.rank());
   require(!config.outputs || expected.outputs == own.count, "weight has {} rows, and this PE holds {} of {} outputs",
           expected.outputs, own.count, layer.outputs);
+  if (config.outputs) check_groups_of_slice("weight", weight, own);
   expected.quantize = config.quantize;
   expected.read = {config.outputs ? 0 : own.first, 1, own.count};
   return {weight, expected};

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/errors.h"
+#include "ops/checks.h"
 
 namespace symfuse::detail {
 
@@ -18,6 +19,8 @@ Projections check_weights(const MoeConfig& config, const ExpertMap& map, const M
                          int64_t matrices = 1, int64_t index = 0) {
     Range own = map.slice(outputs);
     if (weights.only_local_rows) {
+      const int64_t step = weights.interleaved ? matrices : 1;
+      check_groups_of_slice(name, weight, {own.first * step, own.count * step});
       own.first = 0;
       outputs = own.count;
     }
