@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <nlohmann/json.hpp>
 
 #include <symfuse/info.h>
@@ -9,6 +11,11 @@
 namespace symfuse::cli {
 namespace {
 
+bool a_pe_spans_numa_nodes(const MachineInfo& machine) {
+  return std::ranges::any_of(
+      machine.shares, [](const CoreShare& share) { return share.numa_nodes.find_first_of(",-") != std::string::npos; });
+}
+
 nlohmann::ordered_json to_json(const MachineInfo& machine) {
   nlohmann::ordered_json json = {{"version", version()},
                                  {"cpu", machine.cpu_model},
@@ -19,7 +26,8 @@ nlohmann::ordered_json to_json(const MachineInfo& machine) {
                                  {"cpu_quota", nullptr},
                                  {"available_bytes", machine.available_bytes},
                                  {"isa", machine.isa},
-                                 {"isas", machine.isas}};
+                                 {"isas", machine.isas},
+                                 {"pe_spans_numa_nodes", a_pe_spans_numa_nodes(machine)}};
   if (machine.cpu_quota) json["cpu_quota"] = *machine.cpu_quota;
   for (const CoreShare& share : machine.shares) {
     json["pes"].push_back({{"cpus", share.cpus}, {"numa_nodes", share.numa_nodes}, {"threads", share.threads}});
@@ -46,6 +54,11 @@ void print(const MachineInfo& machine) {
     const CoreShare& share = machine.shares[pe];
     fmt::print("PE {:<7} CPUs {}, NUMA node {}, {}\n", pe, share.cpus, share.numa_nodes,
                counted(share.threads, "thread"));
+  }
+  if (a_pe_spans_numa_nodes(machine)) {
+    fmt::print(
+        "\nA PE spans several NUMA nodes, which is slow: run {} PEs, one for each node, with a sliced placement.\n",
+        machine.numa_nodes);
   }
   fmt::print("\nSettings, with defaults in brackets:\n");
   for (const Setting& setting : settings()) {
