@@ -22,6 +22,7 @@ add_executable(symfuse_cli
   moe/command.cpp
   moe/formats.cpp
   moe/inputs.cpp
+  moe/shared_experts.cpp
   moe/verify.cpp)
 set_target_properties(symfuse_cli PROPERTIES OUTPUT_NAME symfuse)
 target_include_directories(symfuse_cli PRIVATE .)

@@ -20,6 +20,12 @@ void with_element_type(DType type, Body body) {
   return body(float{});
 }
 
+std::shared_ptr<void> zeroed_memory(int64_t bytes) {
+  std::shared_ptr<void> memory(std::calloc(std::max<int64_t>(bytes, 1), 1), std::free);
+  if (!memory) throw Error(ErrorCode::kOutOfMemory, fmt::format("out of memory: cannot allocate {} bytes", bytes));
+  return memory;
+}
+
 }  // namespace
 
 int64_t bytes_of(DType type, const Dims& shape) {
@@ -42,13 +48,12 @@ void check_memory(double bytes) {
                           available / 0x1p30));
 }
 
-Array::Array(DType type, const Dims& shape) {
-  const int64_t bytes = bytes_of(type, shape);
-  memory_.reset(std::calloc(std::max<int64_t>(bytes, 1), 1), std::free);
-  if (!memory_) throw Error(ErrorCode::kOutOfMemory, fmt::format("out of memory: cannot allocate {} bytes", bytes));
-  bytes_ = {static_cast<std::byte*>(memory_.get()), static_cast<std::size_t>(bytes)};
-  view_ = {memory_.get(), type, shape};
-}
+Array::Array(DType type, const Dims& shape) : Array(type, shape, zeroed_memory(bytes_of(type, shape))) {}
+
+Array::Array(DType type, const Dims& shape, std::shared_ptr<void> memory)
+    : memory_(std::move(memory)),
+      bytes_(static_cast<std::byte*>(memory_.get()), bytes_of(type, shape)),
+      view_(memory_.get(), type, shape) {}
 
 void Array::randomize(std::uint64_t seed, std::uint64_t stream, float deviation) const {
   Random random(seed, stream);

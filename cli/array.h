@@ -24,6 +24,8 @@ class Array {
  public:
   Array() = default;
   Array(DType type, const Dims& shape);
+  /// Over memory that exists already, and stays as it is.
+  Array(DType type, const Dims& shape, std::shared_ptr<void> memory);
 
   const TensorView& view() const { return view_; }
   DType dtype() const { return view_.dtype(); }

@@ -30,7 +30,7 @@ Exit status: 0; 1 if a check or a PE failed; 2 for bad flags or files.)";
 
 constexpr const char* kMoeExamples = R"(Examples:
   symfuse moe -M 256 -K 2048 --intermediate 768 --experts-per-pe 64 --data-type bf16
-  symfuse moe --data-type bf16 --weights q4_k --quantize-activations
+  symfuse moe --data-type bf16 --weights q4_k --quantize-activations --sliced
   symfuse moe --data inputs --out outputs --json)";
 
 constexpr int64_t kLargest = int64_t{1} << 40;
@@ -142,7 +142,7 @@ void add_weights(CLI::App& moe, MoeFlags& flags, const CLI::Option* data_type) {
 }
 
 CLI::App* add_moe(CLI::App& app, MoeFlags& flags) {
-  CLI::App& moe = *app.add_subcommand("moe", "Run the expert-parallel MoE layer")->footer(kMoeExamples);
+  CLI::App& moe = *app.add_subcommand("moe", "Run the MoE layer, with whole or sliced experts")->footer(kMoeExamples);
   add_number(moe, "-M,--tokens", flags.tokens, "Tokens on each PE (64)", whole(0));
   add_number(moe, "-K,--hidden", flags.hidden, "The width of a token (7168)", whole(1));
   const auto set_columns = [&flags](int64_t columns) {
@@ -161,7 +161,11 @@ CLI::App* add_moe(CLI::App& app, MoeFlags& flags) {
   add_weights(moe, flags, data_type);
   add_switch(moe, "--trans-b", flags.trans_b, "Weight files hold each matrix transposed (0)");
   add_switch(moe, "--weight-nz", flags.weight_nz, "Weight files hold padded column panels (1)");
-  add_number(moe, "--max-rows", flags.max_rows, "A PE serves only this many slots (0, no limit)", whole(0));
+  add_number(moe, "--max-rows", flags.max_rows,
+             "A PE, or a group that slices, serves only this many slots (0, no limit)", whole(0));
+  moe.add_flag("--sliced", flags.sliced, "Give each PE a slice of every expert, in place of whole experts");
+  add_number(moe, "--group-size", flags.group_size, "With --sliced, slice within groups of this many PEs (all)",
+             whole(1, kMaxPes));
   add_job_flags(moe, flags.job);
   return &moe;
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <symfuse/dtype.h>
+#include <symfuse/placement.h>
 
 namespace symfuse::cli {
 
@@ -48,6 +49,8 @@ struct MoeFlags {
   bool trans_b = false;
   bool weight_nz = true;
   int64_t max_rows = 0;
+  bool sliced = false;
+  std::optional<int> group_size;
 
   /// By `data_type`.
   static constexpr const char* kTypeNames[] = {"fp16", "bf16", "int8-fp16", "int8-bf16", "fp32"};
@@ -61,6 +64,10 @@ struct MoeFlags {
   }
   /// Of weights without a format.
   DType weight_type() const { return int8() ? DType::kInt8 : dtype(); }
+  Placement placement() const {
+    if (!sliced) return {};
+    return group_size ? Placement::sliced(*group_size) : Placement::sliced();
+  }
 };
 
 struct MatmulShape {

@@ -6,6 +6,17 @@
 #include "moe/formats.h"
 
 namespace symfuse::cli {
+namespace {
+
+/// Entry `index` of a stack. What is not there stays so.
+ConstTensorView entry(const ConstTensorView& stack, int64_t index) {
+  if (stack.rank() == 0) return stack;
+  const auto rest = [](const Dims& dims) { return Dims(std::span(dims.begin() + 1, dims.end())); };
+  const auto* first = static_cast<const std::byte*>(stack.data()) + index * stack.stride(0) * size_of(stack.dtype());
+  return {first, stack.dtype(), rest(stack.shape()), rest(stack.strides())};
+}
+
+}  // namespace
 
 Weight MoeInputs::Matrices::weight() const {
   return {.data = transposed ? data.view() : data.view().transposed(),
@@ -15,6 +26,12 @@ Weight MoeInputs::Matrices::weight() const {
           .group_outputs = group_outputs,
           .global_scale = global_scale.view(),
           .inputs = inputs};
+}
+
+Weight MoeInputs::Matrices::weight(int64_t expert) const {
+  Weight one = weight();
+  for (ConstTensorView* view : {&one.data, &one.scales, &one.global_scale}) *view = entry(*view, expert);
+  return one;
 }
 
 MoeInputs random_inputs(const MoeFlags& flags, int pe, int pes) {

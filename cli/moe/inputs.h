@@ -7,7 +7,7 @@
 
 namespace symfuse::cli {
 
-/// One PE's part of the MoE workload.
+/// One PE's part of the MoE workload. Its experts are whole, whatever the layer's placement.
 struct MoeInputs {
   struct Matrices {
     Array data;      ///< [experts, inputs, outputs], or [experts, outputs, inputs] if `transposed`.
@@ -21,6 +21,8 @@ struct MoeInputs {
     int64_t inputs = 0;
 
     Weight weight() const;
+    /// One matrix of the stack.
+    Weight weight(int64_t expert) const;
   };
 
   Array x;

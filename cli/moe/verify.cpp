@@ -22,22 +22,13 @@ Row row_of(const Array& array, int64_t index) {
   return row;
 }
 
-/// Entry `index` of a stack. What is not there stays so.
-ConstTensorView entry(const ConstTensorView& stack, int64_t index) {
-  if (stack.rank() == 0) return stack;
-  const auto rest = [](const Dims& dims) { return Dims(std::span(dims.begin() + 1, dims.end())); };
-  const auto* first = static_cast<const std::byte*>(stack.data()) + index * stack.stride(0) * size_of(stack.dtype());
-  return {first, stack.dtype(), rest(stack.shape()), rest(stack.strides())};
-}
-
 /// One expert's matrix, as floats or as int8. One in a format is dequantized.
 class Matrix {
  public:
   Matrix(const MoeInputs::Matrices& stack, int64_t expert) : transposed_(stack.transposed) {
-    Weight weight = stack.weight();
-    for (ConstTensorView* view : {&weight.data, &weight.scales, &weight.global_scale}) *view = entry(*view, expert);
+    const Weight weight = stack.weight(expert);
     if (weight.format.empty()) {
-      values_ = entry(stack.data.view(), expert);
+      values_ = transposed_ ? weight.data : weight.data.transposed();
       scales_ = static_cast<const float*>(weight.scales.data());
     } else {
       dequantized_ = Array(DType::kFloat32, shape_of(weight));
@@ -135,9 +126,10 @@ std::vector<std::int32_t> served_ids(const Pe& self, const MoeFlags& flags, cons
   std::vector<std::size_t> queue(ids.size());
   std::iota(queue.begin(), queue.end(), 0);
   std::stable_sort(queue.begin(), queue.end(), [&](std::size_t a, std::size_t b) { return ids[a] < ids[b]; });
+  const int64_t experts_per_group = flags.experts_per_pe * flags.placement().group_size(self.world().size());
   std::vector<int64_t> served(self.world().size());
   for (const std::size_t slot : queue) {
-    if (ids[slot] >= 0 && ++served[ids[slot] / flags.experts_per_pe] > flags.max_rows) ids[slot] = -1;
+    if (ids[slot] >= 0 && ++served[ids[slot] / experts_per_group] > flags.max_rows) ids[slot] = -1;
   }
   return ids;
 }
@@ -149,7 +141,7 @@ std::vector<int64_t> sample_tokens(const MoeFlags& flags, int pes) {
   return evenly_spaced(flags.tokens, std::min(7.5e8 / cost, 1e7 / static_cast<double>(flags.top_k * flags.hidden)));
 }
 
-/// The right output for this PE's `tokens`. Each PE applies its own experts to all PEs' samples.
+/// The right output for this PE's `tokens`. Each PE applies the experts that it made or read to all PEs' samples.
 std::vector<Row> recompute(const Pe& self, const MoeFlags& flags, const MoeInputs& inputs,
                            const std::vector<int64_t>& tokens) {
   const Team& world = self.world();

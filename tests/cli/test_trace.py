@@ -1,6 +1,7 @@
 import json
 from collections import defaultdict
 
+import pytest
 from moe_files import MoeCase
 
 TRACED = {"SYMFUSE_TRACE": "a trace.json"}
@@ -32,6 +33,19 @@ def test_one_file_shows_every_pe_and_thread(symfuse):
     assert len(calls[0]) == 6
     for call in zip(*calls, strict=True):
         assert max(event["ts"] for event in call) < min(event["ts"] + event["dur"] for event in call)
+
+
+@pytest.mark.parametrize("placement", [[], ["--sliced"]])
+def test_the_events_of_a_call_name_the_layer_and_count_the_tokens(symfuse, placement):
+    symfuse("moe", "-M", 37, "-K", 128, "-N", 256, "--repeat", 2, "--no-verify", *placement, env=TRACED)
+    slices = read_trace(symfuse)
+    for pe in range(2):
+        events = [event for event in slices[pe, "caller"] if event["name"] in ("moe", "gate and up")]
+        assert {event["name"] for event in events} == {"moe", "gate and up"}
+        assert [event.get("args") for event in events] == [{"layer": "moe", "tokens": 37}] * len(events)
+        barriers = [event for event in slices[pe, "caller"] if event["name"] == "barrier"]
+        assert barriers
+        assert not any("layer" in event.get("args", {}) for event in barriers)
 
 
 def test_a_new_job_replaces_the_trace_and_shows_its_copy_engine(symfuse):
