@@ -63,19 +63,17 @@ double round_trip(const CorePair& cores) {
 
 std::vector<std::vector<std::size_t>> group_by_distance(const Samples& round_trips) {
   constexpr std::size_t kFewestRounds = 3;
-  double widest = 1.6;  // Leaving a shared cache at least doubles the trip, and noise moves it far less.
+  constexpr double kGap = 1.25;  // Noise spreads the trips of one state further than this, but leaves no such gap.
   std::vector<std::size_t> order(round_trips.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::size_t round) { return round_trips[round]; });
-  auto cut = order.end();
-  for (std::size_t i = kFewestRounds; i + kFewestRounds <= order.size(); ++i) {
-    const double step = round_trips[order[i]] / round_trips[order[i - 1]];
-    if (step < widest) continue;
-    widest = step;
-    cut = order.begin() + static_cast<std::ptrdiff_t>(i);
+  std::vector<std::vector<std::size_t>> groups(1);
+  for (std::size_t i = 0; i < order.size(); ++i) {
+    const bool can_cut = groups.back().size() >= kFewestRounds && i + kFewestRounds <= order.size();
+    if (can_cut && round_trips[order[i]] > kGap * round_trips[order[i - 1]]) groups.emplace_back();
+    groups.back().push_back(order[i]);
   }
-  if (cut == order.end()) return {order};
-  return {{order.begin(), cut}, {cut, order.end()}};
+  return groups;
 }
 
 }  // namespace bench

@@ -19,8 +19,8 @@ void run_on(std::span<const int> cpus);
 /// The seconds that a cache line takes from one core to the other and back. Both must be idle.
 double round_trip(const CorePair& cores);
 
-/// The numbers of the rounds, given a round trip for each: in one group, or in two, the nearer first, if the distance
-/// between the cores changed. A virtual machine's cores move between caches while it runs.
+/// The numbers of the rounds, given a round trip for each, in a group for each distance, the nearest first. While a
+/// virtual machine runs, its two cores may share a physical core, or a cache, or neither.
 std::vector<std::vector<std::size_t>> group_by_distance(const Samples& round_trips);
 
 }  // namespace bench

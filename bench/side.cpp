@@ -95,8 +95,7 @@ Side::Side(const CorePair& cores, int pes, const std::function<Sampler(const sym
 std::vector<Sample> Side::sample(int64_t tokens, int calls) const {
   const Request request{tokens, calls};
   // PE 0 comes last, since it takes the core that sends these.
-  for (auto child = children_.rbegin(); child != children_.rend(); ++child)
-    send_bytes((*child)->socket, &request, sizeof request);
+  for (std::size_t pe = children_.size(); pe-- > 0;) send_bytes(children_[pe]->socket, &request, sizeof request);
   std::vector<Sample> samples;
   for (const auto& child : children_) receive_bytes(child->socket, &samples.emplace_back(), sizeof(Sample));
   wait_until_asleep();
