@@ -10,6 +10,12 @@
 
 namespace symfuse::detail {
 
+/// Adds `value` to a hash that PEs compare.
+constexpr std::uint64_t mix_hash(std::uint64_t hash, std::uint64_t value) {
+  const std::uint64_t product = (hash ^ value) * 0x9e3779b97f4a7c15;
+  return product ^ product >> 32;
+}
+
 /// The arguments of a collective call that must be equal on all PEs. They compare a hash of it, and turn it into words
 /// only if that differs.
 class Signature {
@@ -53,10 +59,7 @@ class Signature {
     const int64_t* list;
   };
 
-  void mix(int64_t value) {
-    hash_ = (hash_ ^ static_cast<std::uint64_t>(value)) * 0x9e3779b97f4a7c15;
-    hash_ ^= hash_ >> 32;
-  }
+  void mix(int64_t value) { hash_ = mix_hash(hash_, value); }
 
   void mix(std::string_view text) {
     std::uint64_t word = 0;

@@ -7,6 +7,7 @@
 #include "base/tensors.h"
 #include "kernels/formats/format.h"
 #include "runtime/gpu/devices.h"
+#include "runtime/signature.h"
 
 namespace symfuse::detail {
 namespace {
@@ -22,11 +23,11 @@ void check_ids(const ConstTensorView& ids, int64_t tokens) {
 }  // namespace
 
 std::uint64_t hash_of_routes(const ConstTensorView& ids, const ConstTensorView& weights, int64_t token) {
-  std::uint64_t hash = 0;
+  std::uint64_t hash = 1;
   for (int64_t slot = 0; slot < ids.size(1); ++slot) {
     const auto id = static_cast<std::uint64_t>(expert_id(ids, token, slot) + 1);
     const std::uint64_t weight = id == 0 ? 0 : std::bit_cast<std::uint32_t>(expert_weight(weights, token, slot));
-    hash = std::rotl((hash ^ (id << 32 | weight)) * 0x9e3779b97f4a7c15 + 1, 32);
+    hash = mix_hash(hash, id << 32 | weight);
   }
   return hash;
 }
