@@ -182,6 +182,32 @@ TEST(Memory, TheLayerReachesElementsPast2To31) {
   ::munmap(sparse, 5 * kStride);
 }
 
+TEST(Memory, WhereItIsShortALongBatchTakesMoreRoundsAndNoMoreMemory) {
+  constexpr int kNoRights = 77;
+  const Model model({8, 1024, 8, DType::kFloat32}, false);
+  const std::vector<int> statuses = run_processes(1, [&](const InitOptions& /*options*/) {
+    const auto rounds = [&] {
+      Tokens tokens = model.tokens(1000, 8);  // Their results take 31 MiB.
+      for (std::size_t i = 0; i < tokens.ids.size(); ++i) tokens.ids[i] = static_cast<int64_t>(i % 8);
+      MoeLayer layer = model.layer(init({.pes = 1, .threads = 1, .workspace_bytes = 8 * kMiB}));
+      return layer.forward(tokens.x.view(), tokens.x.view(), tokens.id_view(), tokens.weights.view()).rounds;
+    };
+    EXPECT_EQ(rounds(), 1);
+    const std::string path = testing::TempDir() + "meminfo of " + std::to_string(::getpid());
+    std::ofstream(path) << "MemAvailable: 24576 kB\n";
+    const bool mounted = ::unshare(CLONE_NEWNS) == 0 &&
+                         ::mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
+                         ::mount(path.c_str(), "/proc/meminfo", nullptr, MS_BIND, nullptr) == 0;
+    if (mounted) {
+      EXPECT_EQ(rounds(), 4);
+    }
+    std::remove(path.c_str());
+    if (!mounted) std::_Exit(kNoRights);
+  });
+  if (statuses[0] == kNoRights) GTEST_SKIP() << "needs the right to make a mount namespace";
+  EXPECT_EQ(statuses[0], 0);
+}
+
 TEST(Memory, ASmallDevShmDoesNotMatter) {
   constexpr int kNoRights = 77;
   const std::vector<int> statuses = run_processes(1, [](const InitOptions& /*options*/) {

@@ -32,7 +32,8 @@ constexpr Variable kBind{"SYMFUSE_BIND", "1", "0 leaves threads where the schedu
 constexpr Variable kIsa{"SYMFUSE_ISA", "auto",
                         "caps the instruction set: portable, avx2, avx512, avx512bf16, amx or neon"};
 constexpr Variable kTransport{"SYMFUSE_TRANSPORT", "auto", "shm or ucx for all PEs, or delayed to test protocols"};
-constexpr Variable kWorkspace{"SYMFUSE_WORKSPACE", "128M", "the most that a team's operators use on a PE; K, M or G"};
+constexpr Variable kWorkspace{"SYMFUSE_WORKSPACE", "128M",
+                              "the symmetric memory for a team's operators on a PE; K, M or G"};
 constexpr Variable kTrace{"SYMFUSE_TRACE", "none", "a JSON file for the job's timeline, which Perfetto opens"};
 constexpr std::array kVariables = {&kPe,      &kPes,  &kRendezvous, &kToken,     &kTimeout,   &kWaitTimeout,
                                    &kThreads, &kBind, &kIsa,        &kTransport, &kWorkspace, &kTrace};

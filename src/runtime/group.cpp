@@ -30,6 +30,10 @@ Group::Group(std::shared_ptr<Job> job, std::vector<int> pes, std::unique_ptr<Seg
 
 Group::~Group() { job_->settle(); }  // Queued transfers refer to the segments.
 
+int Group::members_on_this_machine() const {
+  return static_cast<int>(std::ranges::count_if(pes_, [&](int pe) { return job_->board().hosts().same_machine(pe); }));
+}
+
 void Group::set_timeout(Seconds timeout) {
   timeout_.store(timeout, std::memory_order_relaxed);
   if (is_world_ && job_->network() != nullptr) job_->network()->set_timeout(timeout);

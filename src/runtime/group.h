@@ -42,6 +42,9 @@ class Group {
   /// Whether every member has a `peer_pointer` to every other. If not, operators send few and large messages.
   bool is_mapped() const { return is_mapped_; }
 
+  /// Those that draw on the same memory as this PE, which is one of them.
+  int members_on_this_machine() const;
+
   /// A `T`, made from `args` on first use, that lives as long as the team, closed or not. Any thread may ask.
   template <class T, class... Args>
   T& extension(Args&&... args) {

@@ -193,7 +193,7 @@ TEST(LinearErrors, BadInputOnOnePeIsAnErrorOnAll) {
                  {"weight has 100 rows, and this PE holds 36 of 100 outputs"});
     expect_error([&] { make({Quantization::kInt8}); }, ErrorCode::kMismatch, 1, {"weights=floats", "weights=int8"});
     const Weight huge{{weight.at(0), DType::kFloat16, {1 << 24, 1 << 24}, {0, 0}}};
-    expect_error([&] { Linear(world, huge); }, ErrorCode::kOutOfMemory, 0, {"512 TiB"});
+    expect_error([&] { Linear(world, huge); }, ErrorCode::kOutOfMemory, 0, {"256 TiB", "on each of 2 PEs"});
     EXPECT_EQ(output_of(layer, x, DType::kFloat16)[0], 0);
   });
 }

@@ -1,4 +1,6 @@
-// The table of bytes and messages in docs/network.md, against the counters.
+// The tables of bytes and messages in docs/network.md and docs/placement.md, against the counters.
+
+#include <numeric>
 
 #include "ops/moe_model.h"
 #include "support/jobs.h"
@@ -97,6 +99,58 @@ TEST_P(Traffic, ATokenCrossesToAPeOnce) {
     for (int64_t i = 0; i < 4 * kTokens; ++i) tokens.ids[i] = 4 * ((world.pe() + (i % 4 < 3 ? 1 : 0)) % pes) + i % 4;
     const int64_t rows = 3 * kTokens;
     expect(world, "moe", {kTokens * 2 * kHidden + rows * (2 * kHidden + 8), 4, true}, [&] { forward(layer, tokens); });
+  });
+}
+
+/// What all PEs together send in one step.
+struct Step {
+  int64_t bytes;
+  int64_t messages;
+};
+
+/// PE 0 brings one token, or all do. It names the first expert, in PE 0's group, and the second, in the next group.
+TEST_P(Traffic, SlicedLayersTakeOnlyTheStepsThatTheyNeed) {
+  const int64_t pes = GetParam();
+  const int64_t width = 64 * pes;
+  const int64_t row = 2 * width;
+  const Model model({2, width, width, DType::kBFloat16}, false);
+  run([&](Team& world) {
+    const auto expect_in_all = [&](int64_t bytes, int64_t messages, const std::function<void()>& call) {
+      call();
+      const NetworkTraffic before = network_traffic(world);
+      call();
+      const NetworkTraffic after = network_traffic(world);
+      std::vector sums = {after.bytes - before.bytes, after.messages - before.messages};
+      world.all_reduce(sums, sums);
+      const int64_t openings = pes * (pes - 1);
+      EXPECT_GE(sums[0] - bytes, 8 * openings);
+      EXPECT_LE(sums[0] - bytes, 24 * openings + 64 * pes);
+      EXPECT_EQ(sums[1], openings + messages);
+    };
+    for (const bool same : {false, true}) {
+      Tokens token = model.tokens(same || world.pe() == 0 ? 1 : 0, 2);
+      std::iota(token.ids.begin(), token.ids.end(), 0);
+      for (const int64_t size : {int64_t{1}, int64_t{2}, pes}) {
+        SCOPED_TRACE(testing::Message() << "groups of " << size << (same ? ", same tokens" : ""));
+        const int64_t groups = pes / size;
+        const int64_t apart = groups > 1 ? 1 : 0;
+        const Step pool{(size - 1) * row, size - 1};
+        const Step tokens{apart * size * row, size * (groups - 1 + apart)};
+        const Step intermediates{2 * (size - 1) * row, (1 + apart) * size * (size - 1)};
+        const Step results{apart * row, size * (groups - 1 + apart)};
+        const Step outputs = same ? Step{(pes - 1) * row, pes * (pes - 1)} : Step{row - row / size, size - 1};
+        Step sum{0, 0};
+        for (const Step& step : {same ? sum : pool, same ? sum : tokens, intermediates, results, outputs})
+          sum = {sum.bytes + step.bytes, sum.messages + step.messages};
+        MoeLayer layer = model.layer(
+            world, Placement::sliced(static_cast<int>(size), Placement::from_owners({0, static_cast<int>(apart)})));
+        expect_in_all(sum.bytes, sum.messages, [&] { forward(layer, token, {.same_tokens = same}); });
+      }
+      const Linear linear(world, {{model.down.at(0), DType::kBFloat16, {width, width}}});
+      Values out = token.x;
+      expect_in_all(same ? (pes - 1) * row : (pes - 1) * row + row - row / pes, (same ? pes : 2) * (pes - 1),
+                    [&] { linear.forward(out.view(), token.x.view(), {same}); });
+    }
   });
 }
 

@@ -68,10 +68,8 @@ Linear::Linear(const Team& team, const Weight& weight, const LinearConfig& confi
       kind = to_string(WeightKind(*stack));
       const StackPlan plan{stack->kind, 1, stack->read().count, stack->expected.inputs, config.quantize_activations};
       // The PEs of a machine pack at the same time, so what counts is their sum.
-      const auto here =
-          std::ranges::count_if(call.group().pes(), [&](int pe) { return job.board().hosts().same_machine(pe); });
-      check_memory("packing the layer on all PEs",
-                   here * static_cast<int64_t>(PackedWeights::bytes_for(job.kernels(), plan)));
+      check_memory("packing the layer", static_cast<int64_t>(PackedWeights::bytes_for(job.kernels(), plan)),
+                   call.group().members_on_this_machine());
       layer->weights.reserve(job.kernels(), job.pool(), plan);
       signature.add("outputs", layer->outputs).add("inputs", plan.inputs).add("weights", kind);
       signature.add("quantize_activations", config.quantize_activations ? "true" : "false").add("name", config.name);

@@ -219,6 +219,7 @@ void run_forward(Collective& call, const ExpertMap& map, const Experts& experts,
   const ConstTensorView ids = buffers.quota.apply(call, batch.expert_ids, map, options);
   stats.dropped_slots = buffers.quota.refused();
   if (buffers.schedule.batches().largest().tokens == 0) return;
+  buffers.schedule.ask_for_private_memory(call);
   buffers.spare_plan.reserve(buffers.schedule.bounds().tokens, buffers.schedule.bounds().slots);
   const Rounds rounds(call, buffers.schedule, buffers.spare_plan, map, experts, ids);
   stats.rounds = buffers.schedule.rounds();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/resources.h"
 #include "ops/moe/routing_plan.h"
 
 namespace symfuse::detail {
@@ -21,6 +22,14 @@ void Schedule::learn(Collective& call, const Terms& terms) {
   counted_.resize(call.size());
   buffer_bytes_ = 0;
   if (batches_.largest().tokens > 0) note_bounds(call.rank() / terms.group_size);
+}
+
+void Schedule::ask_for_private_memory(Collective& call) {
+  if (raised_limit_ || bounds_.kept_bytes < limit_) return;
+  int64_t spare = 0;
+  call.together([&] { spare = available_memory() / 4 / call.group().members_on_this_machine(); });
+  raised_limit_ = std::clamp(std::ranges::min(call.all_gather(spare)), limit_, 8 * limit_);
+  note_bounds(call.rank() / terms_.group_size);
 }
 
 /// A token meets an expert once, unless each slot weights its input.
@@ -55,7 +64,7 @@ void Schedule::note_bounds(int own_group) {
   for (int group = 0; group < batches_.groups(); ++group) {
     bounds_.rows += std::max(demands_[group].kept, demands_[group].returned);
     const int64_t for_one_token_each = terms_.group_size * rows_for_a_token(group) * terms_.result_bytes;
-    const int64_t room = std::max(kPrivateWorkspaces * limit_, for_one_token_each);
+    const int64_t room = std::max(private_limit(), for_one_token_each);
     bounds_.kept_bytes = std::max(bounds_.kept_bytes, std::min(demands_[group].kept * terms_.result_bytes, room));
   }
   const Demand& own = demands_[own_group];
@@ -85,7 +94,7 @@ double Schedule::lay_out(Besides besides) {
     return static_cast<double>(bytes) / static_cast<double>(room);
   };
   return std::max(share_of(workspace_bytes() + besides(), limit_),
-                  can_shrink ? share_of(kept * terms_.result_bytes, kPrivateWorkspaces * limit_) : 0);
+                  can_shrink ? share_of(kept * terms_.result_bytes, private_limit()) : 0);
 }
 
 bool Schedule::fit_any_routing(Pipeline pipeline, int64_t fewest, Besides besides) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <span>
+#include <optional>
 #include <vector>
 
 #include "ops/slicing/batches.h"
@@ -43,20 +43,21 @@ class Schedule {
     bool same_tokens = false;
   };
 
-  /// Private memory for results is limited to this many times the workspace.
-  static constexpr int64_t kPrivateWorkspaces = 8;
-
   /// The workspace that other steps need, for the rounds as they are cut just now.
   using Besides = FunctionRef<int64_t()>;
 
   /// Reads each rank's `BatchSize` from the call's opening exchange.
   void learn(Collective& call, const Terms& terms);
 
+  /// Collective, after that. Results that stay in their group may take as much private memory as the workspace has. If
+  /// these batches could use more, this raises that to eight times as much, as far as all machines can spare it.
+  void ask_for_private_memory(Collective& call);
+
   /// Takes the fewest rounds, from `fewest` on, that fit under any routing. Returns false if one token does not.
   bool fit_any_routing(Pipeline pipeline, int64_t fewest, Besides besides);
 
-  /// Collective, after that. Tries fewer rounds, which fit this routing. `count` is this PE's part of its group's
-  /// demand.
+  /// Collective, after `fit_any_routing`. Tries fewer rounds, which fit this routing. `count` is this PE's part of its
+  /// group's demand.
   void fit_this_routing(Collective& call, int64_t fewest, Besides besides, FunctionRef<Demand()> count);
 
   /// `learn` and `fit_any_routing`, for callers that need nothing besides. If it fails, all PEs throw.
@@ -107,6 +108,7 @@ class Schedule {
     return skips ? messages_[holder + 1].header - messages_[holder].header : 0;
   }
 
+  int64_t private_limit() const { return raised_limit_.value_or(limit_); }
   int64_t rows_for_a_token(int group) const;
   int64_t fewest_rounds() const;
   void assume_the_worst();
@@ -118,6 +120,7 @@ class Schedule {
   Batches batches_;
   Pipeline pipeline_;
   int64_t limit_ = 0;
+  std::optional<int64_t> raised_limit_;  ///< For private memory.
   bool is_counted_ = false;
   std::vector<Demand> demands_;    ///< By group.
   std::vector<Demand> counted_;    ///< By rank.
