@@ -50,6 +50,35 @@ void check_collectives(const symfuse::Team& team, int64_t count) {
   check("broadcast", whole, [&](int64_t i) { return value(last, i); });
 }
 
+/// Under every placement, against a team of one. PE 1 has no tokens of its own.
+void check_layers(const symfuse::Team& team, const symfuse::Team& alone) {
+  constexpr int64_t kWidth = 200;
+  constexpr int64_t kTokens = 500;
+  std::vector<float> values(kTokens * kWidth + kWidth);
+  for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = static_cast<float>(value(6, i) % 61 - 30) / 100;
+  Ints ids(2 * kTokens + team.size());
+  for (int64_t i = 0; i < std::ssize(ids); ++i) ids[i] = value(4, i) % 7 % 3;
+  const auto matrix = [&](int64_t first, int64_t rows) { return symfuse::Weight{{&values[first], {rows, kWidth}}}; };
+  const auto outputs = [&](const symfuse::Team& on, const symfuse::Placement& placement, bool same) {
+    const int first = same ? 0 : team.pe();
+    const int64_t tokens = first == 1 ? 0 : kTokens;
+    const symfuse::ConstTensorView x(&values[first], {tokens, kWidth});
+    std::vector<float> out(2 * kTokens * kWidth);
+    symfuse::MoeLayer::load(on, {3, kWidth, kWidth, symfuse::DType::kFloat32, {}, placement}, [&](int64_t expert) {
+      return symfuse::MoeWeights{matrix(expert, 2 * kWidth), matrix(expert + 3, kWidth)};
+    }).forward({out.data(), x.shape()}, x, {&ids[first], {tokens, 2}}, {values.data(), {tokens, 2}}, {.same_tokens = same});
+    symfuse::Linear(on, matrix(0, kWidth)).forward({&out[kTokens * kWidth], x.shape()}, x, {same});
+    return out;
+  };
+  for (const bool same : {false, true}) {
+    const std::vector<float> wanted = outputs(alone, {}, same);
+    for (const int size : {1, 2, team.size()}) {
+      if (outputs(team, symfuse::Placement::sliced(size), same) != wanted)
+        throw std::runtime_error("the layers are wrong in groups of " + std::to_string(size));
+    }
+  }
+}
+
 /// Neighbours add with their own CPUs, and the others through the target's.
 void check_atomics(const symfuse::Team& world) {
   const auto counter = world.alloc<int>(1);
@@ -65,6 +94,9 @@ int main() try {
   for (const symfuse::Team& team : {world, *world.split(world.pe() / 2), *world.split(world.pe() % 2)}) {
     for (const int64_t count : {1, 700, 100003}) check_collectives(team, count);
   }
+  const symfuse::Team alone = *world.split(world.pe());
+  check_layers(world, alone);
+  check_layers(*world.split(0, world.pe() % 2, {.workspace_bytes = 1 << 18}), alone);  // Its groups span the hosts.
   check_atomics(world);
   world.close();
 } catch (const std::exception& error) {

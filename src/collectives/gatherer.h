@@ -16,7 +16,7 @@ namespace symfuse::detail {
 ///
 /// - Short inputs ride in the call's opening exchange, and cost no other.
 /// - Inputs that all lie in symmetric memory, and are mapped, are read where they are.
-/// - On a mapped team, any other is staged in its owner's workspace, in double-buffered chunks that stay in the cache.
+/// - On a mapped team, any other is staged in its owner's workspace, in chunks that stay in the cache.
 /// - Otherwise it is sent to its readers' workspaces, a round ahead of the one that they consume. What only needs
 ///   copying goes from other hosts straight into the output.
 class Gatherer {
