@@ -13,7 +13,7 @@ using ForkJoin = std::function<void(int threads, const std::function<void()>& bo
 
 /// From now on, this PE's operators in `team`'s job run on the program's own threads. Two pools that take turns on the
 /// same cores slow each other down, since each spins while it waits for more work. An empty function goes back to the
-/// library's threads. Not collective.
+/// library's threads. Large collectives use them too, if they come from the thread that called this. Not collective.
 SYMFUSE_API void use_threads(const Team& team, ForkJoin fork_join);
 
 }  // namespace symfuse

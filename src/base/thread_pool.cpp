@@ -75,6 +75,13 @@ void ThreadPool::borrow(ForkJoin fork_join) {
   const std::lock_guard turn(turn_);
   stop_workers();
   borrowed_ = std::move(fork_join);
+  lender_ = std::this_thread::get_id();
+}
+
+bool ThreadPool::is_at_hand() {
+  if (threads_ == 1) return false;
+  const std::unique_lock turn(turn_, std::try_to_lock);
+  return turn && (!borrowed_ || lender_ == std::this_thread::get_id());
 }
 
 void ThreadPool::parallel_runs(int64_t count, int64_t longest, Body body) {
@@ -157,7 +164,15 @@ void ThreadPool::run_on_borrowed_threads() {
       return seats_[seat].taken.store(false, std::memory_order_release);
     }
   };
-  borrowed_(threads_, std::cref(join_in));  // By reference, so that std::function allocates nothing.
+  try {
+    borrowed_(threads_, std::cref(join_in));  // By reference, so that std::function allocates nothing.
+  } catch (...) {
+    note_exception();  // The caller finishes the loop first.
+  }
+}
+
+void ThreadPool::note_exception() {
+  if (!failed_.exchange(true)) error_ = std::current_exception();
 }
 
 void ThreadPool::work(int index) {
@@ -187,7 +202,7 @@ void ThreadPool::work_off(Crew& crew, std::byte* scratch) {
     try {
       (*body_)(run, scratch);
     } catch (...) {
-      if (!failed_.exchange(true)) error_ = std::current_exception();
+      note_exception();
     }
   }
   if (done == 0 || crew.unfinished.fetch_sub(done) != done) return;

@@ -66,6 +66,10 @@ class ThreadPool {
   void parallel_tiles(int64_t rows, int64_t columns, int64_t grain,
                       FunctionRef<void(Range rows, Range columns, std::byte* scratch)> body);
 
+  /// Whether a loop is worth starting for a caller that could as well work alone: there are other threads, no loop is
+  /// under way, and if they are borrowed, the caller lent them. Any other caller might be one of them.
+  bool is_at_hand();
+
   /// Later loops run on the threads of `fork_join`, or on the pool's own if it is empty.
   void borrow(ForkJoin fork_join);
 
@@ -93,6 +97,7 @@ class ThreadPool {
   void work(int index);
   void take_part(int seat, std::byte* scratch);
   void work_off(Crew& crew, std::byte* scratch);
+  void note_exception();
 
   const int threads_;
   const Spin spin_;
@@ -104,6 +109,7 @@ class ThreadPool {
   Pages scratch_;
   std::vector<std::thread> workers_;
   ForkJoin borrowed_;
+  std::thread::id lender_;
 
   alignas(kCacheLine) std::mutex turn_;
   std::exception_ptr error_;

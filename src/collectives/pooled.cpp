@@ -14,7 +14,7 @@ constexpr int64_t kBytesForAThread = 192 * kKiB;
 void consume_on_pool(const Collective& call, const Flow& flow, Consume consume, int64_t offset,
                      std::span<const std::span<const std::byte>> parts) {
   ThreadPool& pool = call.job().pool();
-  if (pool.threads() == 1 || !is_large(call, flow)) return consume(offset, parts);
+  if (!is_large(call, flow) || !pool.is_at_hand()) return consume(offset, parts);
   Range all;
   int64_t sources = 0;
   for (const std::span<const std::byte> part : parts) {
@@ -36,7 +36,7 @@ void consume_on_pool(const Collective& call, const Flow& flow, Consume consume, 
 
 void copy_on_pool(const Collective& call, std::byte* dest, const std::byte* source, int64_t bytes, int64_t total) {
   ThreadPool& pool = call.job().pool();
-  if (pool.threads() == 1 || bytes < 2 * kBytesForAThread) return copy_bytes(dest, source, bytes, total);
+  if (bytes < 2 * kBytesForAThread || !pool.is_at_hand()) return copy_bytes(dest, source, bytes, total);
   pool.parallel_tiles(1, bytes, kBytesForAThread, [&](Range /*rows*/, Range part, std::byte* /*scratch*/) {
     copy_bytes(dest + part.first, source + part.first, part.count, total);
   });

@@ -10,10 +10,11 @@
 
 namespace symfuse::detail {
 
-/// Adds `value` to a hash that PEs compare.
+/// Adds `value` to a hash that PEs compare. In a product of 64 bits, a change to the top bit, which is a float's sign,
+/// would always have the same effect, and a later value could undo it.
 constexpr std::uint64_t mix_hash(std::uint64_t hash, std::uint64_t value) {
-  const std::uint64_t product = (hash ^ value) * 0x9e3779b97f4a7c15;
-  return product ^ product >> 32;
+  const __uint128_t product = __uint128_t{hash ^ value} * 0x9e3779b97f4a7c15;
+  return static_cast<std::uint64_t>(product ^ product >> 64);
 }
 
 /// The arguments of a collective call that must be equal on all PEs. They compare a hash of it, and turn it into words

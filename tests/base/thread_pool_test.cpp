@@ -99,5 +99,17 @@ TEST(ThreadPool, RunsOnBorrowedThreadsAndThenOnItsOwnAgain) {
   EXPECT_EQ(regions, 1);
 }
 
+TEST(ThreadPool, ALoopEndsEvenIfItsLenderThrows) {
+  ThreadPool pool(3);
+  std::atomic<int> runs = 0;
+  const auto loop = [&] { pool.parallel_for(50, [&](int64_t /*task*/, std::byte* /*scratch*/) { ++runs; }); };
+  pool.borrow([](int /*threads*/, const std::function<void()>& /*body*/) { throw std::runtime_error("no threads"); });
+  EXPECT_THROW(loop(), std::runtime_error);
+  EXPECT_EQ(runs, 50);
+  pool.borrow({});
+  loop();
+  EXPECT_EQ(runs, 100);
+}
+
 }  // namespace
 }  // namespace symfuse::detail

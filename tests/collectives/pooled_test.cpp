@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <thread>
 
 #include "support/jobs.h"
@@ -48,6 +49,21 @@ TEST(PooledCollectives, ProcessesUseTheirPoolsOnlyForLargeOnes) {
   EXPECT_THAT(run_processes(2, body), testing::ElementsAre(0, 0));
   transport = "delayed";
   EXPECT_THAT(run_processes(2, body), testing::ElementsAre(0, 0));
+}
+
+/// The caller might be one of the lent threads, and a pool cannot wait for its own task.
+TEST(PooledCollectives, OnlyTheThreadThatLentAPoolHasThemUseIt) {
+  const auto body = [](Team& world) {
+    int loops = 0;
+    use_threads(world, [&](int /*threads*/, const std::function<void()>& work) { ++loops, work(); });
+    std::vector<int> values(4000000, 1);
+    std::jthread([&] { world.all_reduce(values, values); }).join();
+    EXPECT_EQ(loops, 0);
+    world.all_reduce(values, values);
+    EXPECT_GT(loops, 0);
+    EXPECT_EQ(std::ranges::count(values, 4), std::ssize(values));
+  };
+  run_threads(2, body, {.threads = 2});
 }
 
 }  // namespace

@@ -229,6 +229,11 @@ TEST(SliceErrors, TokensThatAreNotTheSameAreAMismatch) {
       };
       differ([](Tokens& t) { *t.x.at(209) ^= std::byte{1}; }, "their hash");
       differ([](Tokens& t) { t.x = t.x.take({1, 0, 2}); }, "their hash");
+      differ(
+          [](Tokens& t) {
+            for (const int i : {3, 17, 19}) t.x.at(i)[1] ^= std::byte{128};
+          },
+          "their hash");
       differ([](Tokens& t) { t.ids[5] = 1; }, "their hash");
       differ([](Tokens& t) { t.weights.set(4, 2); }, "their hash");
       differ([](Tokens& t) { t = t.slice(0, 2); }, "same tokens=2");
@@ -285,6 +290,51 @@ TEST(SliceErrors, LocalRowsThatBeginInsideABlockOfScalesAreRefused) {
     expect_error(layer, ErrorCode::kInvalidArgument, 1, {"gate." + phrase, "for groups of 64"});
     expect_error([&] { Linear(world, half, {.outputs = 384}); }, ErrorCode::kInvalidArgument, 1, {"weight." + phrase});
   });
+}
+
+TEST(SliceErrors, LocalRowsOfGateAndUpThatShareABlockOfScalesAreRefused) {
+  const std::vector<std::uint8_t> codes(128);
+  const float scale = 1;
+  const auto rows = [&](int64_t count) {
+    return Weight{{codes.data(), {count, 128}, {0, 1}}, {&scale, {1, 1}}, "fp8", 128, 128};
+  };
+  run_threads(2, [&](Team& world) {
+    const auto layer = [&] {
+      MoeLayer::load(world, {1, 128, 128, DType::kFloat32, {}, Placement::sliced()},
+                     [&](int64_t) { return MoeWeights{rows(128), rows(64), {}, {}, false, true}; });
+    };
+    expect_error(layer, ErrorCode::kInvalidArgument, 0, {"64 of 128 rows of gate and of up", "for groups of 64"});
+  });
+}
+
+TEST(SliceErrors, AnOutputThatIsTheInputShiftedIsRefused) {
+  const Model model({2, 64, 64, DType::kFloat32}, false);
+  const Tokens tokens = model.tokens(3, 1);
+  std::vector<float> rows(4 * model.config.hidden_size);
+  MoeLayer layer = model.layer(init({.pes = 1}));
+  const auto call = [&] {
+    layer.forward({&rows[64], {3, 64}}, {rows.data(), {3, 64}}, tokens.id_view(), tokens.weights.view());
+  };
+  expect_error(call, ErrorCode::kInvalidArgument, 0, {"out and x share memory"});
+}
+
+TEST(SliceErrors, TheWorkspaceThatAnErrorAsksForIsEnough) {
+  const Model model({8, 256, 512, DType::kFloat16}, true);
+  const Tokens tokens = model.tokens(5, 8);
+  const auto body = [&](Team& world) {
+    MoeLayer layer = model.layer(world, Placement::sliced());
+    EXPECT_EQ(forward(layer, tokens).bytes(), model.reference(tokens).bytes());
+  };
+  std::string message;
+  try {
+    run_threads(2, body, {.workspace_bytes = 1024});
+  } catch (const Error& error) {
+    message = error.what();
+  }
+  ASSERT_THAT(message, testing::HasSubstr("needs "));
+  const int64_t needed = std::stoll(message.substr(message.find("needs ") + 6));
+  run_threads(2, body, {.workspace_bytes = needed});
+  EXPECT_THROW(run_threads(2, body, {.workspace_bytes = needed - 1}), Error);
 }
 
 TEST(SliceFaults, AKilledPeIsNamedWhetherOrNotItHasTokens) {

@@ -124,8 +124,8 @@ void Exchange::return_results(int64_t round, std::span<const Origin> origins, in
 
   // A counting sort by group gives each row its place in the parcel.
   const int64_t stride = schedule_.terms().result_bytes;
-  Pages& parcel = memory_.results[turn_++ % 2];
-  parcel.reserve(most_rows * stride, "the results on their way");
+  for (Pages& each : memory_.results) each.reserve(most_rows * stride, "the results on their way");
+  const Pages& parcel = memory_.results[turn_++ % 2];
   std::vector<int64_t>& next = memory_.counts;
   next.assign(rail_.size() + 1, 0);
   for (std::size_t i = 0; i < origins.size(); ++i) next[origins[i].group + 1] += places[i] == nullptr ? 1 : 0;

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "ops/checks.h"
 #include "ops/moe/backend.h"
 #include "ops/moe/check.h"
 #include "ops/slicing/batches.h"
@@ -55,6 +56,8 @@ class MoeLayer::Impl {
         check_tokens(batch.x, batch.expert_ids, config_.dtype, config_.hidden_size, options, device_);
         check_outputs(batch.out, batch.expert_weights, config_.dtype, config_.hidden_size, batch.expert_ids.shape(),
                       device_);
+        if (batch.out.data() != batch.x.data() || (batch.x.size(0) > 1 && batch.out.stride(0) != batch.x.stride(0)))
+          check_apart("out", batch.out, "x", batch.x);
         ids = backend_->ids_on_host(call, signature, batch.expert_ids, options);
         check_id_range(ids, config_.num_experts);
         size = {batch.x.size(0), ids.size(1)};

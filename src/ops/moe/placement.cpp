@@ -53,10 +53,8 @@ std::vector<int> Placement::owners(std::int64_t num_experts, int pes) const {
           num_experts);
   for (std::int64_t expert = 0; expert < num_experts; ++expert) {
     const int group = (*owners_)[expert];
-    require(group >= 0 && group<groups, "the placement puts expert {} on {} {}, in a team of {}{}", expert, size> 1
-                ? "group"
-                : "PE",
-            group, groups, size > 1 ? " groups" : "");
+    require(0 <= group && group < groups, "the placement puts expert {} on {} {}, in a team of {}{}", expert,
+            size == 1 ? "PE" : "group", group, groups, size == 1 ? "" : " groups");
     owners[expert] = group * size;
   }
   return owners;

@@ -1,11 +1,25 @@
 #include "ops/moe/projections.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/errors.h"
 #include "ops/checks.h"
 
 namespace symfuse::detail {
+namespace {
+
+/// Up's rows follow the gate's, both in the whole matrix and in a PE's part of it.
+void check_joined_slices(std::string_view name, const Weight& weight, Range own, int64_t outputs) {
+  const int64_t group = weight.group_outputs;
+  require(
+      group <= 1 || own.count == outputs || (own.count % group == 0 && outputs % group == 0),
+      "{}.group_outputs is {}, but this PE has {} of {} rows of gate and of up, so they would share a group: repeat "
+      "the scales for groups of {}",
+      name, group, own.count, outputs, std::gcd(group, std::gcd(own.count, outputs)));
+}
+
+}  // namespace
 
 Projections check_weights(const MoeConfig& config, const ExpertMap& map, const MoeWeights& weights,
                           std::optional<int64_t> experts, Device device) {
@@ -21,6 +35,7 @@ Projections check_weights(const MoeConfig& config, const ExpertMap& map, const M
     if (weights.only_local_rows) {
       const int64_t step = weights.interleaved ? matrices : 1;
       check_groups_of_slice(name, weight, {own.first * step, own.count * step});
+      if (matrices > 1 && !weights.interleaved) check_joined_slices(name, weight, own, outputs);
       own.first = 0;
       outputs = own.count;
     }

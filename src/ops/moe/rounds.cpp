@@ -19,7 +19,10 @@ Rounds::Rounds(Collective& call, Schedule& schedule, RoutingPlan& spare, const E
       lane_bytes_(slice_bytes(config_.intermediate_size, map.group_size, experts.intermediate_type())) {
   slice_bytes_ = {TokenPool::pooled_bytes(experts.tokens(), batches_.largest().slots), schedule.terms().result_bytes};
   constexpr Pipeline kInTurn{.answered = true};
-  if (!fit(kInTurn, 1)) call.workspace_room(schedule.workspace_bytes() + bytes_besides());
+  if (!fit(kInTurn, 1)) {
+    room_for_waves_ = 0;  // They then have one row each.
+    if (!fit(kInTurn, 1)) call.workspace_room(schedule.workspace_bytes() + bytes_besides());
+  }
 
   // Over a network, the next tokens travel while these are computed. That takes two buffers, and so twice the rounds.
   if (call.group().is_mapped() || map.groups == 1 || batches_.are_same() || ample_rounds() < 2 * schedule.rounds())
@@ -69,9 +72,8 @@ int64_t Rounds::wave_rows() const {
   const int64_t row_bytes = intermediate_bytes_ + schedule_.terms().result_bytes;
   const int64_t rows = std::max(kBlockRows, std::clamp(l3 / 4, 4 * kMiB, 64 * kMiB) / row_bytes);
   if (map_.group_size == 1) return rows;
-  const int64_t in_a_quarter =
-      call_.group().workspace_limit() / 4 / (kSlicedWaves.buffers() * map_.group_size * lane_bytes_);
-  return std::max<int64_t>(1, std::min({rows, in_a_quarter, schedule_.bounds().rows}));
+  const int64_t that_fit = room_for_waves_ / (kSlicedWaves.buffers() * map_.group_size * lane_bytes_);
+  return std::max<int64_t>(1, std::min({rows, that_fit, schedule_.bounds().rows}));
 }
 
 /// Counted rounds take all there is, or another routing of the same size might have to grow it.

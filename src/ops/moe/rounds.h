@@ -22,9 +22,8 @@ class Rounds {
 
   /// The most rows in a wave.
   int64_t wave_rows() const;
-  /// Of whole intermediates, and of one PE's slice of them.
+  /// Of a whole row.
   int64_t intermediate_bytes() const { return intermediate_bytes_; }
-  int64_t lane_bytes() const { return lane_bytes_; }
 
   /// Collective. Takes the workspace.
   Address workspace() const;
@@ -52,6 +51,7 @@ class Rounds {
   const int64_t intermediate_bytes_;
   const int64_t lane_bytes_;
   SliceExchange::RowBytes slice_bytes_{};
+  int64_t room_for_waves_ = call_.group().workspace_limit() / 4;
 };
 
 }  // namespace symfuse::detail

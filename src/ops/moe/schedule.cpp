@@ -25,11 +25,12 @@ void Schedule::learn(Collective& call, const Terms& terms) {
 }
 
 void Schedule::ask_for_private_memory(Collective& call) {
-  if (raised_limit_ || bounds_.kept_bytes < limit_) return;
+  if (bounds_.kept_bytes < limit_ || bounds_.kept_bytes <= granted_bytes_) return;
   int64_t spare = 0;
   call.together([&] { spare = available_memory() / 4 / call.group().members_on_this_machine(); });
-  raised_limit_ = std::clamp(std::ranges::min(call.all_gather(spare)), limit_, 8 * limit_);
+  raised_limit_ = std::clamp(std::max(std::ranges::min(call.all_gather(spare)), granted_bytes_), limit_, 8 * limit_);
   note_bounds(call.rank() / terms_.group_size);
+  granted_bytes_ = bounds_.kept_bytes;
 }
 
 /// A token meets an expert once, unless each slot weights its input.

@@ -121,6 +121,7 @@ class Schedule {
   Pipeline pipeline_;
   int64_t limit_ = 0;
   std::optional<int64_t> raised_limit_;  ///< For private memory.
+  int64_t granted_bytes_ = 0;            ///< What it was last asked for. The machines are asked again for more.
   bool is_counted_ = false;
   std::vector<Demand> demands_;    ///< By group.
   std::vector<Demand> counted_;    ///< By rank.

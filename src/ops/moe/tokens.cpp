@@ -7,6 +7,7 @@
 namespace symfuse::detail {
 
 void TokenPool::reserve(int64_t tokens, int64_t slots) {
+  most_tokens_ = tokens;
   tokens_.reserve(tokens);
   pooled_ids_.reserve(slots);
   pooled_weights_.reserve(slots);
@@ -17,7 +18,7 @@ void TokenPool::take_own(Collective& call, const Batch& batch, Range tokens, con
   weights_ = rows_of(batch.expert_weights, tokens);
   tokens_.resize(tokens.count);
   const int64_t stride = encoder.changes_rows() ? round_up(encoder.bytes(), kCacheLine) : 0;
-  encoded_.reserve(static_cast<int64_t>(tokens_.capacity()) * stride, "quantized tokens");
+  encoded_.reserve(most_tokens_ * stride, "quantized tokens");
   const int64_t grain = encoder.changes_rows() ? 16 * kKiB / stride : tokens.count;
   call.job().pool().parallel_ranges(tokens.count, grain, [&](Range some, std::byte* /*scratch*/) {
     for (int64_t i = some.first; i < some.end(); ++i)

@@ -32,6 +32,7 @@ class TokenPool {
   const ConstTensorView& weights() const { return weights_; }
 
  private:
+  int64_t most_tokens_ = 0;
   std::vector<const std::byte*> tokens_;
   ConstTensorView ids_;
   ConstTensorView weights_;
