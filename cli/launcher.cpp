@@ -1,8 +1,6 @@
 #include "launcher.h"
 
-#include <netinet/in.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,11 +11,11 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
-#include <random>
 #include <system_error>
 
 #include <fmt/core.h>
 
+#include "private_rendezvous.h"
 #include "report.h"
 #include "usage_error.h"
 
@@ -127,40 +125,6 @@ class Supervisor {
   int escalation_ = SIGTERM;
 };
 
-/// A free port on loopback and a random token, for a job that no other command joins.
-class PrivateRendezvous {
- public:
-  PrivateRendezvous();
-  PrivateRendezvous(const PrivateRendezvous&) = delete;
-  PrivateRendezvous& operator=(const PrivateRendezvous&) = delete;
-  ~PrivateRendezvous() { ::close(socket_); }
-
-  const std::string& url() const { return url_; }
-  const std::string& token() const { return token_; }
-
- private:
-  int socket_;
-  std::string url_;
-  std::string token_;
-};
-
-PrivateRendezvous::PrivateRendezvous() : socket_(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
-  // A bound socket that does not listen keeps the kernel from handing out its port, and SO_REUSEADDR lets PE 0 have it.
-  sockaddr_in address{};
-  address.sin_family = AF_INET;
-  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  socklen_t length = sizeof address;
-  const int on = 1;
-  if (::bind(socket_, reinterpret_cast<sockaddr*>(&address), length) != 0 ||
-      ::setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
-      ::getsockname(socket_, reinterpret_cast<sockaddr*>(&address), &length) != 0) {
-    fail("cannot find a free port on loopback");
-  }
-  url_ = fmt::format("tcp://127.0.0.1:{}", ntohs(address.sin_port));
-  std::random_device entropy;
-  token_ = fmt::format("{:08x}{:08x}{:08x}{:08x}", entropy(), entropy(), entropy(), entropy());
-}
-
 }  // namespace
 
 int count_local_pes(const MeetingFlags& flags, int pes) {
@@ -185,6 +149,15 @@ Ending launch(const MeetingFlags& flags, int pes, const std::function<int(int)>&
   Supervisor supervisor;
   for (int pe = flags.first_pe; pe < flags.first_pe + count; ++pe) supervisor.start(pe, run_pe);
   return supervisor.wait();
+}
+
+int become(std::vector<std::string> command, bool quiet) {
+  std::vector<char*> argv(command.size() + 1);
+  for (std::size_t i = 0; i < command.size(); ++i) argv[i] = command[i].data();
+  ::execvp(argv[0], argv.data());
+  const int error = errno;
+  if (!quiet) fmt::print(stderr, "symfuse: cannot run {}: {}\n", command[0], std::strerror(error));
+  return error == ENOENT ? 127 : 126;
 }
 
 }  // namespace symfuse::cli

@@ -18,11 +18,14 @@ struct Ending {
 };
 
 /// Runs `body(pe)` in a child process for each PE that `flags` give this command, with the variables that `init`
-/// reads, and waits for them all. Returns the
-/// first failure, or a status of 0.
+/// reads, and waits for them all. Returns the first failure, or a status of 0.
 ///
 /// Signals are passed on. After a failure the others get two seconds to report it, and are then ended. The children
 /// die with this process, which must have no other threads.
 Ending launch(const MeetingFlags& flags, int pes, const std::function<int(int pe)>& body);
+
+/// Replaces this process with a program. If that fails, it says why unless `quiet`, and returns a shell's status for
+/// it.
+int become(std::vector<std::string> command, bool quiet = false);
 
 }  // namespace symfuse::cli

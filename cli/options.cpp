@@ -20,6 +20,7 @@ namespace symfuse::cli {
 namespace {
 
 constexpr const char* kExamples = R"(Examples:
+  symfuse llama llama-server -m model.gguf    start a llama.cpp program on symfuse
   symfuse moe                                 run, time and check the reference MoE layer on 2 PEs
   symfuse moe --pes 4 -M 256 --data-type bf16
   symfuse matmul-reduce-scatter --shapes shapes.csv --json
@@ -32,6 +33,14 @@ constexpr const char* kMoeExamples = R"(Examples:
   symfuse moe -M 256 -K 2048 --intermediate 768 --experts-per-pe 64 --data-type bf16
   symfuse moe --data-type bf16 --weights q4_k --quantize-activations --sliced
   symfuse moe --data inputs --out outputs --json)";
+
+constexpr const char* kLlamaExamples = R"(Examples:
+  symfuse llama llama-server -m model.gguf
+  symfuse llama --pes 2 llama-bench -m model.gguf
+
+On two hosts, a and b, with the same SYMFUSE_TOKEN. Workers take no program:
+  symfuse llama --pes 2 --rendezvous tcp://a:8766 --local-pes 1 llama-server -m model.gguf
+  symfuse llama --pes 2 --rendezvous tcp://a:8766 --first-pe 1)";
 
 constexpr int64_t kLargest = int64_t{1} << 40;
 
@@ -221,6 +230,15 @@ CLI::App* add_run(CLI::App& app, RunFlags& flags) {
   return &run;
 }
 
+CLI::App* add_llama(CLI::App& app, LlamaFlags& flags) {
+  CLI::App& llama = *app.add_subcommand("llama", "Start a llama.cpp program on symfuse: llama PROGRAM [ARGUMENT...]");
+  llama.footer(kLlamaExamples);
+  add_number(llama, "-n,--pes", flags.pes, "PEs to slice the weights over (one for each NUMA node)", whole(1, kMaxPes));
+  add_path(llama, "--backend", flags.backend, "A libggml-symfuse.so other than the installed one")->type_name("FILE");
+  add_meeting_flags(llama, flags);
+  return &llama;
+}
+
 CLI::App* add_info(CLI::App& app, InfoFlags& flags) {
   CLI::App& info = *app.add_subcommand("info", "Show the topology, the instruction set and the settings")->footer("");
   add_number(info, "-n,--pes", flags.pes, "Show where this many PEs would run (1)", whole(1, kMaxPes));
@@ -228,12 +246,12 @@ CLI::App* add_info(CLI::App& app, InfoFlags& flags) {
   return &info;
 }
 
-/// Takes the program and its arguments off the end of `run`'s words, untouched: they may look like flags of ours.
+/// Takes the program and its arguments off the end of the words, untouched: they may look like flags of ours.
 std::vector<std::string> split_off_program(std::vector<std::string>& words) {
   auto word = words.begin() + 1;
   while (word != words.end() && word->starts_with('-') && *word != "--") {
-    constexpr std::array kWithValue = {"-n",      "-np",         "--pes",  "-pes",       "--rendezvous",
-                                       "-ipport", "--local-pes", "-gnpus", "--first-pe", "-fpe"};
+    constexpr std::array kWithValue = {"-n",          "-np",    "--pes",      "-pes", "--rendezvous", "-ipport",
+                                       "--local-pes", "-gnpus", "--first-pe", "-fpe", "--backend"};
     const bool takes_value = std::find(kWithValue.begin(), kWithValue.end(), *word) != kWithValue.end();
     word += takes_value && word + 1 != words.end() ? 2 : 1;
   }
@@ -264,9 +282,11 @@ Command parse_command_line(std::vector<std::string> words) {
   offer(add_allgather);
   offer(add_topk);
   RunFlags& run = offer(add_run);
+  LlamaFlags& llama = offer(add_llama);
   offer(add_info);
 
   if (!words.empty() && words[0] == "run") run.command = split_off_program(words);
+  if (!words.empty() && words[0] == "llama") llama.command = split_off_program(words);
   respell(words);
   std::reverse(words.begin(), words.end());
   try {

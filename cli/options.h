@@ -112,6 +112,12 @@ struct RunFlags : MeetingFlags {
   std::vector<std::string> command;
 };
 
+struct LlamaFlags : MeetingFlags {
+  std::optional<int> pes;
+  std::optional<std::filesystem::path> backend;
+  std::vector<std::string> command;
+};
+
 struct InfoFlags {
   int pes = 1;
   bool json = false;
@@ -122,7 +128,8 @@ struct Answered {
   int status;
 };
 
-using Command = std::variant<Answered, MoeFlags, MatmulFlags, AllGatherFlags, TopkFlags, RunFlags, InfoFlags>;
+using Command =
+    std::variant<Answered, MoeFlags, MatmulFlags, AllGatherFlags, TopkFlags, RunFlags, LlamaFlags, InfoFlags>;
 
 Command parse_command_line(std::vector<std::string> words);
 
@@ -131,6 +138,7 @@ int execute(const MatmulFlags& flags);
 int execute(const AllGatherFlags& flags);
 int execute(const TopkFlags& flags);
 int execute(const RunFlags& flags);
+int execute(const LlamaFlags& flags);
 int execute(const InfoFlags& flags);
 inline int execute(const Answered& answered) { return answered.status; }
 

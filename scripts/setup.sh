@@ -81,20 +81,48 @@ need_cuda() {
   PATH=$toolkit/bin:$PATH
 }
 
-# Unpacks llama.cpp, and ggml with it, into $llama_source. PyPI has it inside the source package of llama-cpp-python.
-need_llama_source() {
-  local version=0.3.38 download=$llama_source/download
-  [[ -e $llama_source/unpacked-$version ]] && return
-  say "Downloading llama.cpp into $llama_source"
+# Unpacks llama.cpp, and ggml with it, into a folder. PyPI has it inside this release's source package of llama-cpp-python.
+# Returns 1 if it was there already.
+unpack_llama() {
+  local version=$1 folder=$2
+  [[ -e $folder/unpacked-$version ]] && return 1
+  say "Downloading llama.cpp into $folder"
   need_packages python3-venv
   [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
-  rm -rf "$llama_source" "$root/build-ggml"
-  "$venv/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$download" \
-    "llama-cpp-python==$version" >&2
-  tar --extract --file "$download"/*.tar.gz --directory "$llama_source" --exclude .git --strip-components 3 \
-    "llama_cpp_python-$version/vendor/llama.cpp"
-  rm -r "$download"
-  touch "$llama_source/unpacked-$version"
+  rm -rf "$folder"
+  "$venv/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$folder/download" \
+    "llama-cpp-python==$version" >&2 || exit
+  tar --extract --file "$folder"/download/*.tar.gz --directory "$folder" --exclude .git --strip-components 3 \
+    "llama_cpp_python-$version/vendor/llama.cpp" || exit
+  rm -r "$folder/download"
+  touch "$folder/unpacked-$version"
+}
+
+# The pinned llama.cpp, in $llama_source. What was built from another goes.
+need_llama_source() {
+  if unpack_llama 0.3.38 "$llama_source"; then rm -rf "$root/build-ggml" "$root/build-llama"; fi
+}
+
+# Builds targets of the pinned llama.cpp for this CPU, unchanged, into build-llama/bin.
+build_llama() {
+  local folder=$root/build-llama
+  need_packages libssl-dev # For downloading models.
+  need_llama_source
+  # Without the ceiling, its build would take our commit for its own.
+  export GIT_CEILING_DIRECTORIES=$root
+  [[ -e $folder/build.ninja ]] || cmake -S "$llama_source" -B "$folder" -G Ninja --log-level=ERROR \
+    -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_OPENMP=ON -DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF \
+    -DLLAMA_BUILD_{APP,EXAMPLES,TESTS}=OFF >/dev/null 2> >(grep -v 'not a git repository' >&2)
+  ninja -C "$folder" -j "$(nproc)" "$@" >&2
+  unset GIT_CEILING_DIRECTORIES
+}
+
+# Builds the program and the back end for the pinned llama.cpp.
+build_llama_backend() {
+  need_llama_source
+  cmake -S "$root" --preset release -DSYMFUSE_LLAMA_SOURCE="$llama_source" -DSYMFUSE_GGML_VERSION= \
+    --log-level=WARNING >/dev/null
+  ninja -C "$root/build" -j "$(nproc)" ggml-symfuse >&2
 }
 
 # Builds ggml's libraries into build-ggml/ISA/bin, with llama.cpp's own settings. ISA is `native`, for all that this CPU

@@ -21,7 +21,7 @@ struct GroupedOptions {
 /// kinds, between `dispatch` and `combine`. Nothing here is collective, and it runs on CPUs. Copies share the memory.
 class SYMFUSE_API GroupedMatmul {
  public:
-  /// `weight` is a stack, and may be freed afterwards.
+  /// `weight` is a stack, and may be freed afterwards. Its matrices may have no outputs, as a PE's slice may.
   GroupedMatmul(const Team& team, const Weight& weight, const GroupedOptions& options = {});
 
   /// Takes one or more matrices one by one: `matrix(i)` returns views that stay valid until it is called again.
@@ -38,6 +38,7 @@ class SYMFUSE_API GroupedMatmul {
   std::int64_t weight_bytes() const;
 
  private:
+  friend class MoeLayer;
   class Impl;
   explicit GroupedMatmul(std::shared_ptr<const Impl> impl);
   std::shared_ptr<const Impl> impl_;

@@ -10,6 +10,7 @@
 
 #include "symfuse/dtype.h"
 #include "symfuse/export.h"
+#include "symfuse/grouped.h"
 #include "symfuse/placement.h"
 #include "symfuse/team.h"
 #include "symfuse/tensor.h"
@@ -34,6 +35,20 @@ struct MoeWeights {
 /// Returns the matrices of the expert with this id, without the experts' axis. The views stay valid until it is called
 /// again. It makes no collective call on the layer's team.
 using ExpertLoader = std::function<MoeWeights(std::int64_t expert)>;
+
+/// Experts that were packed one matrix at a time, before the rest of their layer was known. Each stack has this PE's
+/// `local_rows` of its `local_experts`.
+struct PackedExperts {
+  struct Projection {
+    GroupedMatmul stack;
+    /// Floats [experts, those rows], for a stack that was packed without a bias. They are copied.
+    ConstTensorView bias{};
+  };
+
+  std::optional<Projection> gate;
+  Projection up;
+  Projection down;
+};
 
 /// What an expert computes from g = gate x and u = up x. Later releases may add more.
 enum class Activation {
@@ -115,6 +130,10 @@ class SYMFUSE_API MoeLayer {
   /// All have the formats of the first. An exception from `loader` is an error on every PE. The device is by default
   /// the CPU.
   static MoeLayer load(const Team& team, const MoeConfig& config, const ExpertLoader& loader);
+
+  /// Collective. A layer on CPUs that shares the memory of the stacks, which stay usable. They belong to the team's
+  /// job, and have the configuration's `quantize_activations`.
+  static MoeLayer from_packed(const Team& team, const MoeConfig& config, const PackedExperts& experts);
 
   /// Collective. Each PE brings its own tokens, which may be none.
   ///

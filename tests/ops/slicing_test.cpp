@@ -96,6 +96,69 @@ TEST_P(Slicing, AnyPlacementPoolAndSourcesGiveTheBitsOfOnePe) {
   });
 }
 
+/// Some biases are packed with their stack, and some come later.
+TEST_P(Slicing, ALayerOfPackedStacksHasTheBitsOfOneThatPackedThemItself) {
+  check_property(40, [] {
+    const CodedModel model = draw_model();
+    const int pes = draw<int>(1, 4);
+    RC_PRE(!model.joined && model.up.weight().group_outputs + model.down.weight().group_outputs == 0 &&
+           (!model.gate || model.gate->weight().group_outputs == 0));
+    const bool later = draw(0, 1) == 1;
+    const Tokens tokens = model.tokens(draw(0, 20), 3);
+    MoeLayer alone = model.whole_layer(init({.pes = 1, .threads = 1}));
+    const Values want = forward(alone, tokens);
+    std::atomic<int> wrong = 0;
+    run(pes, [&](Team& world) {
+      MoeConfig config = model.config;
+      config.placement = Placement::sliced();
+      const auto pack = [&](const RandomWeight& whole) {
+        const RowRange own = local_rows(world, whole.values().size(1), config.placement);
+        const ConstTensorView& bias = whole.weight().bias;
+        const auto matrix = [&](int64_t expert) {
+          Weight rows = only_rows(whole.matrix(expert), own);
+          if (later) rows.bias = {};
+          return rows;
+        };
+        PackedExperts::Projection projection{
+            GroupedMatmul::load(world, config.num_experts, matrix, {config.quantize, config.quantize_activations})};
+        if (later && bias.rank() > 0)
+          projection.bias = {
+              static_cast<const float*>(bias.data()) + own.first, {bias.size(0), own.count}, bias.strides()};
+        return projection;
+      };
+      MoeLayer layer = MoeLayer::from_packed(
+          world, config,
+          {model.gate ? std::optional(pack(*model.gate)) : std::nullopt, pack(model.up), pack(model.down)});
+      wrong += forward(layer, tokens).bytes() != want.bytes() ? 1 : 0;
+    });
+    RC_ASSERT(wrong.load() == 0);
+  });
+}
+
+TEST(SliceErrors, PackedStacksThatDoNotFitTheirLayerAreNamed) {
+  const std::vector<float> zeros(2 * 64 * 64);
+  run_threads(2, [&](Team& world) {
+    const auto stack = [&](const Team& team, int64_t outputs, const GroupedOptions& options = {}) {
+      return PackedExperts::Projection{GroupedMatmul(team, {{zeros.data(), {2, outputs, 64}}}, options)};
+    };
+    const auto good = stack(world, 64);
+    const auto refused = [&](const PackedExperts& experts, const std::string& phrase) {
+      const auto make = [&] {
+        MoeLayer::from_packed(world, {4, 64, 64, DType::kFloat32},
+                              world.pe() == 1 ? experts : PackedExperts{good, good, good});
+      };
+      expect_error(make, ErrorCode::kInvalidArgument, 1, {phrase});
+    };
+    refused({std::nullopt, good, good}, "activation silu have a gate");
+    refused({good, good, stack(world, 32)}, "down has shape [2, 32, 64], expected [2, 64, 64]");
+    refused({good, stack(init({.pes = 1}), 64), good}, "up belongs to another job");
+    refused({good, stack(world, 64, {.quantize_activations = true}), good},
+            "up was packed with quantize_activations true");
+    refused({good, stack(world, 64, {Quantization::kInt8}), good}, "both or neither must be int8");
+    refused({good, {good.stack, {zeros.data(), {2, 63}}}, good}, "up.bias has shape [2, 63], expected [2, 64]");
+  });
+}
+
 /// So many rows for each expert that, over a network, a round's tokens travel during the round before.
 TEST_P(Slicing, LongBatchesOfUnequalSlotsOverlapTheirRounds) {
   const Model model({3, 130, 70, DType::kFloat16}, true);

@@ -49,16 +49,17 @@ void PackedWeights::reserve(const KernelTable& table, const ThreadPool& pool, co
   panels_ = panels_for(table, plan, pool.caches());
   encoding_ = std::visit([](const auto& panels) { return panels.encoding(); }, panels_);
   sizes_ = sizes_for(table, plan);
-  const int64_t held = memory_.size();
-  memory_.reserve(plan.matrices * (sizes_.panels_bytes + sizes_.arrays_bytes), "packed weights");
+  if (!memory_) memory_ = std::make_shared<Pages>();
+  const int64_t held = memory_->size();
+  memory_->reserve(plan.matrices * (sizes_.panels_bytes + sizes_.arrays_bytes), "packed weights");
   is_reordered_.assign(plan.kind.ordered ? plan.matrices : 0, false);
   parts_.clear();
   for (const auto& [node, seats] : pool.nodes()) {
     const Range steps = scaled_part(ceil_div(plan.outputs, kColumnStep), pool.threads(), seats);
     const Range part =
         parts_.emplace_back(Range{0, plan.outputs}.part(steps.first * kColumnStep, steps.count * kColumnStep));
-    if (pool.nodes().size() > 1 && memory_.size() > held)
-      memory_.prefer_node({plan.matrices * bytes_in({0, part.first}), plan.matrices * bytes_in(part)}, node);
+    if (pool.nodes().size() > 1 && memory_->size() > held)
+      memory_->prefer_node({plan.matrices * bytes_in({0, part.first}), plan.matrices * bytes_in(part)}, node);
   }
 }
 
@@ -89,10 +90,17 @@ void PackedWeights::pack(ThreadPool& pool, int64_t index, const Stack& stack) {
     pack(pool, index + i, stack.matrix(i), stack.read().first, stack.read().step);
 }
 
+void PackedWeights::add_bias(const Grid& bias) {
+  later_bias_ = std::make_shared<float[]>(plan_.matrices * sizes_.columns + kColumnStep);
+  for (int64_t index = 0; index < plan_.matrices; ++index) {
+    for (int64_t output = 0; output < plan_.outputs; ++output) *this->bias(index, output) = bias.real(index, output);
+  }
+}
+
 std::byte* PackedWeights::panel(int64_t index, int64_t column) const {
   // The last part that has columns also has those that pad them.
   const Range part = *std::ranges::upper_bound(parts_, std::min(column, plan_.outputs - 1), {}, &Range::end);
-  return memory_.data() + plan_.matrices * bytes_in({0, part.first}) + index * bytes_in(part) +
+  return memory_->data() + plan_.matrices * bytes_in({0, part.first}) + index * bytes_in(part) +
          (column - part.first) / table_->panel_columns * sizes_.panel_bytes;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <variant>
 #include <vector>
 
@@ -26,7 +27,7 @@ struct Row {
 
 /// A stack of matrices of one kind, in the layout of one instruction set's kernels. Each NUMA node of the pool holds a
 /// *part*: the same columns of every matrix, as many as its share of the threads. So any one matrix keeps all nodes
-/// busy with their own memory.
+/// busy with their own memory. Copies share it.
 class PackedWeights {
  public:
   using Panels = std::variant<DensePanels, CodedPanels>;
@@ -42,11 +43,14 @@ class PackedWeights {
   /// Fills the matrices from `index` on with what `stack` reads.
   void pack(ThreadPool& pool, int64_t index, const Stack& stack);
 
+  /// Gives this copy of a stack without a bias one, [matrices, outputs].
+  void add_bias(const Grid& bias);
+
   const KernelTable& table() const { return *table_; }
   const StackPlan& plan() const { return plan_; }
   const Panels& panels() const { return panels_; }
   Encoding encoding() const { return encoding_; }
-  int64_t bytes() const { return memory_.size(); }
+  int64_t bytes() const { return memory_ ? memory_->size() : 0; }
   std::span<const Range> parts() const { return parts_; }
 
   /// The panels that hold `columns`, which begin at a multiple of `kColumnStep`.
@@ -59,7 +63,9 @@ class PackedWeights {
     return array<std::uint32_t>(sizes_.start, index, column);
   }
   float* scales(int64_t index, int64_t column) const { return array<float>(sizes_.scales, index, column); }
-  float* bias(int64_t index, int64_t column) const { return array<float>(sizes_.bias, index, column); }
+  float* bias(int64_t index, int64_t column) const {
+    return later_bias_ ? later_bias_.get() + index * sizes_.columns + column : array<float>(sizes_.bias, index, column);
+  }
   std::span<const std::int32_t> order(int64_t index) const;
 
   // A block's rows of A, in the form that these weights take.
@@ -91,7 +97,7 @@ class PackedWeights {
   template <class T>
   T* array(Range bytes, int64_t index, int64_t first) const {
     if (bytes.count == 0) return nullptr;
-    return reinterpret_cast<T*>(memory_.data() + plan_.matrices * sizes_.panels_bytes + index * sizes_.arrays_bytes +
+    return reinterpret_cast<T*>(memory_->data() + plan_.matrices * sizes_.panels_bytes + index * sizes_.arrays_bytes +
                                 bytes.first) +
            first;
   }
@@ -103,7 +109,8 @@ class PackedWeights {
   Sizes sizes_{};
   std::vector<Range> parts_;
   std::vector<bool> is_reordered_;
-  Pages memory_;
+  std::shared_ptr<Pages> memory_;
+  std::shared_ptr<float[]> later_bias_;
 };
 
 }  // namespace symfuse::detail

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "kernels/cpu/packed_weights.h"
 #include "ops/moe/placement.h"
 #include "ops/moe/projections.h"
 #include "runtime/collective.h"
@@ -42,7 +43,8 @@ class MoeBackend {
 };
 
 // `config` outlives them.
-std::unique_ptr<MoeBackend> make_cpu_backend(Job& job, const MoeConfig& config);
+/// With `packed` stacks, in the order of `Projections`, it needs neither `reserve` nor `pack`.
+std::unique_ptr<MoeBackend> make_cpu_backend(Job& job, const MoeConfig& config, std::vector<PackedWeights> packed = {});
 std::unique_ptr<MoeBackend> make_gpu_backend(Device device, const MoeConfig& config);
 
 }  // namespace symfuse::detail

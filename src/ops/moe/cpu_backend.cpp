@@ -7,7 +7,8 @@ namespace {
 
 class CpuBackend final : public MoeBackend {
  public:
-  CpuBackend(Job& job, const MoeConfig& config) : experts_(job, config) {}
+  CpuBackend(Job& job, const MoeConfig& config, std::vector<PackedWeights> packed)
+      : experts_(job, config, std::move(packed)) {}
 
   void join(Collective& /*call*/, Signature& /*signature*/) const override {}
   void admit(const MoeWeights& /*weights*/) const override {}
@@ -49,8 +50,8 @@ class CpuBackend final : public MoeBackend {
 
 }  // namespace
 
-std::unique_ptr<MoeBackend> make_cpu_backend(Job& job, const MoeConfig& config) {
-  return std::make_unique<CpuBackend>(job, config);
+std::unique_ptr<MoeBackend> make_cpu_backend(Job& job, const MoeConfig& config, std::vector<PackedWeights> packed) {
+  return std::make_unique<CpuBackend>(job, config, std::move(packed));
 }
 
 }  // namespace symfuse::detail

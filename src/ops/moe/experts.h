@@ -27,7 +27,8 @@ class Experts {
     const Tracer& tracer;
   };
 
-  Experts(Job& job, const MoeConfig& config) : job_(job), config_(config) {}
+  Experts(Job& job, const MoeConfig& config, std::vector<PackedWeights> packed)
+      : job_(job), config_(config), stacks_(std::move(packed)) {}
 
   double bytes_for(const ExpertKinds& kinds, int64_t experts, Widths widths) const;
   void reserve(const ExpertKinds& kinds, int64_t experts, Widths widths);

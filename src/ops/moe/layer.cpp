@@ -4,6 +4,7 @@
 #include "ops/checks.h"
 #include "ops/moe/backend.h"
 #include "ops/moe/check.h"
+#include "ops/moe/grouped.h"
 #include "ops/slicing/batches.h"
 #include "symfuse/moe.h"
 
@@ -47,6 +48,26 @@ class MoeLayer::Impl {
     });
   }
 
+  void share(const PackedExperts& experts) {
+    const auto take_stacks = [&] {
+      require(config_.device.value_or(Device{}).is_cpu(), "the device is a GPU, and packed experts run only on CPUs");
+      PackedProjections packed(config_, map_, experts.gate.has_value());
+      const auto take = [&](std::string_view name, const PackedExperts::Projection& given) {
+        const GroupedMatmul::Impl* const stack = given.stack.impl_.get();
+        require(stack != nullptr, "{} has been moved from", name);
+        require(&stack->job() == &Group::of(team_).job(), "{} belongs to another job", name);
+        packed.add(name, stack->weights(), stack->kind(), given.bias);
+      };
+      if (experts.gate) take("gate", *experts.gate);
+      take("up", experts.up);
+      take("down", experts.down);
+      backend_ = make_cpu_backend(Group::of(team_).job(), config_, std::move(packed.stacks));
+      return packed.kinds;
+    };
+    Collective::run(Group::of(team_), "MoeLayer",
+                    [&](Collective& call) { agree(call, take_stacks, [](const ExpertKinds& /*kinds*/) {}); });
+  }
+
   const MoeStats& forward(const Batch& batch, const MoeOptions& options) {
     const Subject subject{traced_name_, batch.x.rank() > 0 ? batch.x.size(0) : 0};
     Collective::run(Group::of(team_), "moe", subject, [&](Collective& call) {
@@ -86,46 +107,55 @@ class MoeLayer::Impl {
     return check_weights(config_, map_, weights, experts, device_);
   }
 
-  /// The PEs agree on the shapes, then on what the experts are, and then pack them.
   void build(FunctionRef<Projections()> first_weights, FunctionRef<void(const Projections&)> pack_all) {
     Collective::run(Group::of(team_), "MoeLayer", [&](Collective& call) {
       Projections projections;
-      ExpertKinds mine;
-      call.open([&](Signature& signature) {
-        check_config(config_);
-        map_ = {config_.placement, config_.num_experts, call.size(), call.rank()};
-        backend_->join(call, signature);
-        projections = first_weights();
-        mine = ExpertKinds(projections);
-        signature.add("num_experts", config_.num_experts).add("hidden_size", config_.hidden_size);
-        signature.add("intermediate_size", config_.intermediate_size).add("dtype", name_of(config_.dtype));
-        signature.add("activation", activation_name(config_.activation)).add("placement hash", map_.fingerprint);
-        signature.add("PEs for an expert", map_.group_size).add("name", config_.name);
-        signature.carry(std::as_bytes(std::span(&mine, 1)));
-      });
-      const auto kinds = map_.mine.empty() ? call.payload_as<ExpertKinds>(map_.owner.front() * map_.group_size) : mine;
-      const GateOptions gate = gate_options(config_);
-      const std::string matrices[] = {to_string(kinds.up()), to_string(kinds.entries[0]), to_string(kinds.down())};
-      const std::string numbers[] = {fmt::format("{}", gate.limit), fmt::format("{}", gate.alpha)};
-      call.open([&](Signature& signature) {
-        signature.add("weights", matrices[0]).add("gate", matrices[1]).add("down", matrices[2]);
-        signature.add("quantize_activations", config_.quantize_activations ? "true" : "false");
-        signature.add("limit", numbers[0]).add("alpha", numbers[1]);
-        signature.add("weighting", config_.weighting == Weighting::kInput ? "input" : "output");
-        backend_->reserve(call, map_, kinds);
-      });
+      agree(
+          call,
+          [&] {
+            projections = first_weights();
+            return map_.mine.empty() ? ExpertKinds() : ExpertKinds(projections);
+          },
+          [&](const ExpertKinds& kinds) { backend_->reserve(call, map_, kinds); });
       call.together([&] {
         if (!map_.mine.empty()) pack_all(projections);
       });
-      number_ = call.state<Count>().made++;
-      traced_name_ = call.job().traced_name(config_.name);
     });
+  }
+
+  /// The PEs agree on the shapes, and then on what the experts are. Errors from either step are those of all.
+  void agree(Collective& call, FunctionRef<ExpertKinds()> check_own, FunctionRef<void(const ExpertKinds&)> reserve) {
+    ExpertKinds mine;
+    call.open([&](Signature& signature) {
+      check_config(config_);
+      map_ = {config_.placement, config_.num_experts, call.size(), call.rank()};
+      backend_->join(call, signature);
+      mine = check_own();
+      signature.add("num_experts", config_.num_experts).add("hidden_size", config_.hidden_size);
+      signature.add("intermediate_size", config_.intermediate_size).add("dtype", name_of(config_.dtype));
+      signature.add("activation", activation_name(config_.activation)).add("placement hash", map_.fingerprint);
+      signature.add("PEs for an expert", map_.group_size).add("name", config_.name);
+      signature.carry(std::as_bytes(std::span(&mine, 1)));
+    });
+    const auto kinds = mine.count == 0 ? call.payload_as<ExpertKinds>(map_.owner.front() * map_.group_size) : mine;
+    const GateOptions gate = gate_options(config_);
+    const std::string matrices[] = {to_string(kinds.up()), to_string(kinds.entries[0]), to_string(kinds.down())};
+    const std::string numbers[] = {fmt::format("{}", gate.limit), fmt::format("{}", gate.alpha)};
+    call.open([&](Signature& signature) {
+      signature.add("weights", matrices[0]).add("gate", matrices[1]).add("down", matrices[2]);
+      signature.add("quantize_activations", config_.quantize_activations ? "true" : "false");
+      signature.add("limit", numbers[0]).add("alpha", numbers[1]);
+      signature.add("weighting", config_.weighting == Weighting::kInput ? "input" : "output");
+      reserve(kinds);
+    });
+    number_ = call.state<Count>().made++;
+    traced_name_ = call.job().traced_name(config_.name);
   }
 
   const Team team_;
   const MoeConfig config_;
   const Device device_;
-  const std::unique_ptr<MoeBackend> backend_;
+  std::unique_ptr<MoeBackend> backend_;
   ExpertMap map_;
   int64_t number_ = 0;
   std::string_view traced_name_;
@@ -141,6 +171,12 @@ MoeLayer::MoeLayer(const Team& team, const MoeConfig& config, const MoeWeights& 
 MoeLayer MoeLayer::load(const Team& team, const MoeConfig& config, const ExpertLoader& loader) {
   auto impl = std::make_unique<Impl>(team, config, config.device.value_or(Device{}));
   impl->load(loader);
+  return MoeLayer(std::move(impl));
+}
+
+MoeLayer MoeLayer::from_packed(const Team& team, const MoeConfig& config, const PackedExperts& experts) {
+  auto impl = std::make_unique<Impl>(team, config, Device{});
+  impl->share(experts);
   return MoeLayer(std::move(impl));
 }
 

@@ -5,6 +5,8 @@
 
 #include "base/errors.h"
 #include "ops/checks.h"
+#include "ops/moe/check.h"
+#include "runtime/gpu/devices.h"
 
 namespace symfuse::detail {
 namespace {
@@ -69,6 +71,38 @@ Projections check_weights(const MoeConfig& config, const ExpertMap& map, const M
 
 ExpertKinds::ExpertKinds(const Projections& projections) {
   for (const Stack& stack : projections) entries.at(count++) = WeightKind(stack);
+}
+
+PackedProjections::PackedProjections(const MoeConfig& config, const ExpertMap& map, bool has_gate)
+    : config_(config), map_(map) {
+  require(has_gate == is_gated(config.activation), "experts with the activation {} have {} gate",
+          activation_name(config.activation), has_gate ? "no" : "a");
+}
+
+void PackedProjections::add(std::string_view name, PackedWeights stack, WeightKind kind, const ConstTensorView& bias) {
+  const bool is_down = kinds.count == (is_gated(config_.activation) ? 2 : 1);
+  const StackPlan& plan = stack.plan();
+  const Dims shape{plan.matrices, plan.outputs, plan.inputs};
+  const Dims wanted{std::ssize(map_.mine), map_.slice(is_down ? config_.hidden_size : config_.intermediate_size).count,
+                    is_down ? config_.intermediate_size : config_.hidden_size};
+  require(shape == wanted, "{} has shape {}, expected {}", name, to_string(shape), to_string(wanted));
+  require(plan.quantize_activations == config_.quantize_activations,
+          "{} was packed with quantize_activations {}, and the layer has {}", name, plan.quantize_activations,
+          config_.quantize_activations);
+  const auto is_int8 = [](const PackedWeights& each) { return each.encoding() == Encoding::kInt8Row; };
+  require(is_down || stacks.empty() || is_int8(stacks[0]) == is_int8(stack),
+          "gate and up take the same tokens, so both or neither must be int8");
+  if (bias.data() != nullptr || bias.rank() > 0) {
+    const std::string bias_name = fmt::format("{}.bias", name);
+    require(!kind.kind.biased, "{} is given, but the stack was packed with one", bias_name);
+    check_shape(bias_name, bias, {plan.matrices, plan.outputs});
+    check_compute_float(bias_name, bias.dtype());
+    check_resident(bias_name, bias, {});
+    stack.add_bias(grid_of(bias));
+    kind.kind.biased = true;
+  }
+  stacks.push_back(std::move(stack));
+  kinds.entries.at(kinds.count++) = kind;
 }
 
 void check_like_first(const Stack& stack, const WeightKind& first) {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "kernels/formats/format.h"
+#include "kernels/cpu/packed_weights.h"
 #include "ops/moe/placement.h"
 #include "symfuse/moe.h"
 
@@ -30,6 +30,21 @@ struct ExpertKinds {
 
   std::array<WeightKind, 3> entries{};
   int count = 0;
+};
+
+/// Checks stacks that are packed already, which are added in the order of `Projections`.
+class PackedProjections {
+ public:
+  PackedProjections(const MoeConfig& config, const ExpertMap& map, bool has_gate);
+
+  void add(std::string_view name, PackedWeights stack, WeightKind kind, const ConstTensorView& bias);
+
+  std::vector<PackedWeights> stacks;
+  ExpertKinds kinds;
+
+ private:
+  const MoeConfig& config_;
+  const ExpertMap& map_;
 };
 
 /// Checks that a matrix which a loader returns can join the first one's stack.

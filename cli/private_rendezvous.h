@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+
+namespace symfuse::cli {
+
+/// A free port on loopback and a random token, for a job that no other command joins.
+class PrivateRendezvous {
+ public:
+  PrivateRendezvous();
+  PrivateRendezvous(const PrivateRendezvous&) = delete;
+  PrivateRendezvous& operator=(const PrivateRendezvous&) = delete;
+  ~PrivateRendezvous();
+
+  const std::string& url() const { return url_; }
+  const std::string& token() const { return token_; }
+
+ private:
+  int socket_;
+  std::string url_;
+  std::string token_;
+};
+
+}  // namespace symfuse::cli

@@ -1,0 +1,204 @@
+#include "backend/moe_block.h"
+
+#include <ggml-impl.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "backend/buffer.h"
+
+namespace symfuse::llama {
+namespace {
+
+using Node = const ggml_tensor*;
+
+bool is_relu(const ggml_tensor& node) {
+  return node.op == GGML_OP_UNARY && ggml_get_unary_op(&node) == GGML_UNARY_OP_RELU;
+}
+
+bool ends_a_sum(const ggml_tensor& node) {
+  return (node.op == GGML_OP_ADD || node.op == GGML_OP_CONT) && follows_experts(node);
+}
+
+/// Reads a block backwards from its last node, and notes every node that it passes.
+class Matcher {
+ public:
+  explicit Matcher(std::vector<Node>& members) : members_(members) { members_.clear(); }
+
+  std::optional<MoeBlock> match(Node out) {
+    block_.out = out;
+    Node node = below_sum(out);
+    if (node != nullptr && take(node, GGML_OP_MUL)) {
+      block_.weights = node->src[1];
+      node = node->src[0];
+    }
+    const Node middle = node != nullptr ? below_product(node, block_.layer.down, block_.biases[2]) : nullptr;
+    if (middle == nullptr || !(match_gate(middle) || match_relu_squared(middle)) || !shapes_agree())
+      return std::nullopt;
+    return block_;
+  }
+
+ private:
+  bool take(Node node, ggml_op op) {
+    if (node->op != op || node->type != GGML_TYPE_F32) return false;
+    if (std::ranges::count(members_, node) == 0) members_.push_back(node);
+    return true;
+  }
+
+  /// Returns the tensor whose slots are added, from the first on.
+  Node below_sum(Node node) {
+    for (Node sum = node; sum->op == GGML_OP_ADD; sum = sum->src[0]) ++block_.slots;
+    ++block_.slots;
+    Node all = nullptr;
+    const auto is_slot = [&](Node view, int64_t slot) {
+      if (!take(view, GGML_OP_VIEW) || (all != nullptr && view->src[0] != all)) return false;
+      all = view->src[0];
+      return view->view_src == all && view->view_offs == slot * all->nb[1] && slot < all->ne[1] &&
+             ggml_is_matrix(view) && view->ne[0] == all->ne[0] && view->ne[1] == all->ne[2] &&
+             view->nb[1] == all->nb[2];
+    };
+    for (int64_t slot = block_.slots - 1; slot > 0; --slot, node = node->src[0]) {
+      if (!take(node, GGML_OP_ADD) || !is_slot(node->src[1], slot)) return nullptr;
+    }
+    if (take(node, GGML_OP_CONT)) node = node->src[0];
+    return is_slot(node, 0) ? all : nullptr;
+  }
+
+  /// Returns the rows that one stack multiplies to give `node`.
+  Node below_product(Node node, Fuse::Projection& projection, ConstTensorView& bias) {
+    const Node result = node;
+    if (take(node, GGML_OP_VIEW)) node = node->src[0];
+    const Node whole = node;
+    const Node biases = take(node, GGML_OP_ADD_ID) ? node->src[1] : nullptr;
+    if (biases != nullptr) node = node->src[0];
+    const PackedTensor* const weights = take(node, GGML_OP_MUL_MAT_ID) ? packed(node->src[0]) : nullptr;
+    if (weights == nullptr || weights->role == Role::kDense || weights->count == 0) return nullptr;
+    if (block_.ids == nullptr) block_.ids = node->src[2];
+    if (experts_ == 0) experts_ = node->src[0]->ne[2];
+    if (node->src[2] != block_.ids || node->src[0]->ne[2] != experts_) return nullptr;
+
+    const int64_t outputs = whole->ne[0] / weights->count;
+    const int64_t half = result->view_offs == 0 ? 0 : 1;
+    if (half >= weights->count || result->view_offs != half * outputs * sizeof(float) || result->ne[0] != outputs ||
+        !std::equal(result->ne + 1, result->ne + 4, whole->ne + 1) ||
+        !std::equal(result->nb, result->nb + 3, whole->nb))
+      return nullptr;
+    projection = {weights->ids.at(half), biases != nullptr};
+    if (biases == nullptr) return node->src[1];
+    if (whole->src[2] != block_.ids || !is_constant(*biases) || biases->ne[1] != experts_) return nullptr;
+    bias = {static_cast<const float*>(biases->data) + half * outputs, {experts_, outputs}, {biases->ne[0], 1}};
+    return node->src[1];
+  }
+
+  /// The layer copies its biases once.
+  static bool is_constant(const ggml_tensor& tensor) {
+    return tensor.op == GGML_OP_NONE && tensor.buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
+           tensor.type == GGML_TYPE_F32 && ggml_is_contiguous(&tensor);
+  }
+
+  bool match_gate(Node node) {
+    if (!take(node, GGML_OP_GLU) || node->src[1] == nullptr) return false;
+    // By name, since not every version of ggml has them all.
+    constexpr std::pair<std::string_view, Activation> kGates[] = {
+        {"SWIGLU", Activation::kSilu},    {"SWIGLU_CLAMP", Activation::kSilu}, {"SWIGLU_OAI", Activation::kGptOss},
+        {"GEGLU", Activation::kGeluTanh}, {"GEGLU_ERF", Activation::kGelu},    {"REGLU", Activation::kRelu}};
+    const std::string_view name = ggml_glu_op_name(ggml_get_glu_op(node));
+    const auto* const gate = std::ranges::find(kGates, name, [](const auto& each) { return each.first; });
+    if (gate == std::end(kGates)) return false;
+    Fuse& layer = block_.layer;
+    layer.activation = gate->second;
+    if (name == "SWIGLU_OAI") layer.alpha = std::bit_cast<float>(node->op_params[2]);
+    if (name.starts_with("SWIGLU_")) layer.limit = std::bit_cast<float>(node->op_params[3]);
+    block_.x = below_product(node->src[1], layer.up, block_.biases[1]);
+    return block_.x != nullptr && below_product(node->src[0], layer.gate.emplace(), block_.biases[0]) == block_.x;
+  }
+
+  bool match_relu_squared(Node node) {
+    if (!take(node, GGML_OP_SQR) || !is_relu(*node->src[0]) || !take(node->src[0], GGML_OP_UNARY)) return false;
+    block_.layer.activation = Activation::kReluSquared;
+    block_.x = below_product(node->src[0]->src[0], block_.layer.up, block_.biases[1]);
+    return block_.x != nullptr;
+  }
+
+  bool shapes_agree() const {
+    const Node weights = block_.weights;
+    return block_.x->ne[1] == 1 && block_.x->ne[0] == block_.out->ne[0] && ggml_is_matrix(block_.out) &&
+           ggml_is_contiguous(block_.out) && block_.out->ne[1] == block_.ids->ne[1] &&
+           (weights == nullptr ||
+            (weights->type == GGML_TYPE_F32 && weights->ne[0] == 1 && weights->ne[1] == block_.ids->ne[0] &&
+             weights->ne[2] == block_.ids->ne[1] && std::ranges::count(members_, weights) == 0));
+  }
+
+  std::vector<Node>& members_;
+  MoeBlock block_;
+  int64_t experts_ = 0;
+};
+
+/// Whether `members` are all that `graph` computes from `first` to `last`, and only the last has users outside.
+bool is_closed(const ggml_cgraph& graph, int first, int last, std::span<const Node> members) {
+  std::size_t found = 0;
+  for (int index = first; index <= last; ++index) {
+    const Node node = graph.nodes[index];
+    if (std::ranges::count(members, node) == 0) {
+      if (!is_idle(*node)) return false;
+      continue;
+    }
+    ++found;
+    int64_t uses = 0;
+    for (const Node member : members) uses += std::count(member->src, member->src + 3, node);
+    if (index < last &&
+        ((node->flags & GGML_TENSOR_FLAG_OUTPUT) != 0 || uses != ggml_node_get_use_count(&graph, index)))
+      return false;
+  }
+  return found == members.size();
+}
+
+}  // namespace
+
+bool is_idle(const ggml_tensor& node) {
+  return ggml_op_is_empty(node.op) || ggml_is_empty(&node) || (node.flags & GGML_TENSOR_FLAG_COMPUTE) == 0;
+}
+
+bool follows_experts(const ggml_tensor& node) {
+  const auto comes_from = [&](int source, std::initializer_list<ggml_op> ops) {
+    return std::ranges::count(ops, node.src[source]->op) > 0 && follows_experts(*node.src[source]);
+  };
+  switch (node.op) {
+    case GGML_OP_MUL_MAT_ID:
+      return is_in_our_buffer(node.src[0]);
+    case GGML_OP_ADD_ID:
+    case GGML_OP_MUL:
+      return comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID});
+    case GGML_OP_VIEW:
+      return comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID, GGML_OP_MUL});
+    case GGML_OP_GLU:
+      return comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID, GGML_OP_VIEW});
+    case GGML_OP_UNARY:
+      return is_relu(node) && comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID});
+    case GGML_OP_SQR:
+      return comes_from(0, {GGML_OP_UNARY});
+    case GGML_OP_CONT:
+      return comes_from(0, {GGML_OP_VIEW});
+    case GGML_OP_ADD:
+      return comes_from(1, {GGML_OP_VIEW});
+    default:
+      return false;
+  }
+}
+
+std::optional<MoeBlock> find_block(const ggml_cgraph& graph, int first) {
+  int last = first;
+  while (last < graph.n_nodes && !ends_a_sum(*graph.nodes[last])) ++last;
+  if (last == graph.n_nodes) return std::nullopt;
+  while (last + 1 < graph.n_nodes && ends_a_sum(*graph.nodes[last + 1]) &&
+         graph.nodes[last + 1]->src[0] == graph.nodes[last])
+    ++last;
+
+  thread_local std::vector<Node> members;
+  std::optional<MoeBlock> block = Matcher(members).match(graph.nodes[last]);
+  if (!block || !is_closed(graph, first, last, members)) return std::nullopt;
+  block->end = last + 1;
+  return block;
+}
+
+}  // namespace symfuse::llama

@@ -1,0 +1,52 @@
+#pragma once
+
+// Which of a model's tensors symfuse packs, and the line that says so.
+
+#include <ggml.h>
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+
+namespace symfuse::llama {
+
+/// How a tensor is packed.
+enum class Role {
+  kDense,
+  kExperts,
+  kGateAndUp,  ///< Experts with both in one tensor. Each becomes a stack, so that a PE has the same columns of both.
+};
+
+/// None for a tensor that stays as it is. It depends only on the name, the type and the shape.
+std::optional<Role> role_of(const ggml_tensor& tensor);
+
+/// symfuse's name for a type, if it has the type.
+std::optional<std::string_view> format_of(ggml_type type);
+
+/// llama.cpp offers each weight to the back end, with an operation that it has in mind for it.
+class Offers {
+ public:
+  /// Returns whether symfuse takes it.
+  bool consider(const ggml_tensor& weight, ggml_op use);
+
+  /// What has been offered since the last call.
+  struct Summary {
+    std::size_t taken_bytes = 0;
+    std::string left;  ///< "52.1 MiB stay with ggml (...)".
+  };
+  std::optional<Summary> summarize();
+
+ private:
+  struct Verdict {
+    std::size_t bytes;
+    std::string reason;  ///< Empty if it was taken.
+  };
+
+  std::mutex mutex_;
+  std::map<std::pair<std::string, ggml_op>, Verdict> verdicts_;
+};
+
+std::string in_mebibytes(std::size_t bytes);
+
+}  // namespace symfuse::llama

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include <symfuse/symfuse.h>
+
+namespace symfuse::llama {
+
+/// `count` runs of `bytes`, which begin `stride` apart.
+struct Runs {
+  std::byte* first;
+  std::int64_t count;
+  std::int64_t bytes;
+  std::int64_t stride;
+};
+
+/// Carries slices between PE 0, which has all of something, and the workers, each of which has its own slice in one
+/// piece. Only a few MiB are under way at a time.
+class Courier {
+ public:
+  /// Where a PE's slice lies on PE 0. All PEs can tell its size, and only PE 0 its address.
+  using SliceOf = std::function<Runs(int pe)>;
+
+  /// Collective, like the next two.
+  explicit Courier(const Team& world);
+
+  void hand_out(const SliceOf& slice_of, std::span<std::byte> own) const;
+  void collect(const SliceOf& slice_of, std::span<const std::byte> own) const;
+
+  /// The PEs whose memory this one can reach directly, itself included.
+  int neighbours() const;
+
+ private:
+  /// Calls `step(offset)` for each parcel of the longest slice.
+  void for_each_parcel(const SliceOf& slice_of, const std::function<void(std::int64_t)>& step) const;
+
+  Team world_;
+  Symmetric<std::byte> parcel_;
+};
+
+}  // namespace symfuse::llama

@@ -1,0 +1,91 @@
+#include "job/leader.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include <omp.h>
+
+#include "job/start.h"
+
+namespace symfuse::llama {
+namespace {
+
+// llama.cpp may free a model while the process ends, so none of these is ever destroyed.
+constinit std::mutex turns;
+constinit Leader* the_leader = nullptr;
+constinit bool has_ended = false;
+
+/// The workers see PE 0 leave, and each PE writes its trace.
+void end_job() {
+  const std::unique_lock turn(turns, std::try_to_lock);  // A signal handler may call `exit` in the middle of a call.
+  if (!turn) return;
+  delete the_leader;
+  has_ended = true;
+}
+
+/// Over a network the exchanges of a call take about as long as a thread needs to read 2 MiB, and 8 fill the memory's
+/// bandwidth on a small host.
+int64_t least_bytes_to_send(int threads) { return std::min(threads, 8) * (int64_t{2} << 20); }
+
+}  // namespace
+
+Leader::Turn::Turn(int threads) : lock_(turns) {
+  if (has_ended) throw std::runtime_error("the process is ending");
+  if (the_leader == nullptr) {
+    the_leader = new Leader;
+    std::atexit(end_job);
+  }
+  leader_ = the_leader;
+  leader_->threads_ = threads > 0 ? threads : leader_->world().threads();
+}
+
+Leader::Leader() : share_(start_job()) {
+  // The team keeps llama.cpp's size, since OpenMP ends the threads that a smaller one leaves out.
+  use_threads(world(), [this](int wanted, const std::function<void()>& body) {
+#pragma omp parallel num_threads(threads_)
+    if (omp_get_thread_num() < wanted) body();
+  });
+}
+
+WeightId Leader::pack(Pack order, const std::byte* rows, int64_t expert_stride) {
+  order.id = next_id_++;
+  if (order.layout == Layout::kDense && share_.spans_hosts() &&
+      order.outputs * order.row_bytes < least_bytes_to_send(world().threads())) {
+    order.layout = Layout::kLeaderOnly;
+    share_.obey(order, rows, expert_stride);
+    kept_here_.insert(order.id);
+  } else {
+    give(order, rows, expert_stride);
+  }
+  return order.id;
+}
+
+void Leader::drop(WeightId id) {
+  fused_.erase(id);
+  share_.obey(Drop{id});  // First, so that this PE's memory is free even if the job has failed.
+  if (kept_here_.erase(id) == 0) give(Drop{id});
+}
+
+void Leader::multiply(std::span<const WeightId> ids, std::span<const TensorView> outs, const ConstTensorView& x) {
+  for (const bool here : {false, true}) {
+    Multiply order{};
+    std::array<TensorView, Multiply::kMost> places;
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      if (kept_here_.contains(ids[i]) != here) continue;
+      places.at(order.count) = outs[i];
+      order.ids.at(order.count++) = ids[i];
+    }
+    const std::span<const TensorView> chosen(places.data(), order.count);
+    if (order.count > 0) here ? share_.obey(order, chosen, x) : give(order, chosen, x);
+  }
+}
+
+void Leader::forward(const Fuse& layer, const Biases& biases, const Routed& call) {
+  if (const auto known = fused_.find(layer.down.id); known == fused_.end() || known->second != layer) {
+    give(layer, biases);
+    fused_.insert_or_assign(layer.down.id, layer);
+  }
+  give(Forward{layer.down.id}, call);
+}
+
+}  // namespace symfuse::llama

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "job/courier.h"
+#include "job/orders.h"
+
+namespace symfuse::llama {
+
+/// fp32 [experts, outputs] for the gate, up and down, where they have one.
+using Biases = std::array<ConstTensorView, 3>;
+
+/// Tokens in fp32 with int32 ids, as `MoeLayer::forward` takes them.
+struct Routed {
+  TensorView out;
+  ConstTensorView x;
+  ConstTensorView ids;
+  ConstTensorView weights;
+};
+
+/// One PE's slices of all weights, and how it carries out each order. All PEs run the same code. PE 0 adds the data,
+/// and the workers leave those arguments out.
+class Share {
+ public:
+  /// Collective.
+  explicit Share(const Team& world);
+
+  const Team& world() const { return world_; }
+  bool spans_hosts() const { return courier_.neighbours() < world_.size(); }
+
+  /// Collective. PE 0 sends `order`, and the others wait for it as long as that takes.
+  void announce(Order& order) const;
+
+  void obey(const Reserve& order) const;
+  /// Each expert's rows follow each other.
+  void obey(const Pack& order, const std::byte* rows = nullptr, int64_t expert_stride = 0);
+  void obey(const Drop& order);
+  std::vector<int64_t> obey(const Tally& order) const;
+  void obey(const Multiply& order, std::span<const TensorView> outs = {}, const ConstTensorView& x = {});
+  /// `out` has a row for each slot. `x` and `ids` are contiguous.
+  void obey(const MultiplyRouted& order, const Routed& call = {});
+  void obey(const Fuse& order, const Biases& biases = {});
+  void obey(const Forward& order, const Routed& call = {});
+
+ private:
+  struct Stack {
+    GroupedMatmul own;
+    std::vector<RowRange> rows;  ///< By PE.
+    std::string name;
+
+    int64_t outputs() const { return rows.back().first + rows.back().count; }
+  };
+
+  struct Layer {
+    MoeLayer moe;
+    int64_t hidden_size;
+  };
+
+  bool leads() const { return world_.pe() == 0; }
+  /// Runs a step of this PE's own. If it throws on any PE, this does on all.
+  void together(std::string_view what, const std::function<void()>& step) const;
+  /// This PE's `rows` of a stack that PE 0 has, as bytes [experts, rows, row_bytes]. A worker's lie in `storage`.
+  ConstTensorView receive(std::span<const RowRange> rows, const Runs& first_rows,
+                          std::vector<std::byte>& storage) const;
+
+  const Team world_;
+  const Team orders_;  ///< Without a deadline on the workers.
+  const std::optional<Team> leader_alone_;
+  const Courier courier_;
+
+  std::map<WeightId, Linear> dense_;
+  std::map<WeightId, Stack> stacks_;
+  std::map<WeightId, Layer> layers_;
+
+  // Kept from call to call.
+  std::vector<LinearOutput> outputs_;
+  std::vector<float> x_;
+  std::vector<std::int32_t> ids_;
+  std::vector<float> sorted_rows_;
+  std::vector<float> sorted_results_;
+};
+
+}  // namespace symfuse::llama

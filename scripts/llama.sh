@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds a llama.cpp program and the back end for this CPU, and runs the one on the other.
+set -euo pipefail
+# shellcheck source=scripts/setup.sh
+source "$(dirname "$0")/setup.sh"
+
+usage() {
+  cat <<'USAGE'
+usage: scripts/llama.sh [--pes N] PROGRAM [ARGUMENT...]
+
+  scripts/llama.sh llama-server -m model.gguf
+  scripts/llama.sh --pes 2 llama-bench -m model.gguf
+
+PROGRAM is one of llama.cpp's, and gets the arguments as they are. The first run builds it, which takes some minutes.
+The flags before it are those of `symfuse llama`: --pes, and for several hosts --rendezvous, --local-pes and --first-pe.
+A host that runs only workers names no program. docs/llama.md has the rest.
+USAGE
+}
+
+flags=()
+while (($#)) && [[ $1 == -* ]]; do
+  case $1 in
+    -h | --help) usage && exit ;;
+    --) shift && break ;;
+    --*=*) flags+=("$1") && shift ;;
+    -n | --pes | --rendezvous | --local-pes | --first-pe)
+      (($# > 1)) || { say "$1 needs a value" && exit 2; }
+      flags+=("$1" "$2") && shift 2
+      ;;
+    *) say "unknown flag: $1" && usage >&2 && exit 2 ;;
+  esac
+done
+
+if (($# == 0)); then
+  [[ " ${flags[*]}" == *\ --first-pe* ]] || { usage >&2 && exit 2; }
+  need_build_packages
+  build release symfuse_cli
+  exec "$root/build/bin/symfuse" llama "${flags[@]}"
+fi
+[[ $1 =~ ^llama-[a-z-]+$ ]] || { say "$1 is not a program of llama.cpp, such as llama-server" && exit 2; }
+need_build_packages
+build_llama "$1"
+build_llama_backend
+exec "$root/build/bin/symfuse" llama "${flags[@]}" -- "$root/build-llama/bin/$1" "${@:2}"
