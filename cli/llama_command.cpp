@@ -35,7 +35,9 @@ void have_program_load_back_end(const LlamaFlags& flags) {
         "this symfuse has no back end for llama.cpp; build it with SYMFUSE_LLAMA_SOURCE set to its sources");
   if (preload.native().find(':') != std::string::npos)
     throw UsageError("{} has a colon in its path, which LD_PRELOAD cannot hold", preload.native());
-  set("GGML_BACKEND_PATH", fs::absolute(flags.backend.value_or(preload.parent_path() / "libggml-symfuse.so")));
+  const fs::path backend = flags.backend.value_or(preload.parent_path() / "libggml-symfuse.so");
+  if (!fs::is_regular_file(backend)) throw UsageError("the back end {} is not a file", backend.native());
+  set("GGML_BACKEND_PATH", fs::absolute(backend));
   const bool has_blank = preload.native().find(' ') != std::string::npos;  // Only LD_PRELOAD would split it there.
   if (has_blank) append("LD_LIBRARY_PATH", preload.parent_path());
   append("LD_PRELOAD", has_blank ? preload.filename() : preload);
