@@ -96,11 +96,5 @@ endif()
 add_subdirectory(cuda)
 
 if(SYMFUSE_LLAMA_SOURCE AND SYMFUSE_BUILD_CLI)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/llama/CMakeLists.txt)
   add_subdirectory(llama EXCLUDE_FROM_ALL)  # It needs llama.cpp to have been built.
-  endif()
-  # These sources have interface 2, and the same structures as conda-forge's build 9222.
-  if(EXISTS ${PROJECT_SOURCE_DIR}/build-ggml-source-2/ggml)
-    symfuse_add_ggml_backend(ggml-symfuse-conda ${PROJECT_SOURCE_DIR}/build-ggml-source-2 0.12.0)
-  endif()
 endif()

@@ -1,0 +1,169 @@
+// llama_logits [FLAG...] MODEL...
+//
+// A program on llama.cpp's public interface that knows nothing of symfuse. It evaluates the int32 tokens in tokens.bin
+// with each model in turn, and writes the logits of every token to logits.MODEL.CONTEXT.bin, both counted from 0.
+//
+//   --prompt N      the first N tokens are one batch, and the others come one at a time
+//   --threads N
+//   --contexts N    that many contexts work at once, each in a thread of its own
+//   --lora FILE
+//   --no-mmap
+//   --every-node    an eval callback asks for every node, so that the back ends get them one at a time
+//   --pause         after the prompt, prints "paused" and waits for a line. Ctrl-C does not end it, as in llama-cli
+//   --forever       prints "running" after the first pass, and goes on until a call fails
+
+#include <llama-cpp.h>
+
+#include <csignal>
+#include <cstdio>
+#include <fstream>
+#include <future>
+#include <iostream>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace {
+
+struct Options {
+  std::vector<std::string> models;
+  std::string lora;
+  std::size_t prompt = 1;
+  int threads = 1;
+  int contexts = 1;
+  bool mmap = true;
+  bool every_node = false;
+  bool pause = false;
+  bool forever = false;
+};
+
+void require(bool holds, const std::string& complaint) {
+  if (!holds) throw std::runtime_error(complaint);
+}
+
+Options parse(const std::vector<std::string>& words) {
+  Options options;
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    const std::string& word = words[i];
+    if (word == "--prompt") {
+      options.prompt = std::stoul(words.at(++i));
+    } else if (word == "--threads") {
+      options.threads = std::stoi(words.at(++i));
+    } else if (word == "--contexts") {
+      options.contexts = std::stoi(words.at(++i));
+    } else if (word == "--lora") {
+      options.lora = words.at(++i);
+    } else if (word == "--no-mmap") {
+      options.mmap = false;
+    } else if (word == "--every-node") {
+      options.every_node = true;
+    } else if (word == "--pause") {
+      options.pause = true;
+    } else if (word == "--forever") {
+      options.forever = true;
+    } else {
+      require(!word.starts_with("--"), "unknown flag " + word);
+      options.models.push_back(word);
+    }
+  }
+  return options;
+}
+
+std::vector<llama_token> read_tokens() {
+  std::ifstream file("tokens.bin", std::ios::binary);
+  std::vector<llama_token> tokens;
+  for (llama_token token = 0; file.read(reinterpret_cast<char*>(&token), sizeof token);) tokens.push_back(token);
+  return tokens;
+}
+
+void say(const char* word) { std::cout << word << std::endl; }
+
+/// Attention stays in fp32, so that only the products with weights round anything.
+llama_context_ptr make_context(llama_model* model, llama_adapter_lora* lora, const Options& options) {
+  llama_context_params settings = llama_context_default_params();
+  settings.n_ctx = settings.n_batch = settings.n_ubatch = 512;
+  settings.n_threads = settings.n_threads_batch = options.threads;
+  settings.type_k = settings.type_v = GGML_TYPE_F32;
+  settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+  if (options.every_node) settings.cb_eval = [](ggml_tensor* /*node*/, bool /*asks*/, void* /*data*/) { return true; };
+  llama_context_ptr context(llama_init_from_model(model, settings));
+  require(context != nullptr, "cannot make a context");
+  float scale = 1;
+  require(lora == nullptr || llama_set_adapters_lora(context.get(), &lora, 1, &scale) == 0, "cannot apply the adapter");
+  return context;
+}
+
+void decode(llama_context* context, std::span<const llama_token> tokens, llama_pos position, std::ostream& out) {
+  const llama_batch_ext_ptr batch(llama_batch_ext_init(context));
+  for (const llama_token token : tokens) {
+    const int index = llama_batch_ext_add_token(batch.get(), 0, token);
+    llama_batch_ext_set_pos(batch.get(), index, &position);
+    llama_batch_ext_set_output_logits(batch.get(), index, true);
+    ++position;
+  }
+  require(llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0, "decoding failed");
+  const int width = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
+  for (int index = 0; index < std::ssize(tokens); ++index)
+    out.write(reinterpret_cast<const char*>(llama_get_logits_ith(context, index)), width * sizeof(float));
+}
+
+void evaluate(llama_context* context, std::span<const llama_token> tokens, const Options& options,
+              const std::string& path) {
+  std::ofstream out(path, std::ios::binary);
+  llama_memory_clear(llama_get_memory(context), true);
+  decode(context, tokens.first(options.prompt), 0, out);
+  if (options.pause) {
+    say("paused");
+    std::cin.ignore(1000, '\n');
+  }
+  for (std::size_t i = options.prompt; i < tokens.size(); ++i) decode(context, tokens.subspan(i, 1), i, out);
+}
+
+void run_model(std::size_t index, std::span<const llama_token> tokens, const Options& options) {
+  llama_model_params settings = llama_model_default_params();
+  settings.load_mode = options.mmap ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
+  const llama_model_ptr model(llama_model_load_from_file(options.models[index].c_str(), settings));
+  require(model != nullptr, "cannot load the model");
+  // The model frees it.
+  llama_adapter_lora* const lora =
+      options.lora.empty() ? nullptr : llama_adapter_lora_init(model.get(), options.lora.c_str());
+  require(options.lora.empty() || lora != nullptr, "cannot load the adapter");
+
+  std::vector<llama_context_ptr> contexts(options.contexts);
+  for (llama_context_ptr& context : contexts) context = make_context(model.get(), lora, options);
+  const auto work = [&](int number) {
+    const std::string path = "logits." + std::to_string(index) + "." + std::to_string(number) + ".bin";
+    evaluate(contexts[number].get(), tokens, options, path);
+    if (!options.forever) return;
+    say("running");
+    while (true) evaluate(contexts[number].get(), tokens, options, "/dev/null");
+  };
+  std::vector<std::future<void>> others;
+  for (int number = 1; number < options.contexts; ++number)
+    others.push_back(std::async(std::launch::async, work, number));
+  work(0);
+  for (std::future<void>& other : others) other.get();
+}
+
+void print_errors(ggml_log_level level, const char* text, void* /*data*/) {
+  if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const Options options = parse({argv + 1, argv + argc});
+  const std::vector<llama_token> tokens = read_tokens();
+  require(options.prompt <= tokens.size(), "tokens.bin is shorter than the prompt");
+  if (options.pause) std::signal(SIGINT, [](int /*signal*/) {});  // Children would inherit SIG_IGN.
+  llama_log_set(print_errors, nullptr);
+  ggml_backend_load_all();
+  llama_backend_init();
+  for (std::size_t index = 0; index < options.models.size(); ++index) run_model(index, tokens, options);
+  llama_backend_free();
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "llama_logits: %s\n", error.what());
+  return 1;
+}

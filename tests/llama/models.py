@@ -1,0 +1,209 @@
+"""Small models of real architectures: their metadata, and the shape and type of each tensor. Shapes are NumPy's."""
+
+from dataclasses import dataclass, field, replace
+
+HIDDEN = 256  # One block of a K-quant.
+HEADS, KV_HEADS, HEAD = 4, 2, 64
+EXPERTS = 8
+EXPERT_STEMS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    architecture: str
+    layers: list[dict[str, tuple[int, ...]]]
+    metadata: dict = field(default_factory=dict)
+    types: dict[str, str] = field(default_factory=dict)  # By stem, and "" for the other matrices. Q8_0 by default.
+    gains: dict[str, float] = field(default_factory=dict)  # Factors on the values, by the name within a layer.
+    vocabulary: int = 301
+    tied: bool = False
+
+    @property
+    def head(self):
+        return "token_embd" if self.tied else "output"
+
+    def shapes(self):
+        head = {} if self.tied else matrices(output=(self.vocabulary, HIDDEN))
+        shapes = matrices(token_embd=(self.vocabulary, HIDDEN)) | norms("output") | head
+        for index, layer in enumerate(self.layers):
+            shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
+        return shapes
+
+    def named(self, *stems):
+        return [name for name in self.shapes() if stem_of(name) in stems and name.endswith(".weight")]
+
+    def type_of(self, name):
+        stem = stem_of(name)
+        if not name.endswith(".weight") or stem.endswith("norm") or stem in ("ffn_gate_inp", "ssm_conv1d"):
+            return "F32"
+        return self.types.get(stem, self.types.get("", "Q8_0"))
+
+    def amplified(self, factors):
+        gains = {name: self.gains.get(name, 1) * factor for name, factor in factors.items()}
+        return replace(self, gains=self.gains | gains)
+
+
+def within_layer(name):
+    return name.split(".", 2)[2] if name.startswith("blk.") else name
+
+
+def stem_of(name):
+    return within_layer(name).partition(".")[0]
+
+
+def matrices(**shapes):
+    return {f"{stem}.weight": shape for stem, shape in shapes.items()}
+
+
+def norms(*stems, width=HIDDEN):
+    return {f"{stem}_norm.weight": (width,) for stem in stems}
+
+
+def biased(tensors):
+    return tensors | {f"{stem_of(name)}.bias": shape[:-1] for name, shape in tensors.items()}
+
+
+def feed_forward(width, suffix="", stack=(), inputs=("gate", "up")):
+    shapes = {f"ffn_{part}{suffix}": (*stack, width, HIDDEN) for part in inputs}
+    return matrices(**shapes, **{f"ffn_down{suffix}": (*stack, HIDDEN, width)})
+
+
+def experts(width, count=EXPERTS, inputs=("gate", "up")):
+    return matrices(ffn_gate_inp=(count, HIDDEN)) | feed_forward(width, "_exps", (count,), inputs)
+
+
+def routing(width, used, count=EXPERTS):
+    return {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": width}
+
+
+ATTENTION = matrices(
+    attn_q=(HEADS * HEAD, HIDDEN),
+    attn_k=(KV_HEADS * HEAD, HIDDEN),
+    attn_v=(KV_HEADS * HEAD, HIDDEN),
+    attn_output=(HIDDEN, HEADS * HEAD),
+)
+PLAIN = norms("attn", "ffn") | ATTENTION
+QWEN = PLAIN | norms("attn_q", "attn_k", width=HEAD)
+LATENT = (
+    norms("attn", "ffn")
+    | norms("attn_q_a", width=96)
+    | norms("attn_kv_a", width=64)
+    | matrices(attn_q_a=(96, HIDDEN), attn_q_b=(HEADS * 48, 96), attn_kv_a_mqa=(64 + 16, HIDDEN))
+    | matrices(attn_k_b=(HEADS, 64, 32), attn_v_b=(HEADS, 32, 64), attn_output=(HIDDEN, HEADS * 32))
+)
+# 8 heads of 32, and 2 groups with a state of 16.
+MAMBA = (
+    norms("attn")
+    | matrices(ssm_in=(2 * 256 + 64 + 8, HIDDEN), ssm_norm=(2, 128), ssm_out=(HIDDEN, 256))
+    | biased(matrices(ssm_conv1d=(256 + 64, 4)))
+    | {"ssm_dt.bias": (8,), "ssm_a": (8, 1), "ssm_d": (8, 1)}
+)
+
+# A tied head, and biases that ggml adds to our products.
+LLAMA = Model(
+    "llama",
+    [PLAIN | biased(feed_forward(352))] * 2,
+    {"feed_forward_length": 352},
+    {"token_embd": "Q6_K", "attn_q": "Q4_0", "attn_k": "F16", "attn_v": "BF16", "ffn_gate": "Q4_K", "ffn_up": "Q6_K"},
+    tied=True,
+)
+
+QWEN3MOE = Model(
+    "qwen3moe",
+    [QWEN | experts(256)] * 2,
+    routing(256, used=3),
+    {"": "Q4_K", "attn_v": "Q6_K", "ffn_down_exps": "Q6_K", "output": "Q6_K"},
+)
+
+# Gate and up are large enough to reach the clamp at 7.
+GPT_OSS = Model(
+    "gpt-oss",
+    [norms("attn", "post_attention") | biased(ATTENTION | experts(160)) | {"attn_sinks.weight": (HEADS,)}] * 2,
+    routing(160, used=4) | {"attention.sliding_window": 16},
+    {"ffn_gate_exps": "MXFP4", "ffn_up_exps": "MXFP4", "ffn_down_exps": "MXFP4", "attn_sinks": "F32"},
+    {"ffn_gate_exps.weight": 4, "ffn_up_exps.weight": 4, "ffn_down_exps.weight": 1 / 8, "ffn_gate_inp.bias": 0},
+)
+
+# Latent attention, a leading dense layer and a shared expert.
+DEEPSEEK2 = Model(
+    "deepseek2",
+    [LATENT | feed_forward(224), *[LATENT | experts(96) | feed_forward(96, "_shexp")] * 2],
+    routing(96, used=2)
+    | {"feed_forward_length": 224, "leading_dense_block_count": 1, "expert_shared_count": 1}
+    | {"expert_weights_scale": 2.5, "attention.head_count_kv": 1, "rope.dimension_count": 16}
+    | {"attention.q_lora_rank": 96, "attention.kv_lora_rank": 64, "attention.key_length": 80}
+    | {"attention.value_length": 64, "attention.key_length_mla": 48, "attention.value_length_mla": 32},
+    {"ffn_gate_exps": "Q4_0", "ffn_up_exps": "Q4_0", "ffn_down_exps": "Q5_0", "ffn_gate_up_exps": "Q4_0"},
+)
+
+MERGED = experts(96, inputs=()) | matrices(ffn_gate_up_exps=(EXPERTS, 2 * 96, HIDDEN)) | feed_forward(96, "_shexp")
+MERGED_GATE_AND_UP = replace(DEEPSEEK2, layers=[DEEPSEEK2.layers[0], *[LATENT | MERGED] * 2])
+
+# One expert for each token, whose routing weight multiplies its input. llama.cpp needs the fourth layer, which has no
+# rotary embedding.
+LLAMA4 = Model(
+    "llama4",
+    [PLAIN | experts(128) | feed_forward(128, "_shexp")] * 4,
+    routing(128, used=1) | {"interleave_moe_layer_step": 1},
+    {"ffn_gate_exps": "Q4_K", "ffn_up_exps": "Q8_0", "ffn_down_exps": "Q4_0"},
+)
+
+# A Mamba layer, an attention layer, and experts that have no gate and square a ReLU.
+UNGATED = experts(160, inputs=["up"]) | feed_forward(96, "_shexp", inputs=["up"]) | {"exp_probs_b.bias": (EXPERTS,)}
+NEMOTRON = Model(
+    "nemotron_h_moe",
+    [MAMBA, norms("attn") | ATTENTION, norms("attn") | UNGATED],
+    routing(160, used=3)
+    | {"feed_forward_length": [0, 0, 160], "attention.head_count_kv": [0, KV_HEADS, 0]}
+    | {"expert_shared_count": 1, "expert_shared_feed_forward_length": 96, "expert_weights_norm": True}
+    | {"ssm.conv_kernel": 4, "ssm.inner_size": 256, "ssm.state_size": 16, "ssm.time_step_rank": 8}
+    | {"ssm.group_count": 2, "attention.layer_norm_epsilon": 1e-5},
+    {"ffn_up_exps": "Q6_K", "ssm_in": "Q4_0"},
+    {"exp_probs_b.bias": 0},
+)
+
+# SwiGLU with a clamp. The experts are so narrow that one of three PEs has none of their 32 columns.
+MAPLE = Model(
+    "maple",
+    [QWEN | experts(32)] * 2,
+    routing(32, used=2)
+    | {"swiglu_clamp_exp": 1.0, "attention.sliding_window": 16, "attention.sliding_window_pattern": [True, False]},
+    gains={"ffn_down_exps.weight": 2},
+)
+
+# A gate with ReLU, and a router that reads the input of the attention.
+SMALLTHINKER = Model("smallthinker", [PLAIN | experts(96)] * 2, routing(96, used=2) | {"expert_gating_func": 1})
+
+# A gate with GELU.
+GROK = Model(
+    "grok",
+    [PLAIN | norms("attn_output", "layer_output") | experts(96)] * 2,
+    routing(96, used=2) | {"embedding_scale": 1.0},
+)
+
+# Float weights round next to nothing, so this one is held to the closest tolerance.
+FLOATS = replace(GPT_OSS, types={"": "F16", "ffn_up_exps": "BF16", "attn_q": "F32", "attn_sinks": "F32"})
+
+ARCHITECTURES = {
+    "llama": LLAMA,
+    "qwen3moe": QWEN3MOE,
+    "gpt-oss": GPT_OSS,
+    "deepseek2": DEEPSEEK2,
+    "merged gate and up": MERGED_GATE_AND_UP,
+    "llama4": LLAMA4,
+    "nemotron_h_moe": NEMOTRON,
+    "maple": MAPLE,
+    "smallthinker": SMALLTHINKER,
+    "grok": GROK,
+    "floats": FLOATS,
+}
+
+# Slices travel in parcels of 4 MiB, and a third of the gates is more. The head is above the 2 MiB that a network asks
+# of a dense matrix for each thread, and the attention is below.
+LARGE = Model(
+    "qwen3moe",
+    [QWEN | experts(800, count=32)],
+    routing(800, used=8, count=32),
+    {"ffn_gate_exps": "F16", "ffn_up_exps": "Q4_K"},
+    vocabulary=8009,
+)

@@ -1,0 +1,114 @@
+"""The ways in which programs load and use models."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from .driver import PASSES, read_logits, start_up_lines, workers_of
+from .model_files import size_of, write_hollow_model, write_model
+from .models import DEEPSEEK2, EXPERT_STEMS, GPT_OSS, LARGE, LLAMA, QWEN, QWEN3MOE, experts, routing
+from .tolerance import MOST_TIMES_STOCK, assert_same_bits, assert_within_rounding, times_stock_error
+
+on_one_pe_and_two = pytest.mark.parametrize("pes", [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("model", "stems"),
+    [
+        (LLAMA, ("attn_q", "attn_output", "ffn_up", "ffn_down")),
+        (QWEN3MOE, EXPERT_STEMS),
+        (GPT_OSS, ("ffn_down_exps",)),
+    ],
+    ids=["dense", "experts", "biased experts"],
+)
+def test_an_adapter_is_applied(driver, stock, model, stems):
+    flags = "--lora", stock.adapter(model, *stems)
+    run = driver(model, *flags)
+    assert_within_rounding(run.logits, stock, model, *flags)
+    assert times_stock_error(stock.logits(model), stock, model, *flags) > MOST_TIMES_STOCK
+    assert run.trace.calls("linear")["blk.0.attn_output.weight"] == PASSES
+    assert len(start_up_lines(run.err)) == 1
+    assert_same_bits(driver(model, *flags, pes=2).logits, run.logits)
+
+
+def test_an_adapter_for_the_attention_leaves_the_experts_fused(driver, stock):
+    flags = "--lora", stock.adapter(QWEN3MOE, "attn_q", "attn_v")
+    run = driver(QWEN3MOE, *flags)
+    assert_within_rounding(run.logits, stock, QWEN3MOE, *flags)
+    assert run.trace.calls("moe") == dict.fromkeys(QWEN3MOE.named("ffn_down_exps"), PASSES)
+
+
+@on_one_pe_and_two
+def test_a_model_may_be_split_over_files(driver, tmp_path, pes):
+    write_model(GPT_OSS, tmp_path / "split.gguf", split_max_tensors=5)
+    first, *others = sorted(tmp_path.glob("split-*.gguf"))
+    assert len(others) > 2
+    assert_same_bits(driver(first, pes=pes).logits, driver(GPT_OSS).logits)
+
+
+@on_one_pe_and_two
+@pytest.mark.parametrize("model", [LLAMA, LARGE], ids=["tied", "large"])
+def test_a_model_loads_without_mmap(driver, model, pes):
+    assert_same_bits(driver(model, "--no-mmap", pes=pes).logits, driver(model).logits)
+
+
+@on_one_pe_and_two
+def test_one_model_follows_another_and_gets_its_memory(driver, stock, pes):
+    models = [LARGE, GPT_OSS, LLAMA, GPT_OSS]
+    alone = {model: driver(model, pes=pes) for model in set(models)}
+    run = driver(models[-1], *map(stock.path, models[:-1]), pes=pes)
+    for index, model in enumerate(models):
+        assert_same_bits(read_logits(driver.folder, model=index), alone[model].logits)
+    assert start_up_lines(run.err) == [start_up_lines(alone[model].err)[0] for model in models]
+
+
+@on_one_pe_and_two
+@pytest.mark.parametrize("flags", [[], ["--every-node"]], ids=["fused", "one node at a time"])
+def test_contexts_work_at_once(driver, pes, flags):
+    alone = driver(DEEPSEEK2, *flags)
+    run = driver(DEEPSEEK2, "--contexts", 3, *flags, pes=pes)
+    for context in range(3):
+        assert_same_bits(read_logits(driver.folder, context=context), alone.logits)
+    assert run.trace.calls("linear")["output.weight"] == 3 * PASSES
+    assert len(start_up_lines(run.err)) == 1
+
+
+def memory_for_large_model(driver, field, pes):
+    """What each PE has beyond what it has for a small model, as a fraction of the additional weights."""
+
+    def measure(model):
+        process = driver.start_paused(model, pes=pes)
+        pids = [process.pid, *workers_of(process, pes - 1)]
+        sizes = [int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) for pid in pids]
+        driver.finish(process)
+        return 1024 * np.array(sizes)
+
+    weights = size_of(LARGE, LARGE.shapes()) - size_of(QWEN3MOE, QWEN3MOE.shapes())
+    return (measure(LARGE) - measure(QWEN3MOE)) / weights
+
+
+def test_the_pages_of_the_file_are_given_up_once_they_are_packed(driver):
+    assert 0.8 < memory_for_large_model(driver, "VmRSS", pes=1)[0] < 1.6
+
+
+def test_neither_of_two_pes_holds_the_whole_model(driver):
+    assert memory_for_large_model(driver, "RssAnon", pes=2) == pytest.approx([0.6, 0.6], abs=0.25)
+
+
+@on_one_pe_and_two
+def test_too_little_memory_is_an_error_that_gives_the_size(driver, tmp_path, pes):
+    """Its experts take 6 TiB, so no PE can have begun to read them."""
+    width, count = 2**20, 256
+    layers = [QWEN | experts(width, count)] * 30
+    model = replace(QWEN3MOE, layers=layers, metadata=routing(width, 2, count), types={})
+    write_hollow_model(model, path := tmp_path / "hollow.gguf")
+    process = driver.start(path, "--no-mmap", pes=pes)
+    _, err = process.communicate(timeout=60)
+    path.unlink()
+    assert process.returncode == 1, err
+    (needed,) = re.findall(r"out of memory: the weights need (\d+) MiB on this host, and \d+ MiB is available", err)
+    assert int(needed) == pytest.approx(size_of(model, model.named(*EXPERT_STEMS)) / 2**20, rel=0.001)
+    assert err.endswith("cannot load the model\n")
