@@ -25,7 +25,8 @@ files '*.c' '*.cpp' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format-14 --dry-run --
 files '*.sh' .ci/run | xargs -0 shellcheck --external-sources
 
 cmake -G Ninja -B build-lint -DSYMFUSE_BUILD_TESTS=ON -DSYMFUSE_BUILD_BENCH=ON -DSYMFUSE_CUDA=ON \
-  -DSYMFUSE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" --log-level=WARNING >/dev/null
+  -DSYMFUSE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" -DSYMFUSE_LLAMA_SOURCE="$llama_source" \
+  --log-level=WARNING >/dev/null
 sed -i 's/ -fira-region=one//' build-lint/compile_commands.json # Clang does not know it.
 {
   files '*.c' '*.cpp' ':!*neon.cpp' ':!tests/planted_race.cpp' ':!*/cuda/*'

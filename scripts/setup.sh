@@ -125,6 +125,21 @@ build_llama_backend() {
   ninja -C "$root/build" -j "$(nproc)" ggml-symfuse >&2
 }
 
+# Installs conda-forge's llama.cpp into build-llama-conda, and sources that fit it into build-ggml-source-2.
+need_conda_llama() {
+  local prefix=$root/build-llama-conda
+  unpack_llama 0.3.23 "$root/build-ggml-source-2" || true
+  [[ -e $prefix/installed ]] && return
+  if ! command -v micromamba >/dev/null; then
+    say "Going on without conda-forge's llama.cpp, which needs micromamba: https://mamba.readthedocs.io"
+    return
+  fi
+  say "Installing conda-forge's llama.cpp into $prefix"
+  rm -rf "$prefix"
+  micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge 'llama.cpp=9222=cpu*' >&2
+  touch "$prefix/installed"
+}
+
 # Builds ggml's libraries into build-ggml/ISA/bin, with llama.cpp's own settings. ISA is `native`, for all that this CPU
 # has, or a value of SYMFUSE_ISA for x86-64.
 build_ggml() {

@@ -16,6 +16,7 @@ usage: scripts/test.sh [--full] [STAGE...]
   neon      the kernels for aarch64, under qemu
   ucx       the tests of faults and of the MoE layer again, with SYMFUSE_TRANSPORT=ucx
   fuzz      the rendezvous's parsers under libFuzzer, for a few seconds
+  llama     the back end for llama.cpp on small models, and in conda-forge's llama-server if micromamba is there
   --full    every stage, unless some are named, the whole suite under the sanitizers and over UCX, and for Python
             also the wheel, an install from git, Inductor and a pretrained model
 USAGE
@@ -31,7 +32,7 @@ stage_release() {
   need_python tests/python/requirements.txt # For torchrun.
   build test
   run_ctest build
-  "$venv/bin/pytest" -q --ignore tests/python
+  "$venv/bin/pytest" -q --ignore tests/python --ignore tests/llama
 }
 
 stage_python() {
@@ -101,19 +102,28 @@ stage_fuzz() {
     -verbosity=0 -print_final_stats=1 -artifact_prefix=build-fuzz/
 }
 
+stage_llama() {
+  need_python tests/llama/requirements.txt
+  build_llama llama
+  need_conda_llama
+  cmake --preset test -DSYMFUSE_LLAMA_SOURCE="$llama_source" -DSYMFUSE_GGML_VERSION= --log-level=WARNING >/dev/null
+  ninja -C build -j "$(nproc)" ggml-symfuse ggml-symfuse-conda llama_logits >&2
+  "$venv/bin/pytest" -q -rs tests/llama
+}
+
 full=false
 stages=()
 for word in "$@"; do
   case $word in
     --full) full=true ;;
-    release | python | tsan | asan | cuda | neon | ucx | fuzz) stages+=("$word") ;;
+    release | python | tsan | asan | cuda | neon | ucx | fuzz | llama) stages+=("$word") ;;
     -h | --help) usage && exit ;;
     *) say "unknown argument: $word" && usage >&2 && exit 2 ;;
   esac
 done
 if ((${#stages[@]} == 0)); then
   stages=(release python)
-  if $full; then stages+=(tsan asan cuda neon ucx fuzz); fi
+  if $full; then stages+=(tsan asan cuda neon ucx fuzz llama); fi
 fi
 
 cd "$root"
