@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from conftest import PROGRAM, ROOT, children
+from conftest import PROGRAM, ROOT, children, eventually
 
 from .model_files import write_adapter, write_model
 
@@ -128,11 +128,16 @@ def read_logits(folder, tokens=TOKENS, *, model=0, context=0):
     return logits
 
 
+def memory_of(pid, field):
+    """In bytes."""
+    return 1024 * int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1])
+
+
 def launcher_of(program):
     """The back end starts it for the workers, from any of the program's threads."""
-    tasks = Path(f"/proc/{program.pid}/task").iterdir()
-    (launcher,) = (int(pid) for task in tasks for pid in (task / "children").read_text().split())
-    return launcher
+    threads = Path(f"/proc/{program.pid}/task")
+    (launcher,) = eventually(lambda: "".join(path.read_text() for path in threads.glob("*/children")).split())
+    return int(launcher)
 
 
 def workers_of(program, count):

@@ -207,3 +207,8 @@ LARGE = Model(
     {"ffn_gate_exps": "F16", "ffn_up_exps": "Q4_K"},
     vocabulary=8009,
 )
+
+
+def of_size(layers, width, count):
+    """For hollow files."""
+    return Model("qwen3moe", [QWEN | experts(width, count)] * layers, routing(width, used=2, count=count))

@@ -1,15 +1,13 @@
 """The ways in which programs load and use models."""
 
 import re
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from .driver import PASSES, read_logits, start_up_lines, workers_of
+from .driver import PASSES, memory_of, read_logits, start_up_lines, workers_of
 from .model_files import size_of, write_hollow_model, write_model
-from .models import DEEPSEEK2, EXPERT_STEMS, GPT_OSS, LARGE, LLAMA, QWEN, QWEN3MOE, experts, routing
+from .models import DEEPSEEK2, EXPERT_STEMS, GPT_OSS, LARGE, LLAMA, QWEN3MOE, of_size
 from .tolerance import MOST_TIMES_STOCK, assert_same_bits, assert_within_rounding, times_stock_error
 
 on_one_pe_and_two = pytest.mark.parametrize("pes", [1, 2])
@@ -82,9 +80,9 @@ def memory_for_large_model(driver, field, pes):
     def measure(model):
         process = driver.start_paused(model, pes=pes)
         pids = [process.pid, *workers_of(process, pes - 1)]
-        sizes = [int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) for pid in pids]
+        sizes = [memory_of(pid, field) for pid in pids]
         driver.finish(process)
-        return 1024 * np.array(sizes)
+        return np.array(sizes)
 
     weights = size_of(LARGE, LARGE.shapes()) - size_of(QWEN3MOE, QWEN3MOE.shapes())
     return (measure(LARGE) - measure(QWEN3MOE)) / weights
@@ -100,10 +98,8 @@ def test_neither_of_two_pes_holds_the_whole_model(driver):
 
 @on_one_pe_and_two
 def test_too_little_memory_is_an_error_that_gives_the_size(driver, tmp_path, pes):
-    """Its experts take 6 TiB, so no PE can have begun to read them."""
-    width, count = 2**20, 256
-    layers = [QWEN | experts(width, count)] * 30
-    model = replace(QWEN3MOE, layers=layers, metadata=routing(width, 2, count), types={})
+    """The experts take 6 TiB. With mmap, llama.cpp would read the whole file before it asks for memory."""
+    model = of_size(layers=30, width=2**20, count=256)
     write_hollow_model(model, path := tmp_path / "hollow.gguf")
     process = driver.start(path, "--no-mmap", pes=pes)
     _, err = process.communicate(timeout=60)

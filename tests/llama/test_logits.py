@@ -50,6 +50,13 @@ def test_the_network_transport_gives_the_same_bits(driver, model):
     assert run.trace.calls("moe", pe=2) == alone.trace.calls("moe")
 
 
+@pytest.mark.parametrize("flags", [[], ["--every-node"]], ids=["fused", "one node at a time"])
+def test_a_prompt_that_outgrows_the_workspace_gives_the_same_bits(driver, flags):
+    tokens = np.random.default_rng(1).integers(0, 300, 500)
+    run = driver(LARGE, *flags, tokens=tokens, pes=3, env={"SYMFUSE_WORKSPACE": "2M"})
+    assert_same_bits(run.logits, driver(LARGE, *flags, tokens=tokens).logits)
+
+
 @each_of(MOE_ARCHITECTURES)
 def test_products_with_experts_also_run_one_node_at_a_time(driver, stock, model):
     alone = driver(model, "--every-node")

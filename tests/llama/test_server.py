@@ -7,8 +7,7 @@ import re
 import signal
 import string
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from conftest import eventually, is_running
@@ -43,10 +42,15 @@ class Server:
 
     def chat(self, prompt, tokens, status=200):
         with self.send(chat_request(prompt, tokens)) as connection:
-            response = connection.getresponse()
-            answer = json.load(response)
-        assert response.status == status, answer
-        return answer
+            return read_answer(connection, status)
+
+    def chat_at_once(self, prompts, tokens):
+        """The server stands still while they are sent, so that it cannot finish one before the next has come."""
+        with ExitStack() as stack:
+            self.process.send_signal(signal.SIGSTOP)
+            connections = [stack.enter_context(self.send(chat_request(prompt, tokens))) for prompt in prompts]
+            self.process.send_signal(signal.SIGCONT)
+            return [read_answer(connection) for connection in connections]
 
     def stop(self):
         """Returns the lines at start-up. The trace is there afterwards."""
@@ -72,6 +76,13 @@ def chat_request(prompt, tokens):
     return {"messages": [{"role": "user", "content": prompt}], **settings}
 
 
+def read_answer(connection, status=200):
+    response = connection.getresponse()
+    answer = json.load(response)
+    assert response.status == status, answer
+    return answer
+
+
 def assert_is_the_greedy_answer(stock, prompt, tokens, answer):
     """Rounding may decide between two letters that are nearly as likely, so no other run need give the same text."""
     text = answer["choices"][0]["message"]["content"]
@@ -90,8 +101,7 @@ def batch_sizes(trace):
 def test_the_server_answers_concurrent_requests_through_the_back_end(serve, stock, pes):
     server = serve("--parallel", 4, pes=pes)
     prompts = [f"{word}-is-the-start-of-request-{index}" for index, word in enumerate(["a", "bb", "ccc", "d", "ee"])]
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        answers = list(pool.map(lambda prompt: server.chat(prompt, 200), prompts))
+    answers = server.chat_at_once(prompts, 200)
     (line,) = server.stop()
     assert line.taken > 0
     for prompt, answer in zip(prompts, answers, strict=True):

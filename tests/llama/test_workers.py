@@ -9,8 +9,9 @@ import pytest
 from conftest import children, eventually, is_running
 from test_hosts import RENDEZVOUS, bytes_sent
 
-from .driver import PASSES, launcher_of, start_up_lines, workers_of
-from .models import LARGE, QWEN3MOE
+from .driver import PASSES, launcher_of, memory_of, start_up_lines, workers_of
+from .model_files import write_hollow_model
+from .models import LARGE, QWEN3MOE, of_size
 from .tolerance import assert_same_bits
 
 on_each_transport = pytest.mark.parametrize("transport", ["shm", "ucx"])
@@ -108,6 +109,19 @@ def test_a_worker_killed_while_idle_fails_the_next_call(driver):
     eventually(lambda: not is_running(worker))
     print(file=process.stdin, flush=True)
     assert_fails_within_two_seconds(process, saying="PE 1 died")
+
+
+@on_each_transport
+def test_a_worker_killed_while_the_model_loads_is_named(driver, tmp_path, transport):
+    write_hollow_model(of_size(layers=6, width=4096, count=64), path := tmp_path / "hollow.gguf")
+    process = driver.start(path, "--no-mmap", pes=2, env={"SYMFUSE_TRANSPORT": transport})
+    (worker,) = workers_of(process, 1)
+    eventually(lambda: memory_of(worker, "RssAnon") > 50e6)  # Of 640 MB.
+    os.kill(worker, signal.SIGKILL)
+    _, err = process.communicate(timeout=60)
+    assert process.returncode == 1, err
+    assert err.count("PE 1 died") == 1
+    assert err.endswith("cannot make a context\n")
 
 
 def start_remote_worker(driver, hosts):
