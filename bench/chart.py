@@ -75,5 +75,10 @@ def draw_chart(results: list[dict[str, Any]], machine: str, path: Path) -> None:
     for panel, (draw, ratios, _) in zip(panels.flat, parts, strict=True):
         draw(panel, ratios)
     figure.suptitle(f"The speed of symfuse over that of each peer or ceiling ({machine})", fontsize=11)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    """The same figure gives the same bytes."""
     with matplotlib.rc_context({"svg.hashsalt": "symfuse", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})

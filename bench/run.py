@@ -94,7 +94,8 @@ def describe(machine: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__,
-        epilog="scripts/bench.sh scaling measures all of this machine's cores, and has its own --help.",
+        epilog="scripts/bench.sh scaling measures all of this machine's cores, and scripts/bench.sh llama measures "
+        "llama.cpp on symfuse. Each has its own --help.",
     )
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--rounds", type=int, default=21, help="samples of each contender (21)")
@@ -112,8 +113,8 @@ def main() -> None:
         help="run some cases of formats or slicing, as in --only q4_k 1 32, and write no files",
     )
     arguments = parser.parse_args()
-    if "scaling" in arguments.suites:
-        parser.error("scaling runs by itself, as the first word: scripts/bench.sh scaling")
+    for word in {"scaling", "llama"} & set(arguments.suites):
+        parser.error(f"{word} runs by itself, as the first word: scripts/bench.sh {word}")
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite: {', '.join(unknown)}")
     if arguments.only and (others := set(arguments.suites or SUITES) - set(SELECTIVE_SUITES)):

@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # Installs the peers, builds the benchmarks and runs them. The arguments go to bench/run.py.
 # `scaling`, as the first word, needs no peer. The words after it go to bench/scaling.py.
+# `llama`, as the first word, compares llama.cpp with and without symfuse. The words after it go to bench/llama_run.py.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
 
 use_peers() { cmake -S "$root" --preset bench -DSYMFUSE_BENCH_PEERS="$1" --log-level=WARNING >/dev/null; }
+isa_is_capped() { [[ ${SYMFUSE_ISA-} =~ ^(portable|avx2|avx512|avx512bf16)$ ]]; }
 
 if [[ ${1-} == scaling ]]; then
   need_build_packages
@@ -15,14 +17,23 @@ if [[ ${1-} == scaling ]]; then
   exec python3 "$root/bench/scaling.py" "${@:2}"
 fi
 
+if [[ ${1-} == llama ]]; then
+  need_build_packages
+  need_packages python3-venv iproute2
+  need_python "$root/bench/requirements.txt"
+  build_llama llama-bench llama-batched-bench llama-perplexity llama-quantize ggml-rpc-server
+  if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; fi
+  build_llama_backend
+  exec "$venv/bin/python" "$root/bench/llama_run.py" "${@:2}"
+fi
+
 need_bench_packages
 need_python "$root/bench/requirements.txt"
 need_kt_kernel
-isa=${SYMFUSE_ISA:-auto}
 build_ggml native
-if [[ $isa =~ ^(portable|avx2|avx512|avx512bf16)$ ]]; then # ggml gets the same cap.
-  build_ggml "$isa"
-  export LD_LIBRARY_PATH=$root/build-ggml/$isa/bin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+if isa_is_capped; then # ggml gets the same cap.
+  build_ggml "$SYMFUSE_ISA"
+  export LD_LIBRARY_PATH=$root/build-ggml/$SYMFUSE_ISA/bin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 fi
 use_peers ON
 build bench

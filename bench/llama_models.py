@@ -1,0 +1,46 @@
+"""The model's files, made by llama.cpp's own tools, and the text that it reads."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from llama_programs import PROGRAMS, ROOT, run, say
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+FILES = ["Q8_0", "Q4_K_M"]
+
+
+@contextmanager
+def making(path: Path) -> Iterator[Path]:
+    """Gives a name to write to, so that an interrupted run leaves nothing that looks complete."""
+    say(f"Making {path}")
+    unfinished = path.with_name(f"unfinished-{path.name}")
+    yield unfinished
+    unfinished.rename(path)
+
+
+def need_model(folder: Path, name: str) -> Path:
+    """`name` is bf16, or a type of llama-quantize."""
+    path = folder / f"{name}.gguf"
+    if path.exists():
+        return path
+    with making(path) as unfinished:
+        if name == "bf16":
+            snapshot = importlib.import_module("huggingface_hub").snapshot_download(MODEL)
+            converter = ROOT / "build-ggml-source/convert_hf_to_gguf.py"
+            run([sys.executable, converter, snapshot, "--outtype", "bf16", "--outfile", unfinished])
+        else:
+            run([PROGRAMS / "llama-quantize", need_model(folder, "bf16"), unfinished, name])
+    return path
+
+
+def need_text(folder: Path) -> Path:
+    """The Python language reference, as the standard library holds it for `help()`."""
+    path = folder / "text.txt"
+    if not path.exists():
+        with making(path) as unfinished:
+            unfinished.write_text("\n".join(topics.values()))
+    return path
