@@ -26,7 +26,7 @@ function(symfuse_add_ggml_backend target source version)
   endif()
   set(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/backend)
   add_library(${target} MODULE ${folder}/buffer.cpp ${folder}/moe_block.cpp ${folder}/registry.cpp ${folder}/runner.cpp
-                               ${folder}/selection.cpp)
+                               ${folder}/selection.cpp ${folder}/siblings.cpp)
   target_include_directories(${target} SYSTEM PRIVATE ${source}/ggml/include ${source}/ggml/src)
   target_compile_definitions(${target} PRIVATE SYMFUSE_GGML_VERSION="${version}")
   target_link_libraries(${target} PRIVATE symfuse_llama_leader)

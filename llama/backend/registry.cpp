@@ -13,6 +13,7 @@
 #include "backend/buffer.h"
 #include "backend/report.h"
 #include "backend/runner.h"
+#include "backend/siblings.h"
 #include "job/leader.h"
 
 namespace symfuse::llama {
@@ -67,6 +68,9 @@ ggml_backend_t make_backend(ggml_backend_dev_t /*device*/, const char* /*options
     succeeds([&] { status = runner_of(backend).run(*graph); });
     return status;
   };
+  calls.graph_optimize = [](ggml_backend_t /*backend*/, ggml_cgraph* graph, auto... /*in_interface_3*/) {
+    bring_siblings_together(*graph);
+  };
   static ggml_guid guid = {'s', 'y', 'm', 'f', 'u', 's', 'e', 0x5d, 0xc2, 0x47, 0x9b, 0x13, 0xe8, 0x60, 0x2f, 0xa4};
 
   ggml_backend_t backend = nullptr;
@@ -86,9 +90,10 @@ bool takes_weight(ggml_backend_dev_t /*device*/, const ggml_tensor* use) {
   return takes;
 }
 
-/// No other back end can read our buffers. And a MoE block must arrive in one piece.
+/// No other back end can read our buffers. And a MoE block must arrive in one piece, as must q, k and v.
 bool takes_node(ggml_backend_dev_t /*device*/, const ggml_tensor* node) {
-  return is_in_our_buffer(node) || std::ranges::any_of(node->src, is_in_our_buffer) || follows_experts(*node);
+  return is_in_our_buffer(node) || std::ranges::any_of(node->src, is_in_our_buffer) || follows_experts(*node) ||
+         lies_between_siblings(*node);
 }
 
 void* find_function(ggml_backend_reg_t /*entry*/, const char* name) {

@@ -47,8 +47,10 @@ ThreadPool::ThreadPool(int threads, Spin spin, std::function<void(int)> on_start
 ThreadPool::~ThreadPool() { stop_workers(); }
 
 void ThreadPool::form_crews() {
-  // A counter changes hands in about 50 ns, so this many threads get through it in under a microsecond.
-  constexpr int64_t kLargestCrew = 16;
+  // A thread with a counter of its own reads one stretch of memory, and claims without moving a cache line. But every
+  // thread ends by looking at all counters, so there are only about this many.
+  constexpr int64_t kCrews = 16;
+  const int64_t largest_crew = ceil_div(threads_, kCrews);
   const std::vector<int>& cores = locality_.node_of_core;
   for (int seat = 0; seat < threads_; ++seat) {
     const int number = cores.empty() ? 0 : cores[seat * cores.size() / threads_];
@@ -56,7 +58,7 @@ void ThreadPool::form_crews() {
     ++nodes_.back().seats.count;
   }
   for (const auto& [number, seats] : nodes_) {
-    for (int64_t index = 0, count = ceil_div(seats.count, kLargestCrew); index < count; ++index) {
+    for (int64_t index = 0, count = ceil_div(seats.count, largest_crew); index < count; ++index) {
       const Range part = even_part(seats.count, count, index);
       for (Seat& seat : std::span(seats_).subspan(seats.first + part.first, part.count))
         seat.crew = static_cast<int>(crews_.size());

@@ -105,7 +105,8 @@ class CodedPanels::Product {
         std::memset(sums + row * task_.sums_stride, 0, 4 * panels_at_once_ * columns_);
       for (int64_t index = 0; index < stages.count; ++index) {
         const std::byte* const stage = first + index * b_.stage_bytes();
-        args_.prefetch = index + 1 < stages.count ? as_number(stage) + b_.stage_bytes() : next_panels;
+        const std::uintptr_t next_stage = index + 1 < stages.count ? as_number(stage) + b_.stage_bytes() : next_panels;
+        args_.prefetch = is_one_stream_ ? as_number(stage) + lead_bytes_ : next_stage;
         decode_factors(stage);
         args_.prefetch += head_bytes_;
         const std::byte* const a = task_.rows.data + (stages.first + index) * a_stage_bytes();
@@ -188,8 +189,14 @@ class CodedPanels::Product {
   const int64_t expanded_blocks_ = b_.expanded_bytes_ / kernel_.expanded_bytes;
   const FactorArgs factors_{nullptr, kStageInputs / b_.coding_.group, std::max(1, b_.coding_.group / kBlockInputs),
                             static_cast<float>(1 << (kBitsOfCodes[static_cast<int>(b_.coding_.codes)] - 1)), nullptr};
+  /// A wide panel is read from front to back, and a whole stage would be too far ahead. The CPU's own prefetcher keeps
+  /// more lines under way than instructions can, and only helps while they are near. That counts for one row of bytes,
+  /// which waits for memory alone. Anything else stops to compute, and needs the longer lead.
+  const bool is_one_stream_ = is_direct_ && panels_at_once_ == 1 && columns_ == kColumnStep;
+  const bool only_waits_ = rows_ == 1 && b_.coding_.codes == Codes::k8Bit && b_.encoding_ == Encoding::kInt8Blocks;
+  const int64_t lead_bytes_ = only_waits_ ? 2 * kKiB : 6 * kKiB;
   /// How much of the next stage is fetched while the factors are decoded, so that memory is never idle.
-  const int64_t head_bytes_ = is_direct_ ? 512 : 0;
+  const int64_t head_bytes_ = is_one_stream_ ? b_.codes_at_ : is_direct_ ? 512 : 0;
   CodedArgs args_{};
 };
 
