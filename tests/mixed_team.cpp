@@ -64,9 +64,12 @@ void check_layers(const symfuse::Team& team, const symfuse::Team& alone) {
     const int64_t tokens = first == 1 ? 0 : kTokens;
     const symfuse::ConstTensorView x(&values[first], {tokens, kWidth});
     std::vector<float> out(2 * kTokens * kWidth);
-    symfuse::MoeLayer::load(on, {3, kWidth, kWidth, symfuse::DType::kFloat32, {}, placement}, [&](int64_t expert) {
-      return symfuse::MoeWeights{matrix(expert, 2 * kWidth), matrix(expert + 3, kWidth)};
-    }).forward({out.data(), x.shape()}, x, {&ids[first], {tokens, 2}}, {values.data(), {tokens, 2}}, {.same_tokens = same});
+    symfuse::MoeLayer::load(on, {3, kWidth, kWidth, symfuse::DType::kFloat32, {}, placement},
+                            [&](int64_t expert) {
+                              return symfuse::MoeWeights{matrix(expert, 2 * kWidth), matrix(expert + 3, kWidth)};
+                            })
+        .forward({out.data(), x.shape()}, x, {&ids[first], {tokens, 2}}, {values.data(), {tokens, 2}},
+                 {.same_tokens = same});
     symfuse::Linear(on, matrix(0, kWidth)).forward({&out[kTokens * kWidth], x.shape()}, x, {same});
     return out;
   };

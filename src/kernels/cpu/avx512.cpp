@@ -14,8 +14,18 @@ struct Avx512Int8 : Int8Product<Avx512, 6, 128> {
   }
 };
 
-/// And here the codes.
-struct Avx512Dot : IntegerDot<Avx512, 6> {
+/// And here the codes. A group is only 4 or 8 of these for each sum, too few to hide its load and store. 3 x 4 vectors
+/// leave the registers to hold the sums.
+struct Avx512Dot : IntegerDot<Avx512, 3> {
+  static constexpr int kMostHeldSums = 12;
+
+  /// Or GCC loads the codes again for each row.
+  SYMFUSE_INLINE static void keep_in_register([[maybe_unused]] U32& codes) {
+#ifdef __AVX512F__
+    asm("" : "+v"(codes));
+#endif
+  }
+
   SYMFUSE_INLINE static void accumulate(U32& partial, U32 a, U32 codes) { Avx512Int8::accumulate(partial, codes, a); }
 };
 

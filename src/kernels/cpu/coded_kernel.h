@@ -5,7 +5,8 @@
 //
 //     sum += (a . codes) * scale + (the sum of a) * offset
 //
-// The partial sums take all the registers, so the sums stay in the cache. Their bits do not depend on the tile.
+// The sums stay in registers if there is room beside the partial sums, and otherwise in the cache. Their bits do not
+// depend on that, or on the tile.
 
 #include <type_traits>
 
@@ -48,26 +49,40 @@ class BlockProduct {
   static constexpr int kVectors = Isa::kPanelVectors;
   static constexpr int kColumns = kVectors * Isa::kLanes;
   static constexpr bool kIsExpanded = std::is_same_v<Decoder, Expanded<Isa, Dot>>;
+  static constexpr bool kHoldsSums = kRows * kPanels * kVectors <= Dot::kMostHeldSums;
   using Partials = typename Dot::Partial[kRows][kPanels * kVectors];
+  using HeldSums = F32[kRows][kPanels * kVectors];
+
+  /// Calls `visit(place, held)` for each vector of sums, if they are held.
+  template <class Visit>
+  SYMFUSE_INLINE static void for_each_held(HeldSums& held, const CodedArgs& args, Visit visit) {
+    SYMFUSE_UNROLL for (int row = 0; kHoldsSums && row < kRows; ++row) {
+      SYMFUSE_UNROLL for (int v = 0; v < kPanels * kVectors; ++v)
+          visit(args.sums + row * args.sums_stride + v * sizeof(F32), held[row][v]);
+    }
+  }
 
   template <int kSteps>
   [[gnu::noinline]] static void run_groups_of(const CodedArgs& given) {
     CodedArgs args = given;
+    HeldSums held;
+    for_each_held(held, args, [](const std::byte* place, F32& sum) { sum = load<F32>(place); });
     for (; args.blocks > 0; --args.blocks) {
       if constexpr (kIsExpanded) {
         for (int64_t line = 0; line < args.prefetch_lines; ++line) prefetch(args.prefetch + 64 * line);
-        for (int half = 0; half < kBlockSteps / kSteps; ++half) run_group<kSteps>(args, half);
+        for (int half = 0; half < kBlockSteps / kSteps; ++half) run_group<kSteps>(held, args, half);
       } else {
-        SYMFUSE_UNROLL for (int half = 0; half < kBlockSteps / kSteps; ++half) run_group<kSteps>(args, half);
+        SYMFUSE_UNROLL for (int half = 0; half < kBlockSteps / kSteps; ++half) run_group<kSteps>(held, args, half);
       }
       args.a += kRows * sizeof(PackedBlock<Dot>);
       args.b += Decoder::kBlockBytes;
       args.prefetch += args.prefetch_step;
     }
+    for_each_held(held, args, [](std::byte* place, const F32& sum) { store(place, sum); });
   }
 
   template <int kSteps>
-  SYMFUSE_INLINE static void run_group(CodedArgs& args, int half) {
+  SYMFUSE_INLINE static void run_group(HeldSums& held, CodedArgs& args, int half) {
     Partials partials;
     SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
       const U32 first = Dot::kIsInteger ? splat<U32>(block_of(args, row).correction[half]) : U32{};
@@ -79,10 +94,10 @@ class BlockProduct {
       SYMFUSE_UNROLL for (int step = 0; step < kSteps; ++step) multiply(partials, args, half * kSteps + step);
     }
     if (args.offsets != nullptr) {
-      add_to_sums<true>(partials, args, half);
+      add_to_sums<true>(held, partials, args, half);
       args.offsets += kColumns;
     } else {
-      add_to_sums<false>(partials, args, half);
+      add_to_sums<false>(held, partials, args, half);
     }
     args.scales += kColumns;
   }
@@ -121,6 +136,9 @@ class BlockProduct {
       SYMFUSE_UNROLL for (int part = 0; part < Dot::kParts; ++part) {
         U32 codes[kAtOnce];
         SYMFUSE_UNROLL for (int v = 0; v < kAtOnce; ++v) codes[v] = weights(block, step, part, first % kVectors + v);
+        if constexpr (kHoldsSums && kRows > 1) {
+          SYMFUSE_UNROLL for (U32& vector : codes) Dot::keep_in_register(vector);
+        }
         SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
           const U32 a = splat<U32>(block_of(args, row).words[Dot::word(step, part)]);
           SYMFUSE_UNROLL for (int v = 0; v < kAtOnce; ++v) Dot::accumulate(partials[row][first + v], a, codes[v]);
@@ -130,33 +148,36 @@ class BlockProduct {
   }
 
   template <bool kWithOffsets>
-  SYMFUSE_INLINE static void add_to_sums(Partials& partials, const CodedArgs& args, int half) {
+  SYMFUSE_INLINE static void add_to_sums(HeldSums& held, Partials& partials, const CodedArgs& args, int half) {
     std::byte* sums = args.sums;
     SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row, sums += args.sums_stride) {
-      asm volatile("" : "+r"(sums));  // Or GCC works out every sum's address before the loop, and spills them.
+      // Or GCC works out every sum's address before the loop, and spills them.
+      if constexpr (!kHoldsSums) asm volatile("" : "+r"(sums));
       const F32 row_scale = Dot::kIsInteger ? splat<F32>(block_of(args, row).scale) : F32{};
       const F32 row_sum = splat<F32>(block_of(args, row).sum[half]);
       SYMFUSE_UNROLL for (int v = 0; v < kPanels * kVectors; ++v) {
         const int factor = v / kVectors * kStageFactors * kColumns + v % kVectors * Isa::kLanes;
         F32 scale = load<F32>(args.scales + factor);
         if constexpr (Dot::kIsInteger) scale *= row_scale;
-        F32 sum = Isa::multiply_add(Dot::finish(partials[row][v]), scale, load<F32>(sums + v * sizeof(F32)));
+        F32 sum = kHoldsSums ? held[row][v] : load<F32>(sums + v * sizeof(F32));
+        sum = Isa::multiply_add(Dot::finish(partials[row][v]), scale, sum);
         if constexpr (kWithOffsets) sum = Isa::multiply_add(row_sum, load<F32>(args.offsets + factor), sum);
-        store(sums + v * sizeof(F32), sum);
+        kHoldsSums ? store(&held[row][v], sum) : store(sums + v * sizeof(F32), sum);
       }
     }
   }
 };
 
-template <class Isa, class Dot, class Decoder, int kRows = Dot::kRows>
-constexpr CodedKernel coded_kernel() {
+template <class Isa, class Dot, class Decoder,
+          int kRows =
+              Dot::kRows<Dot::kDirectRows ? Dot::kDirectRows : Dot::kRows> constexpr CodedKernel coded_kernel() {
   using Cached = Expanded<Isa, Dot>;
   if constexpr (kRows == 0) {
     return {block_packer<Isa, Dot, Decoder>(), sizeof(PackedBlock<Dot>), Dot::kDirectRows, {}, {},
             expand<Isa, Dot, Decoder>,         Cached::kBlockBytes,      Dot::kRows,       {}};
   } else {
     CodedKernel kernel = coded_kernel<Isa, Dot, Decoder, kRows - 1>();
-    kernel.tile[kRows - 1] = {BlockProduct<Isa, Dot, Cached, kRows, 1>::run, 1};
+    if constexpr (kRows <= Dot::kRows) kernel.tile[kRows - 1] = {BlockProduct<Isa, Dot, Cached, kRows, 1>::run, 1};
     if constexpr (kRows <= Dot::kDirectRows) {
       constexpr int kWanted = Dot::kChains / (kRows * Isa::kPanelVectors);
       constexpr int kMost = kColumnStep / (Isa::kPanelVectors * Isa::kLanes);

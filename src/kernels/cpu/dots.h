@@ -33,6 +33,7 @@ struct FloatDot {
   /// The partial sums that a row or two work on at once. That hides the latency of adding to them, and reads several
   /// panels, which memory delivers faster than one.
   static constexpr int kChains = 4;
+  static constexpr int kMostHeldSums = 0;  ///< The vectors of sums that fit the registers, beside their partial sums.
 
   template <class Decoder>
   SYMFUSE_INLINE static U32 weights(const std::byte* block, int step, int part, int vector) {
@@ -61,6 +62,7 @@ struct IntegerDot {
   static constexpr int kRows = kTileRows;
   static constexpr int kDirectRows = 4;
   static constexpr int kChains = 8;
+  static constexpr int kMostHeldSums = 0;
   static constexpr int kMostMiddle = 128;  ///< Of the codes that it takes.
 
   template <class Decoder>
