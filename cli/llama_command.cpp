@@ -1,5 +1,6 @@
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include <symfuse/info.h>
@@ -43,6 +44,17 @@ void have_program_load_back_end(const LlamaFlags& flags) {
   append("LD_PRELOAD", has_blank ? preload.filename() : preload);
 }
 
+/// A flag with which llama.cpp places its threads itself, and so would put them on the workers' cores.
+std::optional<std::string> placing_flag(const LlamaFlags& flags) {
+  const auto flag = std::ranges::find_if(flags.command, [](std::string_view word) {
+    return word == "--numa" || word == "-C" || word == "-Cb" || word == "-Cr" || word == "-Crb" ||
+           word.starts_with("--cpu-mask") || word.starts_with("--cpu-range");
+  });
+  if (flag != flags.command.end()) return *flag;
+  if (std::getenv("LLAMA_ARG_NUMA") != nullptr) return "LLAMA_ARG_NUMA";
+  return std::nullopt;
+}
+
 /// The back end starts the job and this host's workers when a model loads. So every process that loads one, as those of
 /// a routing server do, has its own.
 void describe_job(const LlamaFlags& flags, int pes) {
@@ -50,6 +62,8 @@ void describe_job(const LlamaFlags& flags, int pes) {
   if (local_pes < pes && !flags.rendezvous) throw UsageError("PEs that other commands start need a --rendezvous");
   if (local_pes == pes && flags.rendezvous)
     throw UsageError("--rendezvous is for PEs that other commands start, and without --local-pes there are none");
+  if (const std::optional<std::string> flag = placing_flag(flags); flag && local_pes > 1)
+    throw UsageError("{} would move threads onto the workers' cores: drop it, or run one PE on this host", *flag);
   set(llama::kPesVariable, std::to_string(pes));
   set(llama::kLocalPesVariable, std::to_string(local_pes));
   set(llama::kProgramVariable, fs::read_symlink("/proc/self/exe"));
@@ -62,8 +76,11 @@ int run_workers(const LlamaFlags& flags) {
   if (!flags.command.empty())
     throw UsageError("{} must be PE 0, but --first-pe is {}", flags.command[0], flags.first_pe);
   if (!flags.pes || !flags.rendezvous) throw UsageError("workers need the --pes and the --rendezvous of their job");
-  const auto work = [](int /*pe*/) { return report_errors([] { return llama::work(), kSuccess; }); };
-  return launch(flags, *flags.pes, work).status;
+  const auto work = [] {
+    llama::work();
+    return kSuccess;
+  };
+  return launch(flags, *flags.pes, [&](int /*pe*/) { return report_errors(work); }).status;
 }
 
 }  // namespace
@@ -71,7 +88,7 @@ int run_workers(const LlamaFlags& flags) {
 int execute(const LlamaFlags& flags) {
   if (flags.first_pe > 0) return run_workers(flags);
   if (flags.command.empty()) throw UsageError("llama needs a program, as in: symfuse llama llama-server -m model.gguf");
-  describe_job(flags, flags.pes ? *flags.pes : machine_info().numa_nodes);
+  describe_job(flags, flags.pes.value_or(placing_flag(flags) ? 1 : machine_info().numa_nodes));
   have_program_load_back_end(flags);
   return become(flags.command);
 }

@@ -112,7 +112,7 @@ build_llama() {
   export GIT_CEILING_DIRECTORIES=$root
   [[ -e $folder/build.ninja ]] || cmake -S "$llama_source" -B "$folder" -G Ninja --log-level=ERROR \
     -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_OPENMP=ON -DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF \
-    -DLLAMA_BUILD_{APP,EXAMPLES,TESTS}=OFF >/dev/null 2> >(grep -v 'not a git repository' >&2)
+    -DLLAMA_BUILD_{APP,TESTS}=OFF >/dev/null 2> >(grep -v 'not a git repository' >&2)
   ninja -C "$folder" -j "$(nproc)" "$@" >&2
   unset GIT_CEILING_DIRECTORIES
 }
@@ -169,11 +169,11 @@ need_kt_kernel() {
     kt-kernel==0.7.2 >&2 || say "Going on without kt-kernel."
 }
 
-# Configures a preset and builds the named targets, or all. Progress goes to standard error.
+# Configures a preset, without llama.cpp, and builds the named targets, or all. Progress goes to standard error.
 build() {
   local preset=$1 folder=$root/build
   shift
   [[ $preset == *san ]] && folder=$root/build-$preset
-  cmake -S "$root" --preset "$preset" --log-level=WARNING >/dev/null
+  cmake -S "$root" --preset "$preset" -U SYMFUSE_LLAMA_SOURCE --log-level=WARNING >/dev/null
   ninja -C "$folder" -j "$(nproc)" "$@" >&2
 }

@@ -20,6 +20,18 @@ bool ends_a_sum(const ggml_tensor& node) {
   return (node.op == GGML_OP_ADD || node.op == GGML_OP_CONT) && follows_experts(node);
 }
 
+/// Some models have a factor for each expert's results. Returns it if `node` repeats it for each token.
+Node repeated_scales(const ggml_tensor& node) {
+  if (node.op != GGML_OP_REPEAT || node.src[0]->op != GGML_OP_RESHAPE) return nullptr;
+  const Node scales = node.src[0]->src[0];
+  return std::string_view(scales->name).ends_with(".ffn_down_exps.scale") ? scales : nullptr;
+}
+
+/// And if it picks that of each slot.
+Node picked_scales(const ggml_tensor& node) {
+  return node.op == GGML_OP_GET_ROWS ? repeated_scales(*node.src[0]) : nullptr;
+}
+
 /// Reads a block backwards from its last node, and notes every node that it passes.
 class Matcher {
  public:
@@ -28,10 +40,7 @@ class Matcher {
   std::optional<MoeBlock> match(Node out) {
     block_.out = out;
     Node node = below_sum(out);
-    if (node != nullptr && take(node, GGML_OP_MUL)) {
-      block_.weights = node->src[1];
-      node = node->src[0];
-    }
+    if (node != nullptr) node = below_factors(node);
     const Node middle = node != nullptr ? below_product(node, block_.layer.down, block_.biases[2]) : nullptr;
     if (middle == nullptr || !(match_gate(middle) || match_relu_squared(middle)) || !shapes_agree())
       return std::nullopt;
@@ -64,6 +73,23 @@ class Matcher {
     return is_slot(node, 0) ? all : nullptr;
   }
 
+  /// Returns the results before the experts' scales and the routing weights, where there are any.
+  Node below_factors(Node node) {
+    if (node->op == GGML_OP_MUL && picked_scales(*node->src[1]) == nullptr && take(node, GGML_OP_MUL)) {
+      block_.weights = node->src[1];
+      node = node->src[0];
+    }
+    if (!take(node, GGML_OP_MUL)) return node;
+    const Node picked = node->src[1];
+    block_.scales = picked_scales(*picked);
+    if (block_.scales == nullptr || !is_constant(*block_.scales) || picked->ne[0] != 1 ||
+        !take(picked, GGML_OP_GET_ROWS) || !take(picked->src[0], GGML_OP_REPEAT))
+      return nullptr;
+    block_.ids = picked->src[1];
+    experts_ = ggml_nelements(block_.scales);
+    return node->src[0];
+  }
+
   /// Returns the rows that one stack multiplies to give `node`.
   Node below_product(Node node, Fuse::Projection& projection, ConstTensorView& bias) {
     const Node result = node;
@@ -90,7 +116,7 @@ class Matcher {
     return node->src[1];
   }
 
-  /// The layer copies its biases once.
+  /// A weight of the model, in plain floats.
   static bool is_constant(const ggml_tensor& tensor) {
     return tensor.op == GGML_OP_NONE && tensor.buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
            tensor.type == GGML_TYPE_F32 && ggml_is_contiguous(&tensor);
@@ -167,8 +193,12 @@ bool follows_experts(const ggml_tensor& node) {
     case GGML_OP_MUL_MAT_ID:
       return is_in_our_buffer(node.src[0]);
     case GGML_OP_ADD_ID:
-    case GGML_OP_MUL:
       return comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID});
+    case GGML_OP_REPEAT:
+      return repeated_scales(node) != nullptr;
+    case GGML_OP_GET_ROWS:
+      return picked_scales(node) != nullptr;
+    case GGML_OP_MUL:
     case GGML_OP_VIEW:
       return comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID, GGML_OP_MUL});
     case GGML_OP_GLU:

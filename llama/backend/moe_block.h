@@ -4,7 +4,8 @@
 //
 //     gate, up = MUL_MAT_ID(weights, x, ids), each perhaps with an ADD_ID of its bias, or two VIEWs of one product
 //     middle   = GLU(gate, up), or SQR(RELU(up))
-//     results  = MUL_MAT_ID(down, middle, ids), perhaps with a bias, and then a MUL by the routing weights
+//     results  = MUL_MAT_ID(down, middle, ids), perhaps with a bias and a MUL by each expert's scale, and then a
+//                MUL by the routing weights
 //     out      = ADD(... ADD(VIEW(results, slot 0), VIEW(results, slot 1)) ...), or CONT of the only slot
 
 #include <ggml.h>
@@ -19,6 +20,7 @@ struct MoeBlock {
   const ggml_tensor* x = nullptr;        ///< ggml's [hidden, 1, tokens].
   const ggml_tensor* ids = nullptr;      ///< [slots or more, tokens].
   const ggml_tensor* weights = nullptr;  ///< [1, as many, tokens]. Null if they are all 1.
+  const ggml_tensor* scales = nullptr;   ///< [experts], or null.
   const ggml_tensor* out = nullptr;
   int64_t slots = 0;  ///< That the sum takes. A warm-up routes to more.
   int end = 0;        ///< The node after `out`.

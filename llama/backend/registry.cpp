@@ -6,15 +6,18 @@
 // the scheduler, and has the CPU's buffer type.
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "backend/buffer.h"
 #include "backend/report.h"
 #include "backend/runner.h"
 #include "backend/siblings.h"
 #include "job/leader.h"
+#include "job/worker.h"
 
 namespace symfuse::llama {
 namespace {
@@ -38,22 +41,24 @@ Registry& registry() {
 
 Runner& runner_of(ggml_backend_t backend) { return *static_cast<Runner*>(backend->context); }
 
+std::string describe_job(const Leader::Turn& leader) {
+  std::vector<std::string> shares;
+  for (const int64_t bytes : leader->bytes_by_pe()) shares.push_back(in_mebibytes(bytes));
+  if (shares.size() == 1) return fmt::format(" with {}", leader->world().isa());
+  return fmt::format(" with {}, on {} PEs that hold {}", leader->world().isa(), shares.size(),
+                     fmt::join(shares, " + "));
+}
+
 /// The line at start-up, once for each model.
 void say_what_runs_where() {
   const std::optional<Offers::Summary> model = registry().offers.summarize();
-  if (!model) return;
-  std::string job;
-  if (model->taken_bytes > 0) {
-    if (!take_news_of_weights()) return;
-    const Leader::Turn leader;
-    job = fmt::format(" with {}", leader->world().isa());
-    const std::vector<int64_t> bytes = leader->bytes_by_pe();
-    for (std::size_t pe = 0; pe < bytes.size() && bytes.size() > 1; ++pe)
-      job += fmt::format("{} {}", pe == 0 ? fmt::format(", on {} PEs that hold", bytes.size()) : " +",
-                         in_mebibytes(bytes[pe]));
-  }
-  fmt::print(stderr, "symfuse: {} of weights run on symfuse{}. {}.\n", in_mebibytes(model->taken_bytes), job,
-             model->left);
+  if (!model || (model->taken_bytes > 0 && !take_news_of_weights())) return;
+  const std::string job = model->taken_bytes > 0 ? describe_job(Leader::Turn()) : "";
+  const char* const local_pes = std::getenv(kLocalPesVariable);
+  const bool is_cramped =
+      local_pes != nullptr && std::atoi(local_pes) > 1 && 4 * model->multiplied_by_ggml > model->taken_bytes;
+  fmt::print(stderr, "symfuse: {} of weights run on symfuse{}. {}.{}\n", in_mebibytes(model->taken_bytes), job,
+             model->left, is_cramped ? " ggml has only PE 0's cores, so one PE on this host may be faster." : "");
 }
 
 ggml_backend_t make_backend(ggml_backend_dev_t /*device*/, const char* /*options*/) {

@@ -109,13 +109,16 @@ int Runner::multiply_experts(const ggml_cgraph& graph, int first) {
 /// ggml expects the inputs to have been read before the output is written, and may give both the same memory.
 void Runner::run_block(const MoeBlock& block) {
   const int64_t tokens = block.ids->ne[1];
+  const ConstTensorView ids = copy_ids(*block.ids, block.slots);
   weights_.assign(tokens * block.slots, 1);
-  for (int64_t i = 0; i < std::ssize(weights_) && block.weights != nullptr; ++i)
-    weights_[i] = element<float>(*block.weights, 0, i % block.slots, i / block.slots);
+  for (int64_t i = 0; i < std::ssize(weights_); ++i) {
+    if (block.weights != nullptr) weights_[i] = element<float>(*block.weights, 0, i % block.slots, i / block.slots);
+    if (block.scales != nullptr && ids_[i] >= 0 && ids_[i] < block.scales->ne[0])  // The layer reports any other id.
+      weights_[i] *= element<float>(*block.scales, ids_[i], 0);
+  }
   const bool in_place = block.x->data == block.out->data && ggml_is_contiguous(block.x);
   const ConstTensorView x = overlap(*block.x, *block.out) && !in_place ? copy_rows(*block.x) : rows_of(*block.x);
-  const Routed call{
-      output_of(*block.out), x, copy_ids(*block.ids, block.slots), {weights_.data(), {tokens, block.slots}}};
+  const Routed call{output_of(*block.out), x, ids, {weights_.data(), {tokens, block.slots}}};
   Leader::Turn(threads_)->forward(block.layer, block.biases, call);
 }
 

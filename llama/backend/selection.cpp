@@ -14,7 +14,7 @@ namespace symfuse::llama {
 namespace {
 
 // A packed matrix can only be multiplied. Models also view, cast and index some tensors that they offer for a product,
-// so these lists name those that they do not.
+// so these lists name those that they only multiply. For any exception there is SYMFUSE_LLAMA_SKIP.
 // clang-format off
 constexpr std::string_view kDenseNames[] = {
     "token_embd", "output", "shared_head_head", "eh_proj",
@@ -59,8 +59,10 @@ std::optional<Role> role_by_name(const ggml_tensor& tensor) {
   return std::nullopt;
 }
 
+bool is_product(ggml_op use) { return use == GGML_OP_MUL_MAT || use == GGML_OP_MUL_MAT_ID; }
+
 std::string reason_to_leave(const ggml_tensor& weight, ggml_op use) {
-  if (use != GGML_OP_MUL_MAT && use != GGML_OP_MUL_MAT_ID) return "are not multiplied, as embeddings and norms";
+  if (!is_product(use)) return "are not multiplied, as embeddings and norms";
   const std::optional<Role> role = role_by_name(weight);
   if (!role || (role == Role::kDense) != (use == GGML_OP_MUL_MAT)) return "are routers and other special matrices";
   if (!format_of(weight.type)) return fmt::format("are {}, which symfuse lacks", ggml_type_name(weight.type));
@@ -94,8 +96,10 @@ std::optional<Offers::Summary> Offers::summarize() {
   if (verdicts_.empty()) return std::nullopt;
   Summary summary;
   std::map<std::string, std::size_t> by_reason;
-  for (const auto& [key, verdict] : std::exchange(verdicts_, {}))
+  for (const auto& [key, verdict] : std::exchange(verdicts_, {})) {
     (verdict.reason.empty() ? summary.taken_bytes : by_reason[verdict.reason]) += verdict.bytes;
+    if (!verdict.reason.empty() && is_product(key.second)) summary.multiplied_by_ggml += verdict.bytes;
+  }
   std::size_t left = 0;
   std::string reasons;
   for (const auto& [reason, bytes] : by_reason) {

@@ -33,6 +33,7 @@ class Offers {
   /// What has been offered since the last call.
   struct Summary {
     std::size_t taken_bytes = 0;
+    std::size_t multiplied_by_ggml = 0;
     std::string left;  ///< "52.1 MiB stay with ggml (...)".
   };
   std::optional<Summary> summarize();

@@ -67,17 +67,19 @@ void Leader::drop(WeightId id) {
 }
 
 void Leader::multiply(std::span<const WeightId> ids, std::span<const TensorView> outs, const ConstTensorView& x) {
-  for (const bool here : {false, true}) {
+  struct Call {
     Multiply order{};
-    std::array<TensorView, Multiply::kMost> places;
-    for (std::size_t i = 0; i < ids.size(); ++i) {
-      if (kept_here_.contains(ids[i]) != here) continue;
-      places.at(order.count) = outs[i];
-      order.ids.at(order.count++) = ids[i];
-    }
-    const std::span<const TensorView> chosen(places.data(), order.count);
-    if (order.count > 0) here ? share_.obey(order, chosen, x) : give(order, chosen, x);
+    std::array<TensorView, Multiply::kMost> outs;
+
+    std::span<const TensorView> places() const { return std::span(outs).first(order.count); }
+  } sliced, here;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    Call& call = kept_here_.contains(ids[i]) ? here : sliced;
+    call.outs.at(call.order.count) = outs[i];
+    call.order.ids.at(call.order.count++) = ids[i];
   }
+  if (sliced.order.count > 0) give(sliced.order, sliced.places(), x);
+  if (here.order.count > 0) share_.obey(here.order, here.places(), x);
 }
 
 void Leader::forward(const Fuse& layer, const Biases& biases, const Routed& call) {

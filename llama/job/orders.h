@@ -60,6 +60,9 @@ struct MultiplyRouted {
   int64_t tokens;
   int64_t slots;
   int64_t rows_per_token;
+
+  /// Slots and rows are counted through all tokens.
+  int64_t row_of(int64_t slot) const { return slot / slots * rows_per_token + slot % slots % rows_per_token; }
 };
 
 /// Makes a layer of stacks. It then goes by the id of `down`.

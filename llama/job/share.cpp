@@ -33,6 +33,30 @@ struct SortedSlots {
   std::vector<int64_t> slots;
 };
 
+void put_in_slots(const TensorView& out, const float* results, std::span<const int64_t> sorted,
+                  std::span<const std::int32_t> ids) {
+  const int64_t width = out.size(1);
+  const auto row = [&](int64_t slot) { return static_cast<float*>(out.data()) + slot * out.stride(0); };
+  for (int64_t i = 0; i < std::ssize(sorted); ++i) std::copy_n(results + i * width, width, row(sorted[i]));
+  for (int64_t slot = 0; slot < std::ssize(ids); ++slot) {
+    if (ids[slot] < 0) std::fill_n(row(slot), width, 0.F);
+  }
+}
+
+/// It never shrinks, since growing again would fill it with zeros.
+template <class T>
+std::span<T> make_room(std::vector<T>& buffer, int64_t count) {
+  if (std::ssize(buffer) < count) buffer.resize(count);
+  return std::span(buffer).first(count);
+}
+
+/// What a broadcast reads on PE 0, and writes on a worker.
+template <class T>
+std::span<T> given_or_room(const ConstTensorView& given, std::vector<T>& buffer, int64_t count) {
+  if (given.data() == nullptr) return make_room(buffer, count);
+  return {static_cast<T*>(const_cast<void*>(given.data())), static_cast<std::size_t>(count)};
+}
+
 }  // namespace
 
 Share::Share(const Team& world)
@@ -135,44 +159,39 @@ void Share::obey(const MultiplyRouted& order, const Routed& call) {
   const int64_t slots = order.tokens * order.slots;
   const int64_t own = stack.rows[world_.pe()].count;
   const int64_t width = leads() ? stack.outputs() : own;  // PE 0's columns come first, with room for the others'.
+  std::span<float> x;
+  std::span<std::int32_t> ids;
   together(stack.name, [&] {
-    x_.resize(leads() ? 0 : order.tokens * order.rows_per_token * inputs);
-    ids_.resize(leads() ? 0 : slots);
-    sorted_rows_.resize(slots * inputs);
-    sorted_results_.resize(slots * width);
+    x = given_or_room(call.x, x_, order.tokens * order.rows_per_token * inputs);
+    ids = given_or_room(call.ids, ids_, slots);
+    make_room(sorted_rows_, slots * inputs);
+    make_room(sorted_results_, slots * width);
   });
-  auto* const x = leads() ? static_cast<float*>(const_cast<void*>(call.x.data())) : x_.data();
-  auto* const ids = leads() ? static_cast<std::int32_t*>(const_cast<void*>(call.ids.data())) : ids_.data();
-  world_.broadcast({x, {order.tokens * order.rows_per_token * inputs}}, 0);
-  world_.broadcast({ids, {slots}}, 0);
+  world_.broadcast({x.data(), {std::ssize(x)}}, 0);
+  world_.broadcast({ids.data(), {slots}}, 0);
 
   std::vector<int64_t> sorted;
   together(stack.name, [&] {
-    SortedSlots sorting({ids, ids + slots}, stack.own.shape()[0]);
+    SortedSlots sorting(ids, stack.own.shape()[0]);
     sorted = std::move(sorting.slots);
     const int64_t count = std::ssize(sorted);
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t row =
-          sorted[i] / order.slots * order.rows_per_token + sorted[i] % order.slots % order.rows_per_token;
-      std::copy_n(x + row * inputs, inputs, &sorted_rows_[i * inputs]);
-    }
+    for (int64_t i = 0; i < count; ++i)
+      std::copy_n(&x[order.row_of(sorted[i]) * inputs], inputs, &sorted_rows_[i * inputs]);
     if (own > 0)
       stack.own.forward({sorted_results_.data(), {count, own}, {width, 1}}, {sorted_rows_.data(), {count, inputs}},
                         sorting.offsets);
   });
+  collect_columns(stack, std::ssize(sorted), width);
+  if (leads()) put_in_slots(call.out, sorted_results_.data(), sorted, ids);
+}
 
-  const std::span results = std::as_writable_bytes(std::span(sorted_results_).first(sorted.size() * width));
+void Share::collect_columns(const Stack& stack, int64_t rows, int64_t width) {
+  const std::span results = std::as_writable_bytes(std::span(sorted_results_).first(rows * width));
   const auto columns_of = [&](int pe) {
-    return Runs{leads() ? results.data() + stack.rows[pe].first * kFloat : nullptr, std::ssize(sorted),
-                stack.rows[pe].count * kFloat, width * kFloat};
+    return Runs{leads() ? results.data() + stack.rows[pe].first * kFloat : nullptr, rows, stack.rows[pe].count * kFloat,
+                width * kFloat};
   };
   courier_.collect(columns_of, results.first(leads() ? 0 : results.size()));
-  if (!leads()) return;
-  const auto out = [&](int64_t slot) { return static_cast<float*>(call.out.data()) + slot * call.out.stride(0); };
-  for (int64_t i = 0; i < std::ssize(sorted); ++i) std::copy_n(&sorted_results_[i * width], width, out(sorted[i]));
-  for (int64_t slot = 0; slot < slots; ++slot) {
-    if (ids[slot] < 0) std::fill_n(out(slot), width, 0.F);
-  }
 }
 
 void Share::obey(const Fuse& order, const Biases& biases) {

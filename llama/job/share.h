@@ -64,6 +64,8 @@ class Share {
   /// This PE's `rows` of a stack that PE 0 has, as bytes [experts, rows, row_bytes]. A worker's lie in `storage`.
   ConstTensorView receive(std::span<const RowRange> rows, const Runs& first_rows,
                           std::vector<std::byte>& storage) const;
+  /// Brings the workers' columns of `sorted_results_` to PE 0. This PE's rows are `width` apart.
+  void collect_columns(const Stack& stack, int64_t rows, int64_t width);
 
   const Team world_;
   const Team orders_;  ///< Without a deadline on the workers.

@@ -56,7 +56,7 @@ def random_blocks(random, kind, shape, deviation):
 
 def make_tensor(model, name, shape):
     random, kind, stem = generator(name), Type[model.type_of(name)], stem_of(name)
-    if stem.endswith("norm") or stem == "ssm_a":
+    if stem.endswith("norm") or stem == "ssm_a" or name.endswith(".scale"):
         return random.uniform(0.5, 1.5, shape).astype(np.float32) * (-1 if stem == "ssm_a" else 1), kind
     if kind in RANDOM_BLOCKS:
         return random_blocks(random, kind, shape, deviations(model, name, shape)), kind

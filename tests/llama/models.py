@@ -139,6 +139,12 @@ DEEPSEEK2 = Model(
 MERGED = experts(96, inputs=()) | matrices(ffn_gate_up_exps=(EXPERTS, 2 * 96, HIDDEN)) | feed_forward(96, "_shexp")
 MERGED_GATE_AND_UP = replace(DEEPSEEK2, layers=[DEEPSEEK2.layers[0], *[LATENT | MERGED] * 2])
 
+# A factor for each expert's results, as Gemma 4 has. NVFP4 files have one for gate and up too.
+SCALED = replace(QWEN3MOE, layers=[QWEN3MOE.layers[0] | {"ffn_down_exps.scale": (EXPERTS,)}] * 2)
+ALL_SCALED = replace(
+    SCALED, layers=[SCALED.layers[0] | {f"ffn_{m}_exps.scale": (EXPERTS,) for m in ("gate", "up")}] * 2
+)
+
 # One expert for each token, whose routing weight multiplies its input. llama.cpp needs the fourth layer, which has no
 # rotary embedding.
 LLAMA4 = Model(
@@ -190,6 +196,7 @@ ARCHITECTURES = {
     "gpt-oss": GPT_OSS,
     "deepseek2": DEEPSEEK2,
     "merged gate and up": MERGED_GATE_AND_UP,
+    "scaled results": SCALED,
     "llama4": LLAMA4,
     "nemotron_h_moe": NEMOTRON,
     "maple": MAPLE,

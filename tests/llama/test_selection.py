@@ -50,6 +50,14 @@ def test_a_type_that_symfuse_lacks_stays_with_ggml(driver, stock, stem, pes):
     assert run.trace.calls("linear")["output.weight"] == PASSES
 
 
+@pytest.mark.parametrize(
+    ("pes", "skipped", "warns"), [(2, EXPERT_STEMS, True), (1, EXPERT_STEMS, False), (2, (), False)]
+)
+def test_the_line_says_if_ggml_has_much_to_multiply_on_few_cores(driver, pes, skipped, warns):
+    run = driver(QWEN3MOE, pes=pes, env={"SYMFUSE_LLAMA_SKIP": ",".join(skipped)})
+    assert ("one PE on this host may be faster" in run.err) == warns
+
+
 def test_skipped_tensors_stay_with_ggml(driver, stock):
     run = driver(QWEN3MOE, env={"SYMFUSE_LLAMA_SKIP": "output, ffn_up_exps,attn"})
     assert_within_rounding(run.logits, stock, QWEN3MOE)

@@ -162,15 +162,15 @@ class BlockProduct {
         F32 sum = kHoldsSums ? held[row][v] : load<F32>(sums + v * sizeof(F32));
         sum = Isa::multiply_add(Dot::finish(partials[row][v]), scale, sum);
         if constexpr (kWithOffsets) sum = Isa::multiply_add(row_sum, load<F32>(args.offsets + factor), sum);
-        kHoldsSums ? store(&held[row][v], sum) : store(sums + v * sizeof(F32), sum);
+        if constexpr (kHoldsSums) held[row][v] = sum;
+        if constexpr (!kHoldsSums) store(sums + v * sizeof(F32), sum);
       }
     }
   }
 };
 
-template <class Isa, class Dot, class Decoder,
-          int kRows =
-              Dot::kRows<Dot::kDirectRows ? Dot::kDirectRows : Dot::kRows> constexpr CodedKernel coded_kernel() {
+template <class Isa, class Dot, class Decoder, int kRows = CodedKernel::kMaxRows>
+constexpr CodedKernel coded_kernel() {
   using Cached = Expanded<Isa, Dot>;
   if constexpr (kRows == 0) {
     return {block_packer<Isa, Dot, Decoder>(), sizeof(PackedBlock<Dot>), Dot::kDirectRows, {}, {},
