@@ -13,7 +13,7 @@ from pathlib import Path
 from llama_programs import CORES, PROGRAMS, SYMFUSE, RunError, Side, Words, environment, on_cores, run
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
-RENDEZVOUS_PORT, RPC_PORT = 8766, 50052
+RENDEZVOUS_PORT, RPC_PORT = 8766, 8767  # Below the ports that connections take, and hold after they close.
 
 
 def wait_until(condition: Callable[[], bool], what: str) -> None:
