@@ -51,7 +51,7 @@ BATCHED = Test(f"generation of {SEQUENCES} sequences", batched_bench)
 
 
 def best_settings(test: Test, side: Side, model: Path, choices: Sequence[Choice]) -> str:
-    """Tries one change at a time, and keeps it if it is faster."""
+    """Tries one change at a time, and keeps it if it is faster. Close calls are repeated: the machine drifts."""
 
     def rate(flags: list[str]) -> float:
         words = " ".join(flags).split()
@@ -64,7 +64,10 @@ def best_settings(test: Test, side: Side, model: Path, choices: Sequence[Choice]
     for index, choice in enumerate(choices):
         for flag in choice[1:]:
             changed = [*best[:index], flag, *best[index + 1 :]]
-            if (changed_rate := rate(changed)) > best_rate:
+            changed_rate = rate(changed)
+            if 0.75 < changed_rate / best_rate < 1 / 0.75:
+                best_rate, changed_rate = max(best_rate, rate(best)), max(changed_rate, rate(changed))
+            if changed_rate > best_rate:
                 best, best_rate = changed, changed_rate
     return " ".join(filter(None, best))
 

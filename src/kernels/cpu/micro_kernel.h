@@ -78,6 +78,9 @@ void multiply_tile(const TileArgs& args) {
   const int64_t a_stride = args.a_stride;
   const int64_t panel_stride = args.panel_stride;
   const int64_t prefetch_step = args.prefetch_step;
+  // When many tiles share the prefetching, a turn's prefetches all fall into one line, and the spare ones take time.
+  constexpr int kLines = 2 * kStepBytes / 64;
+  const bool one_prefetch_suffices = kLines > 2 && kRows > 4 && kLines * prefetch_step <= 64;
 
   Sum sums[kRows][kPanels * kVectors];
   SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
@@ -90,11 +93,13 @@ void multiply_tile(const TileArgs& args) {
   const std::byte* const end = args.b + args.depth / Product::kDepthPerStep * kStepBytes;
   std::uintptr_t prefetch = args.prefetch;
   for (const std::byte* b = args.b; b != end; b += 2 * kStepBytes, a += 2 * Product::kParts * 4) {
-    SYMFUSE_UNROLL for (int line = 0; line < 2 * kStepBytes / 64; ++line, prefetch += prefetch_step) {
+    SYMFUSE_UNROLL for (int line = 0; line < kLines; ++line) {
+      if (line == 1 && one_prefetch_suffices) break;
       SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-        __builtin_prefetch(reinterpret_cast<const void*>(prefetch + panel * panel_stride), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(prefetch + line * prefetch_step + panel * panel_stride), 0, 2);
       }
     }
+    prefetch += kLines * prefetch_step;
     SYMFUSE_UNROLL for (int word = 0; word < 2 * Product::kParts; ++word) {
       asm volatile("" ::: "memory");  // Loading a step again for its second part is cheaper than the spill to keep it.
       SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
