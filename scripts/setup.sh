@@ -4,6 +4,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/build-venv
 llama_source=$root/build-ggml-source
+# GCC 12's own AVX-512 headers would print thousands of warnings.
+llama_options=(-G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Release -DGGML_OPENMP=ON -DCMAKE_{C,CXX}_FLAGS=-w)
 # Packages are installed uncompiled, since most of PyTorch is never imported. What is must be compiled only once.
 unset PYTHONDONTWRITEBYTECODE
 
@@ -110,8 +112,8 @@ build_llama() {
   need_llama_source
   # Without the ceiling, its build would take our commit for its own.
   export GIT_CEILING_DIRECTORIES=$root
-  [[ -e $folder/build.ninja ]] || cmake -S "$llama_source" -B "$folder" -G Ninja --log-level=ERROR \
-    -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_OPENMP=ON -DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF \
+  [[ -e $folder/build.ninja ]] || cmake -S "$llama_source" -B "$folder" "${llama_options[@]}" \
+    -DGGML_NATIVE=ON -DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF \
     -DLLAMA_BUILD_{APP,TESTS}=OFF >/dev/null 2> >(grep -v 'not a git repository' >&2)
   ninja -C "$folder" -j "$(nproc)" "$@" >&2
   unset GIT_CEILING_DIRECTORIES
@@ -155,9 +157,8 @@ build_ggml() {
   for feature in "${avx2[@]}"; do options+=("-DGGML_$feature=OFF"); done # They are on by default.
   for feature in "${features[@]}"; do options+=("-DGGML_$feature=ON"); done
   need_llama_source
-  [[ -e $folder/build.ninja ]] || cmake -S "$llama_source" -B "$folder" -G Ninja --log-level=ERROR \
-    -DCMAKE_BUILD_TYPE=Release -DGGML_OPENMP=ON -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF \
-    "${options[@]}" >/dev/null
+  [[ -e $folder/build.ninja ]] || cmake -S "$llama_source" -B "$folder" "${llama_options[@]}" \
+    -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF "${options[@]}" >/dev/null
   ninja -C "$folder" -j "$(nproc)" ggml-cpu >&2
 }
 
