@@ -30,7 +30,7 @@ fs::path library_folder() {
 }
 
 void have_program_load_back_end(const LlamaFlags& flags) {
-  const fs::path preload = library_folder() / "libsymfuse-preload.so";
+  const fs::path preload = library_folder() / "libggml-symfuse-preload.so";
   if (!fs::exists(preload))
     throw UsageError(
         "this symfuse has no back end for llama.cpp; build it with SYMFUSE_LLAMA_SOURCE set to its sources");

@@ -36,9 +36,9 @@ endfunction()
 
 symfuse_add_ggml_backend(ggml-symfuse ${SYMFUSE_LLAMA_SOURCE} "${SYMFUSE_GGML_VERSION}")
 
-add_library(symfuse-preload MODULE preload.cpp)
-target_link_libraries(symfuse-preload PRIVATE ${CMAKE_DL_LIBS})
-target_link_options(symfuse-preload PRIVATE LINKER:--as-needed)
-add_dependencies(ggml-symfuse symfuse-preload symfuse_cli)
+add_library(ggml-symfuse-preload MODULE preload.cpp)
+target_link_libraries(ggml-symfuse-preload PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(ggml-symfuse-preload PRIVATE LINKER:--as-needed)
+add_dependencies(ggml-symfuse ggml-symfuse-preload symfuse_cli)
 
-install(TARGETS ggml-symfuse symfuse-preload LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+install(TARGETS ggml-symfuse ggml-symfuse-preload LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
