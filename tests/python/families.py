@@ -19,6 +19,9 @@ ON_THE_INTERFACE = sorted(name for name, path in _SOURCES.items() if b"use_exper
 FAMILIES = sorted(
     name for name, path in _SOURCES.items() if name in ON_THE_INTERFACE or _OWN_EXPERTS.search(path.read_bytes())
 )
+# Transformers itself fails to run these. In older releases, Doge's layer hands its MoE block's tuple to dropout.
+CANNOT_RUN = set() if b"if self.config.is_moe" in _SOURCES["doge"].read_bytes() else {"doge"}
+# Transformers itself does not load these back as it saved them.
 NO_ROUND_TRIP = set()
 
 # Rows of HIDDEN span more than one slice of 64, and no matrix of an expert is square, which would hide a transposition.
@@ -41,7 +44,7 @@ _TINY = _fields(
     (64, "shared_intermediate_size shared_expert_intermediate_size shared_experts_intermediate_size share_expert_dim"),
     (64, "moe_shared_expert_intermediate_size dense_intermediate_size first_dense_intermediate_size"),
     (64, "mlp_only_intermediate_size projection_intermediate_size projection_hidden_dim projector_hidden_size mlp_dim"),
-    (64, "moe_hidden_size"),
+    (128, "moe_hidden_size"),  # Experts that work in a space of their own.
     (LAYERS, "num_hidden_layers n_layers num_layers num_decoder_layers encoder_layers decoder_layers"),
     (EXPERTS, "num_experts num_local_experts n_routed_experts moe_num_experts"),
     (TOP_K, "num_experts_per_tok num_experts_per_token top_k_experts moe_topk moe_top_k moe_k"),
@@ -67,6 +70,7 @@ _TINY = _fields(
 )
 
 _SPARSE_AFTER_ONE = ["dense"] + ["sparse"] * (LAYERS - 1)
+_GEMMA_HEADS = {"head_dim": 16, "global_head_dim": 32}  # Its scores are not scaled, so wide heads amplify rounding.
 _OCR = {
     "text_config": {"mlp_layer_types": _SPARSE_AFTER_ONE},
     "vision_config": {"sam_config": {"image_size": 64, "output_channels": 32, "downsample_channels": [32, HIDDEN]}},
@@ -77,11 +81,12 @@ def _rotary(sections):
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": sections}}
 
 
-# Where the rule is not enough. A dictionary under the name of a sub-config changes that sub-config.
+# Where those fields are not enough. A dictionary under the name of a sub-config changes that sub-config.
 _CHANGES = {
     "cohere2_moe": {"logit_scale": 1.0},
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
     "deepseek_ocr2": _OCR,
+    "diffusion_gemma": {"text_config": _GEMMA_HEADS},
     "doge": {"is_moe": True, "num_experts": 16},  # Its experts lie on a square grid.
     "dots3_note": {
         "text_config": {
@@ -92,11 +97,15 @@ _CHANGES = {
         "audio_config": {"adapter_input_size": HIDDEN},
     },
     "ernie4_5_vl_moe": {"text_config": {"moe_intermediate_size": [INTERMEDIATE, 64], **_rotary([8, 8, 8])}},
-    "gemma4": {"text_config": {"enable_moe_block": True}},
+    "gemma4": {"text_config": {"enable_moe_block": True, **_GEMMA_HEADS}},
     "glm4v_moe": {"text_config": _rotary([4, 4, 4])},
     "granitemoehybrid": {"mamba_n_heads": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]},
     "hunyuan_v1_moe": {"head_dim": 32},
-    "inkling": {"vision_config": {"patch_size": 2, "temporal_patch_size": 2}},  # Larger patches need SciPy.
+    "inkling": {
+        "text_config": {"logits_mup_width_multiplier": 1.0},
+        "vision_config": {"patch_size": 2},  # Larger patches need SciPy.
+        "audio_config": {"n_mel_bins": 4},
+    },
     "inkling2_loop": {
         "text_config": {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 2}
     },
@@ -127,6 +136,15 @@ _CHANGES = {
     "zaya": {"num_experts_per_tok": 1},  # It allows no more.
 }
 
+# Sub-configs that checkpoints have and that the default config may leave out.
+_OPTIONAL_PARTS = {
+    "diffusion_gemma": {"text_config": "diffusion_gemma_text", "vision_config": "gemma4_vision"},
+    "gemma4": {"vision_config": "gemma4_vision"},
+}
+
+# With seed 0, a token of these families comes close to a tie between two experts.
+_SEEDS = {"mistral_large4": 1, "unlimited_ocr": 1, "inkling": 1}
+
 _ARCHITECTURES = {
     "diffusion_gemma": "DiffusionGemmaForBlockDiffusion",
     "openai_privacy_filter": "OpenAIPrivacyFilterForTokenClassification",
@@ -151,36 +169,33 @@ def _each_kind(kinds):
     return (kinds + kinds[-1:] * LAYERS)[:LAYERS]
 
 
-def _tiny_arguments(default, changes):
-    arguments = {}
+def _tiny_config(default, changes):
+    """A config of the class of `default`. It is built anew, so that what it derives from its sizes follows them."""
+    arguments = dict(changes)
     for name in (field.name for field in dataclasses.fields(default)):
         value = vars(default).get(default.attribute_map.get(name, name))
+        if value is None and name in _OPTIONAL_PARTS.get(default.model_type, {}):
+            value = transformers.AutoConfig.for_model(_OPTIONAL_PARTS[default.model_type][name])
         if isinstance(value, transformers.PreTrainedConfig):
-            arguments[name] = _tiny_arguments(value, changes.get(name, {}))
+            arguments[name] = _tiny_config(value, changes.get(name, {}))
         elif name in ("layer_types", "mlp_layer_types") and value:
-            arguments[name] = _each_kind(value)
-        elif name in _TINY and not (name == "q_lora_rank" and value is None):
-            arguments[name] = _TINY[name]
-    return arguments | {name: value for name, value in changes.items() if not isinstance(arguments.get(name), dict)}
-
-
-def _tiny_config(family):
-    config_class = _model_class(family).config_class
-    arguments = copy.deepcopy(
-        _tiny_arguments(config_class(), _CHANGES.get(family, {}))
-    )  # Configs edit their arguments.
-    return config_class(**arguments)
+            arguments.setdefault(name, _each_kind(value))
+        elif name in _TINY and (name, value) != ("q_lora_rank", None):  # No rank means that queries are not factored.
+            arguments.setdefault(name, _TINY[name])
+    return type(default)(**copy.deepcopy(arguments))  # Configs keep and edit the lists that they are given.
 
 
 @torch.no_grad()
 def _redraw(model):
     """Draws matrices that keep the size of their input, and moves norms and biases off their neutral values."""
     for name, parameter in model.named_parameters():
-        if parameter.squeeze().dim() < 2 or "norm" in name.split(".")[-2:][0]:
+        if parameter.squeeze().dim() < 2 or "norm" in name.split(".")[-2]:
             parameter.add_(torch.randn_like(parameter), alpha=0.2)
         else:
             inputs = parameter[0].numel() if "conv" in name or parameter.dim() > 3 else parameter.shape[-1]
             parameter.normal_(std=inputs**-0.5)
+        if name.endswith("router.scale"):  # Gemma divides its router's input by this, which leaves all scores alike.
+            parameter.mul_(HIDDEN**0.5)
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(std=0.05)
@@ -188,14 +203,26 @@ def _redraw(model):
             buffer.copy_(torch.rand(len(buffer), EXPERTS).topk(TOP_K).indices)
 
 
+@torch.no_grad()
+def _reach_fixed_limits(model):
+    """Some releases fix the limit of GPT-OSS's gate whatever the config says, so there the activations grow instead."""
+    for experts in model.modules():
+        if hasattr(experts, "gate_up_proj_bias") and experts.limit > LIMIT:
+            experts.gate_up_proj.mul_(experts.limit)
+            experts.gate_up_proj_bias.mul_(experts.limit)
+            experts.down_proj.div_(experts.limit**2)
+
+
 def random_model(family):
     """The same fp32 model on every call, with eager experts. The caller's random state is left alone."""
-    model_class, config = _model_class(family), _tiny_config(family)
+    model_class = _model_class(family)
+    config = _tiny_config(model_class.config_class(), _CHANGES.get(family, {}))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = model_class._from_config(config, dtype=torch.float32, experts_implementation="eager")
-        torch.manual_seed(0)
+        torch.manual_seed(_SEEDS.get(family, 0))
         _redraw(model)
+    _reach_fixed_limits(model)
     return model.eval()
 
 
@@ -206,4 +233,6 @@ def outputs(model):
     inputs = {"input_ids": ids}
     if model.config.is_encoder_decoder or model.config.model_type == "diffusion_gemma":
         inputs["decoder_input_ids"] = ids.flip(1)
+    if model.config.model_type == "ernie4_5_vl_moe":
+        inputs["moe_mm_token_type_ids"] = (ids % 2).int()  # Sends the odd tokens to its second set of experts.
     return model(**inputs).logits
