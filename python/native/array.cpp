@@ -83,7 +83,7 @@ void find_torch() {
   const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   PyErr_Clear();
   while (api != nullptr && api->major_version != 1) api = api->older;
-  if (api == nullptr || api->describe == nullptr) reject("PyTorch", module.attr("__version__"), "2.13 or newer");
+  if (api == nullptr || api->describe == nullptr) reject("PyTorch", module.attr("__version__"), "2.11 or newer");
   torch = {keep(module.attr("Tensor")), keep(module.attr("nn").attr("Parameter")), keep(module.attr("is_grad_enabled")),
            api};
   nb::module_::import_("symfuse._threads").attr("share_with_torch")();

@@ -1,14 +1,15 @@
 """What surrounds a call into the library: telling the peers of a bad argument, and stepping aside for torch.compile."""
 
+import contextlib
 import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from symfuse import _core
-from symfuse._errors import Error, InvalidArgumentError
+from symfuse._errors import Error, InvalidArgumentError, OutOfMemoryError
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -40,6 +41,16 @@ def traced() -> Any:
 def is_shared(error: BaseException) -> bool:
     """Whether the other PEs of a collective call raise an error too."""
     return isinstance(error, Error) and not error._local
+
+
+@contextlib.contextmanager
+def on_this_pe_alone() -> Iterator[None]:
+    """Surrounds calls into the library whose errors the team does not hear of, though it may be waiting."""
+    try:
+        yield
+    except (InvalidArgumentError, OutOfMemoryError) as error:
+        error._local = True
+        raise
 
 
 def reason(error: BaseException) -> bytes:

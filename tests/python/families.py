@@ -21,8 +21,6 @@ FAMILIES = sorted(
 )
 # Transformers itself fails to run these. In older releases, Doge's layer hands its MoE block's tuple to dropout.
 CANNOT_RUN = set() if b"if self.config.is_moe" in _SOURCES["doge"].read_bytes() else {"doge"}
-# Transformers itself does not load these back as it saved them.
-NO_ROUND_TRIP = set()
 
 # Rows of HIDDEN span more than one slice of 64, and no matrix of an expert is square, which would hide a transposition.
 HIDDEN, INTERMEDIATE = 96, 160

@@ -117,12 +117,29 @@ def rewritten(change):
     )
 
 
+def overlapping(data):
+    length = int.from_bytes(data[:8], "little")
+    header = json.loads(data[8 : 8 + length])
+    header["model.norm.weight"] = header["model.layers.0.input_layernorm.weight"]
+    return data[:8] + json.dumps(header, separators=(",", ":")).encode().ljust(length) + data[8 + length :]
+
+
+def with_cut_index(folder):
+    (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.wei')
+
+
 DAMAGES = [
     (without("layers.1.mlp.experts.4.up_proj.weight"), "lacks w3 or up_proj of expert 4 for model.layers.1"),
     (without("model.norm.weight"), "lacks model.norm.weight"),
     (configured(moe_intermediate_size=8), r"has shape \[16, 32\], and the model's is \[8, 32\]"),
-    (configured(quantization_config={"quant_method": "fp8"}), r"already quantized \(fp8\)"),
-    (configured(hidden_act="relu"), "the activation ReLU"),
+    (configured(quantization_config={"quant_method": "bitsandbytes"}), "quantized by 'bitsandbytes'"),
+    (rewritten(lambda data: data[:20000] + data[20000 - 4096 :]), "model.safetensors is not a safetensors file"),
+    (rewritten(overlapping), "model.safetensors is not a safetensors file"),
+    (with_cut_index, "model.safetensors.index.json is not a JSON object"),
+    (configured(transformers_weights="other.safetensors"), "lacks other.safetensors, which its configuration names"),
+    (configured(transformers_weights="../model.safetensors"), "expected a file inside"),
+    (lambda folder: (folder / "adapter_config.json").write_text("{}"), "holds an adapter; merge it first"),
     (rewritten(lambda data: data[:-50]), "ends in the middle of"),
     (rewritten(lambda data: b"version https://git-lfs.github.com/spec/v1\n"), "is not a safetensors file"),
     (lambda folder: (folder / "model.safetensors").unlink(), "has neither model.safetensors nor"),
@@ -138,6 +155,72 @@ def test_a_damaged_checkpoint_on_one_pe_is_named_on_all(world, tmp_path):
             damage(folder)
         with pytest.raises(symfuse.InvalidArgumentError, match=f"from_pretrained: PE 1: .*{message}"):
             from_pretrained(folder, world)
+
+
+def with_index(change):
+    def edit(folder):
+        path = folder / "model.safetensors.index.json"
+        index = json.loads(path.read_text())
+        change(index["weight_map"])
+        path.write_text(json.dumps(index))
+
+    return edit
+
+
+def with_extra_tensor(folder):
+    shard = min(folder.glob("*.safetensors"))
+    save_file(load_file(shard) | {"steps": torch.ones(3, dtype=torch.uint32)}, folder / "other", {"format": "pt"})
+    (folder / "other").replace(shard)
+
+
+def with_stale_file(folder):
+    (folder / "model.safetensors.index.json").rename(folder / "fresh.safetensors.index.json")
+    random_model("qwen3_moe", initializer_range=0.1).save_pretrained(folder / "stale")
+    (folder / "stale/model.safetensors").rename(folder / "model.safetensors")
+    configured(transformers_weights="fresh.safetensors.index.json")(folder)
+
+
+@pytest.mark.parametrize(
+    "oddity",
+    [
+        with_index(lambda files: files.update({"model.layers.0.unused.weight": files["lm_head.weight"]})),
+        with_index(lambda files: files.pop("model.layers.0.mlp.experts.1.up_proj.weight")),
+        with_extra_tensor,
+        with_stale_file,
+    ],
+)
+def test_what_transformers_loads_loads_the_same(oddity, tmp_path):
+    random_model("qwen3_moe").save_pretrained(tmp_path, max_shard_size="20KB")
+    oddity(tmp_path)
+    reference = expected("qwen3_moe")
+    run(1, lambda _: assert_matches(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), reference))
+    run(2, lambda world: assert_matches(from_pretrained(tmp_path, world), reference))
+
+
+@on_pes(1)
+def test_everyday_options(world, tmp_path):
+    random_model("qwen3_moe").save_pretrained(tmp_path)
+    everyday = {"low_cpu_mem_usage": True, "use_safetensors": True, "trust_remote_code": False}
+    for device_map in ("cpu", torch.device("cpu"), {"": "cpu"}):
+        assert_matches(from_pretrained(tmp_path, world, device_map=device_map, **everyday), expected("qwen3_moe"))
+    assert from_pretrained(tmp_path, world, torch_dtype=torch.bfloat16).dtype == torch.bfloat16
+    with pytest.raises(symfuse.InvalidArgumentError, match="device_map is 'cuda:0'"):
+        from_pretrained(tmp_path, world, device_map="cuda:0")
+
+
+@pytest.mark.parametrize("layers", ["experts", "all"])
+@pytest.mark.parametrize("weight", ["model.norm.weight", "self_attn.q_proj.weight", "experts.down_proj"])
+@on_pes(2)
+def test_pes_that_hold_different_models_find_out_as_they_load(world, weight, layers, tmp_path):
+    model = random_model("qwen3_moe")
+    next(value for name, value in model.state_dict().items() if name.endswith(weight)).add_(world.pe)
+    model.save_pretrained(folder := tmp_path / str(world.pe))
+    message = f"different models: .*{weight.rpartition('.')[2]}.* on PE 0, and .* on PE 1"
+    with pytest.raises(symfuse.MismatchError, match=message):
+        from_pretrained(folder, world, layers=layers)
+    with pytest.raises(symfuse.MismatchError, match=message):
+        parallelize(model, world, layers=layers)
+    assert model(IDS).logits.requires_grad  # It is as it was.
 
 
 def test_the_example_prints_what_the_original_generates(tmp_path, capfd):

@@ -93,7 +93,6 @@ def test_inputs_that_differ_are_an_error_on_all(world):
         (lambda: model(IDS, attention_mask=mask), "attention_mask"),
         (lambda: greedy(model, IDS - odd), "inputs"),
         (lambda: greedy(model, tokens=3 + odd), "max_new_tokens"),
-        (lambda: model.generate(IDS, max_new_tokens=3, stopping_criteria=[lambda *_, **__: odd == 1]), "the step"),
     ]:
         with pytest.raises(symfuse.MismatchError, match=f"inputs differ: {name} is .* on PE 0, and .* on PE 2"):
             call()
@@ -146,8 +145,6 @@ def changed(change):
 
 
 REFUSED = [
-    (lambda: random_model("qwen3_moe", hidden_act="gelu"), "the activation GELU"),
-    (lambda: random_model("gpt_oss", num_local_experts=2, head_dim=8), "biases, an overridden _apply_gate"),
     (lambda: changed(lambda _, experts: setattr(experts, "_apply_gate", abs)), "layers.1.*an overridden _apply_gate"),
     (lambda: changed(lambda _, experts: setattr(experts, "has_gate", False)), "ungated experts"),
     (lambda: changed(lambda _, experts: setattr(experts, "_is_expert_parallel", True)), "already sharded"),

@@ -12,25 +12,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 
 from symfuse import _core
 from symfuse._arrays import refuse_gradient, reject
 from symfuse._calls import by_handle, collective
+from symfuse._versions import private_names_of
+
+with private_names_of("torch"):
+    from torch._library.effects import EffectType
+
+    _register_effect = torch.library.Library._register_effectful_op
 
 NONE = -1
 Counts = Sequence[int] | None
+
+_library = torch.library.Library("symfuse", "FRAGMENT")
 
 # By dispatcher, between two steps of `dispatch`.
 _arrived: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
 
 
 def operator(name: str, fake: Callable[..., Any], *, ordered: bool = True) -> Callable[[Callable[..., Any]], Any]:
+    """`torch.library.custom_op` would add layers of Python to each call, of which a model makes a hundred a token."""
+
     def register(function: Callable[..., Any]) -> Any:
-        definition = torch.library.custom_op(f"symfuse::{name}", function, mutates_args=())
-        definition.register_fake(fake)
+        _library.define(name + torch.library.infer_schema(function, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"symfuse::{name}", fake, lib=_library)
         if ordered:
-            definition.register_effect(EffectType.ORDERED)
+            _register_effect(_library, f"symfuse::{name}", EffectType.ORDERED)
         return getattr(torch.ops.symfuse, name).default
 
     return register

@@ -1,100 +1,75 @@
 """Keeps the PEs of a model in step, whether they bring the same batch or each its own."""
 
-import functools
-import inspect
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import StoppingCriteriaList
 
-from symfuse._calls import by_handle, compiling, is_shared, new_handle, refuse
+from symfuse._calls import refuse
 from symfuse._errors import MismatchError
+from symfuse._linear import Linear
 from symfuse._moe import MoeLayer
 from symfuse._team import Team
-from symfuse.torch._ops import check_gradients, operator
+from symfuse.transformers._facts import checksum, described, first_difference
+from symfuse.transformers._routed import Unfused
 
-# How deep in a model a thread is. Only the outermost call at each level counts as one.
-OUTSIDE, GENERATE, FORWARD = range(3)
+Result = TypeVar("Result")
 
 
-class Batches:
+class Batches(ABC):
     """A model's layers, and what happens at the start and the end of its calls."""
 
     def __init__(self, team: Team) -> None:
         self.team = team
-        self.layers: list[tuple[MoeLayer, Tensor]] = []  # Each with an empty batch in its width and type.
-        self._level = OUTSIDE
-        self._handle = new_handle(self)
+        self.layers: list[tuple[MoeLayer | Unfused, Tensor]] = []  # Each with an empty batch in its width and type.
 
-    def begin(self, call: str, inputs: dict[str, Any], outermost: bool) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def begin(self, call: str, inputs: dict[str, Any], outermost: bool) -> None: ...
 
-    def run(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def run(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor: ...
 
-    def end(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def end(self) -> None: ...
 
+    @abstractmethod
     def give_up(self, call: str, error: Exception) -> None:
         """Takes the place of `end` when only this PE knows of the exception that ends its call."""
-        raise NotImplementedError
 
-    def add(self, layer: MoeLayer, no_tokens: Tensor) -> Callable[..., Any]:
-        """Returns the function that stands in for an experts module's `forward`."""
-        index = len(self.layers)
-        self.layers.append((layer, no_tokens))
+    def project(self, layers: Sequence[Linear], x: Tensor) -> tuple[Tensor, ...]:
+        return Linear.forward_together(layers, x)
 
-        def experts(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-            x = hidden_states.to(no_tokens.dtype)  # Under autocast it may be in another type.
-            weights = top_k_weights.float()
-            if not compiling():
-                return self.run(index, x, top_k_index, weights).to(hidden_states.dtype)
-            check_gradients(hidden_states=x, top_k_weights=weights)
-            return _run(self._handle, index, x, top_k_index, weights).to(hidden_states.dtype)
+    def stopping(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
+        """What decides when `generate` ends."""
+        return criteria
 
-        return self.bracket(experts, FORWARD)
 
-    def bracket(self, method: Callable[..., Any], level: int) -> Callable[..., Any]:
-        """`method` between `begin` and `end`."""
-        name = "generate" if level == GENERATE else "forward"
-        parameters = tuple(inspect.signature(method).parameters)
+class Alone(Batches):
+    """A team of one has nobody to keep in step with."""
 
-        @functools.wraps(method)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            outer = self._level
-            if outer >= level:
-                return method(*args, **kwargs)
-            inputs = dict(zip(parameters, args, strict=False)) | kwargs
-            if level == FORWARD:
-                inputs = {key: value.detach() for key, value in inputs.items() if isinstance(value, Tensor)}
-            self._level = level
-            try:
-                if compiling():
-                    _begin(self._handle, " ".join(inputs), list(inputs.values()), outer == OUTSIDE)
-                else:
-                    self.begin(name, inputs, outer == OUTSIDE)
-                result = method(*args, **kwargs)
-            except Exception as error:
-                if outer == OUTSIDE and not compiling() and not is_shared(error):
-                    self.give_up(name, error)
-                raise
-            finally:
-                self._level = outer
-            if outer == OUTSIDE:
-                _end(self._handle) if compiling() else self.end()
-            return result
+    def begin(self, call: str, inputs: dict[str, Any], outermost: bool) -> None:
+        pass
 
-        return call
+    def run(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return self.layers[layer][0](x, ids, weights)
+
+    def end(self) -> None:
+        pass
+
+    def give_up(self, call: str, error: Exception) -> None:
+        pass
 
 
 class SameBatch(Batches):
-    """Every PE runs the dense layers on the whole batch, and brings its share of the tokens to the experts."""
+    """Every PE runs the model on the whole batch, and symfuse's layers compute each token once."""
 
     def begin(self, call: str, inputs: dict[str, Any], outermost: bool) -> None:
-        self._compare(call, dict(_described("", inputs)))
+        self._compare(call, {name: value for name, value in inputs.items() if name != "max_time"})
         if outermost:  # A caller who samples from the logits does so after this.
             torch.set_rng_state(self.team.broadcast(torch.get_rng_state(), 0))
             if self.layers and (device := self.layers[0][1].device).type == "cuda":
@@ -102,7 +77,11 @@ class SameBatch(Batches):
 
     def run(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         moe, team = self.layers[layer][0], self.team
-        if team.size == 1:
+        if isinstance(moe, MoeLayer) and x.is_cpu:
+            return _once(moe, x, ids, weights)
+        sums = team.all_gather(np.array([[checksum(x), checksum(ids), checksum(weights)]]))
+        if (sums != sums[0]).any():
+            _warn_of_different_tokens()
             return moe(x, ids, weights)
         each, extra = divmod(len(x), team.size)
         counts = [each + (pe < extra) for pe in range(team.size)]
@@ -112,82 +91,100 @@ class SameBatch(Batches):
         share = out[mine]
         return team.all_gather(moe(x[mine], ids[mine], weights[mine], out=share), counts=counts, out=out)
 
+    def project(self, layers: Sequence[Linear], x: Tensor) -> tuple[Tensor, ...]:
+        return _once(Linear.forward_together, layers, x)
+
+    def stopping(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
+        return _StopWithPe0(criteria, self.team)
+
     def end(self) -> None:
         self._compare("the end of the call", {})
 
     def give_up(self, call: str, error: Exception) -> None:
         refuse(self.team._native, call, error)
 
-    def _compare(self, call: str, inputs: dict[str, str]) -> None:
-        inputs = {"the step": call} | dict(sorted(inputs.items()))
-        text = "\n".join(f"{name}\t{value}" for name, value in inputs.items()).encode(errors="backslashreplace")
-        sums = self.team.all_gather(np.array([[zlib.crc32(text), len(text)]]))
-        if (sums == sums[0]).all():
-            return
-        pe = int((sums != sums[0]).any(axis=1).argmax())
-        lengths = sums[:, 1].tolist()
-        texts = np.split(self.team.all_gather(np.frombuffer(text, np.uint8), counts=lengths), np.cumsum(lengths))
-        first, other = (dict(line.split("\t") for line in bytes(texts[i]).decode().split("\n")) for i in (0, pe))
-        name = next(name for name in first | other if first.get(name) != other.get(name))
-        raise MismatchError(
-            f"the PEs' inputs differ: {name} is {first.get(name, 'absent')} on PE {self.team.job_pe(0)}, and "
-            f"{other.get(name, 'absent')} on PE {self.team.job_pe(pe)}; for a batch on each PE, pass batch='own'",
-            self.team.job_pe(pe),
-        )
+    def _compare(self, call: str, inputs: dict[str, Any]) -> None:
+        if difference := first_difference(self.team, {"the step": call} | dict(sorted(described("", inputs)))):
+            raise MismatchError(
+                f"the PEs' inputs differ: {difference.words}; for a batch on each PE, pass batch='own'", difference.pe
+            )
+
+
+def _once(layer: Callable[..., Result], *inputs: Any) -> Result:
+    """Where the PEs' tokens turn out to differ, each gets the result for its own."""
+    try:
+        return layer(*inputs, same_tokens=True)
+    except MismatchError as error:
+        if str(error).count("same tokens") != 2:  # They are not even in the same call.
+            raise
+    _warn_of_different_tokens()
+    return layer(*inputs)
+
+
+def _warn_of_different_tokens() -> None:
+    warnings.warn(
+        "the PEs' hidden states differ with batch='same', so symfuse computes each PE's separately; their caches "
+        "differ, or PyTorch rounds differently on them for their CPUs or their numbers of threads",
+        stacklevel=1,
+    )
+
+
+class _StopWithPe0(StoppingCriteriaList):  # type: ignore[misc]
+    """A clock, or a client that has gone, tells each PE something else."""
+
+    def __init__(self, criteria: StoppingCriteriaList, team: Team) -> None:
+        super().__init__(criteria)
+        self._team = team
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        done = super().__call__(*args, **kwargs)
+        return self._team.broadcast(done.to("cpu", torch.uint8), 0).to(done)
 
 
 class OwnBatch(Batches):
     """Before each layer the PEs say which they want, and all run the lowest. The others bring it no tokens."""
 
+    START_OF_CALL = -1
     # What a PE asks for when it wants no layer: it stays until every PE asks for this much or more.
     END_OF_CALL = 1 << 40
     END_OF_ALL_CALLS = END_OF_CALL + 1
 
     def begin(self, call: str, inputs: dict[str, Any], outermost: bool) -> None:
-        pass
+        if outermost:
+            self._serve_until(self.START_OF_CALL)
 
     def run(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        self.serve_until(layer)
+        self._serve_until(layer)
         return self.layers[layer][0](x, ids, weights)
 
     def end(self) -> None:
-        self.serve_until(self.END_OF_CALL)
+        self._serve_until(self.END_OF_CALL)
 
     def give_up(self, call: str, error: Exception) -> None:
         self.end()
 
-    def serve_until(self, wish: int) -> None:
-        while (turn := int(self.team.all_reduce(np.array([wish]), op="min")[0])) != wish:
+    def serve(self) -> None:
+        """Between calls there is no deadline: a server may be idle for days. A PE that dies still ends the wait."""
+        while True:
+            timeout, self.team.timeout = self.team.timeout, 0
+            try:
+                turn = self._turn(self.END_OF_ALL_CALLS)
+            finally:
+                self.team.timeout = timeout
+            if turn == self.END_OF_ALL_CALLS:
+                return
             if turn < self.END_OF_CALL:
-                moe, x = self.layers[turn]
-                moe(x, x.new_empty(0, 1, dtype=torch.int64), x.new_empty(0, 1))
+                self._help_with(turn)
+                self.end()
 
+    def _serve_until(self, wish: int) -> None:
+        while (turn := self._turn(wish)) != wish:
+            self._help_with(turn)
 
-def _described(name: str, value: Any) -> Iterator[tuple[str, str]]:
-    """The data among a call's arguments, in words. Objects such as a streamer may well be on one PE alone."""
-    if isinstance(value, Tensor):
-        data = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-        yield name, f"{value.dtype} {list(value.shape)} with checksum {zlib.crc32(data.numpy()):08x}"
-    elif isinstance(value, bool | int | float | str):
-        yield name, repr(value)
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _described(f"{name}[{index}]", item)
-    elif isinstance(value, dict) or hasattr(value, "to_diff_dict"):
-        for key, item in (value if isinstance(value, dict) else value.to_diff_dict()).items():
-            yield from _described(f"{name}[{key!r}]" if name else key, item)
+    def _turn(self, wish: int) -> int:
+        return int(self.team.all_reduce(np.array([wish]), op="min")[0])
 
-
-@operator("begin_call", lambda *_: None)
-def _begin(batches: int, names: str, tensors: Sequence[Tensor], outermost: bool) -> None:
-    by_handle[batches].begin("forward", dict(zip(names.split(), tensors, strict=True)), outermost)
-
-
-@operator("experts", lambda batches, layer, x, *_: x.new_empty(x.shape))
-def _run(batches: int, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    return by_handle[batches].run(layer, x, ids, weights)
-
-
-@operator("end_call", lambda _: None)
-def _end(batches: int) -> None:
-    by_handle[batches].end()
+    def _help_with(self, turn: int) -> None:
+        if turn != self.START_OF_CALL:
+            moe, x = self.layers[turn]
+            moe(x, x.new_empty(0, 1, dtype=torch.int64), x.new_empty(0, 1))

@@ -1,36 +1,36 @@
-"""Loads a model with only this PE's experts.
+"""Loads a model with only this PE's share of the weights that symfuse packs.
 
-Transformers loads the dense weights, and says which of the checkpoint's tensors belong to which experts module.
+Transformers loads all the others. One number stands in for each weight that it is not to read.
 """
 
 import contextlib
 import copy
-import math
-import mmap
 import os
-import re
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import logging
 
-from symfuse._arrays import dtype_name
-from symfuse._calls import collective
+from symfuse._arrays import dtype_name, reject
+from symfuse._calls import collective, on_this_pe_alone
 from symfuse._errors import bad_argument
+from symfuse._placement import Placement
 from symfuse._team import Team
+from symfuse._weight import Quantization
 from symfuse.transformers._checkpoint import Checkpoint
-from symfuse.transformers._experts import WEIGHTS, check_not_quantized, find_experts
-from symfuse.transformers._model import Batch, check_options, convert
+from symfuse.transformers._conversion import Conversion, Unread
+from symfuse.transformers._dense import packable_layers
+from symfuse.transformers._experts import FLOATS, MERGE_IT_FIRST, Projection, find_experts, quantization_of
+from symfuse.transformers._matrices import Matrix
+from symfuse.transformers._options import Batch, Layers, Options
+from symfuse.transformers._schemes import Scheme, read_scheme
+from symfuse.transformers._sources import Sources
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-_ONE_MATRIX = re.compile(r"\.(\d+)\.(w1|w2|w3|gate_proj|up_proj|down_proj)\.weight$")
-_PARTS = {"gate_up_proj": (("w1", "gate_proj"), ("w3", "up_proj")), "down_proj": (("w2", "down_proj"),)}
+# Whatever these say, loading is sparing with memory, reads safetensors, and runs no code from the checkpoint.
+_MOOT_OPTIONS = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
 
 
 @collective("from_pretrained")
@@ -38,124 +38,75 @@ def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     world: Team,
     *,
-    quantize: Literal["int8"] | None = None,
+    quantize: Quantization | None = None,
+    quantize_activations: bool = False,
+    layers: Layers = "experts",
+    placement: Placement | None = None,
     batch: Batch = "same",
     dtype: Any = "auto",
     **options: Any,
 ) -> Any:
-    """Collective. Loads a model as `parallelize` would leave it, reading only this PE's experts.
+    """Collective. Loads a model as `parallelize` would leave it, reading only this PE's share.
+
+    A quantized checkpoint's experts and dense layers keep their format, whatever `quantize` and `layers` say.
 
     Args:
         name_or_folder: A model on the Hugging Face Hub, or a folder, with safetensors weights.
         world: The PEs.
         quantize: As in `parallelize`.
+        quantize_activations: As in `parallelize`.
+        layers: As in `parallelize`.
+        placement: As in `parallelize`.
         batch: As in `parallelize`.
         dtype: The model's type. By default the checkpoint's.
         options: `revision`, `token`, `cache_dir` and the like, `attn_implementation`, or fields of the configuration.
     """
-    check_options(world, quantize, batch)
+    wishes = Options(world, quantize, quantize_activations, layers, placement, batch)
     source = os.fspath(name_or_folder)
     hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
-    config, unknown = transformers.AutoConfig.from_pretrained(source, return_unused_kwargs=True, **hub, **options)
-    if unknown := set(unknown) & set(options):
-        raise bad_argument(f"{unknown.pop()} is neither an option of from_pretrained nor in the configuration")
-    check_not_quantized(config)
+    checkpoint = Checkpoint(source, hub)
+    if checkpoint.settings("adapter_config.json") is not None:
+        raise bad_argument(f"{source} holds an adapter; {MERGE_IT_FIRST}")
+    config = _configuration(source, hub, options)
+    scheme = _take_scheme(config, checkpoint)
     with torch.device("meta"):
         outline = _model_class(config)(copy.deepcopy(config))
     find_experts(outline)
 
-    checkpoint = Checkpoint(source, hub)
-    sources = ExpertSources(checkpoint, outline)
-    dtype = _resolve(dtype, config, checkpoint)
+    names = checkpoint.open(getattr(config, "transformers_weights", None))
+    sources = Sources(checkpoint, names, scheme, outline)
+    unread = Unread(_unread_experts(outline, sources), _unread_dense(outline, sources, layers), checkpoint.samples)
     with _quiet_unless(world.pe == 0):
-        model = _load_dense(type(outline), config, dtype, checkpoint, sources)
+        model = _load_the_rest(outline, config, _resolve(dtype, config, checkpoint, names), sources, unread)
         model.name_or_path = model.config.name_or_path = source
         if model.can_generate():
             with contextlib.suppress(OSError):  # Without a file of its own it keeps the one from the configuration.
                 model.generation_config = transformers.GenerationConfig.from_pretrained(source, **hub)
-        experts = find_experts(model)
-        with logging.tqdm(total=len(experts) * len(WEIGHTS), desc="Loading experts") as progress:
-
-            def read(name: str, weight: str, mine: range) -> Tensor:
-                stack = sources.read(f"{name}.{weight}", mine, getattr(experts[name], weight).dtype)
-                progress.update()
-                return stack
-
-            convert(model, experts, read, world, quantize, batch)
+        conversion = Conversion(model, wishes, unread)
+        with logging.tqdm(total=len(conversion), desc="Loading experts") as progress:
+            conversion.run(progress.update)
     return model
 
 
-class ExpertSources:
-    """Where in the checkpoint each experts module's two weights are: in one tensor, or in some for each expert."""
-
-    def __init__(self, checkpoint: Checkpoint, outline: Any) -> None:
-        self._checkpoint = checkpoint
-        weights = outline.state_dict()
-        self.shapes = {
-            target: tuple(weights[target].shape)
-            for target in (f"{name}.{weight}" for name in find_experts(outline) for weight in WEIGHTS)
-        }
-        self.dense: list[str] = []
-        self._stacked: dict[str, tuple[str, Any]] = {}
-        self._single: dict[str, dict[tuple[int, str], str]] = defaultdict(dict)
-
-        mapping = get_model_conversion_mapping(outline)
-        renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
-        converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
-        operations = {pattern: entry.operations for entry in converters for pattern in entry.source_patterns}
-        for name in checkpoint.names():
-            target, pattern = rename_source_key(name, renamings, converters, outline.base_model_prefix, weights)
-            if target not in weights and name in weights:
-                target, pattern = name, None
-            if target in self.shapes:
-                self._add(name, target, operations.get(pattern, []))
-            elif target in weights or not _ONE_MATRIX.search(name):  # Not the experts of a layer that goes unused.
-                self.dense.append(name)
-
-    def read(self, target: str, mine: range, dtype: torch.dtype) -> Tensor:
-        shape = self.shapes[target]
-        stack = _own_pages((len(mine), *shape[1:]), dtype)
-        for expert, matrix in zip(mine, stack, strict=True):
-            if target in self._stacked:
-                self._read_from_stack(target, expert, matrix)
-            else:
-                self._read_parts(target, expert, matrix)
-        return stack
-
-    def _add(self, name: str, target: str, operations: list[Any]) -> None:
-        steps = [type(operation).__name__ for operation in operations]
-        match = _ONE_MATRIX.search(name)
-        if match and steps in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]):
-            self._single[target][int(match[1]), match[2]] = name
-        elif not steps or (steps == ["Transpose"] and {operations[0].dim0, operations[0].dim1} == {1, 2}):
-            self._stacked[target] = name, operations[0] if steps else None
-        else:
-            raise bad_argument(f"{name} needs {', '.join(steps)} to become {target}; load it whole, and parallelize it")
-
-    def _read_from_stack(self, target: str, expert: int, matrix: Tensor) -> None:
-        name, transpose = self._stacked[target]
-        stored, shape = self._checkpoint.find(name), self.shapes[target]
-        if transpose is not None and not (transpose.check_dims and stored.shape == shape):
-            matrix, shape = matrix.T, (shape[0], shape[2], shape[1])
-        if stored.shape != shape:
-            raise bad_argument(f"{name} has shape {list(stored.shape)}, and the model's is {list(shape)}")
-        stored.row(expert).read_into(matrix)
-
-    def _read_parts(self, target: str, expert: int, matrix: Tensor) -> None:
-        parts = _PARTS[target.rpartition(".")[2]]
-        for spellings, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
-            names = [name for spelling in spellings if (name := self._single[target].get((expert, spelling)))]
-            if not names:
-                raise bad_argument(f"the checkpoint lacks {' or '.join(spellings)} of expert {expert} for {target}")
-            self._checkpoint.find(names[0]).read_into(rows)
+def _configuration(source: str, hub: dict[str, Any], options: dict[str, Any]) -> Any:
+    options = {name: value for name, value in options.items() if name not in _MOOT_OPTIONS}
+    device_map = options.pop("device_map", None)
+    devices = device_map.values() if isinstance(device_map, dict) else [device_map or "cpu"]
+    if not {*map(str, devices)} <= ({"cpu"} if torch.cuda.is_available() else {"cpu", "auto"}):
+        reject("device_map", device_map, "'cpu'; for a GPU, load the model with Transformers and parallelize it")
+    config, unknown = transformers.AutoConfig.from_pretrained(source, return_unused_kwargs=True, **hub, **options)
+    if unknown := set(unknown) & set(options):
+        raise bad_argument(f"{unknown.pop()} is neither an option of from_pretrained nor in the configuration")
+    return config
 
 
-def _own_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Memory that goes back to the system when it is dropped. The allocator's might stay with the process."""
-    if (count := math.prod(shape)) == 0:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    pages = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    return torch.frombuffer(pages, dtype=dtype).view(shape)
+def _take_scheme(config: Any, checkpoint: Checkpoint) -> Scheme | None:
+    """Takes the settings out of `config`, or Transformers would ask for the package that wrote the checkpoint."""
+    settings = quantization_of(config) or (checkpoint.settings("hf_quant_config.json") or {}).get("quantization")
+    for part in (config, getattr(config, "text_config", None)):
+        if hasattr(part, "quantization_config"):
+            del part.quantization_config
+    return read_scheme(settings) if settings else None
 
 
 def _model_class(config: Any) -> Any:
@@ -167,18 +118,51 @@ def _model_class(config: Any) -> Any:
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
-def _resolve(dtype: Any, config: Any, checkpoint: Checkpoint) -> torch.dtype:
+def _unread_experts(outline: Any, sources: Sources) -> dict[str, Projection]:
+    found = {
+        f"{experts.name}.{weight}": sources.experts(experts, weight)
+        for experts in find_experts(outline)
+        for weight in experts.weights
+    }
+    found |= {tied: found[source] for tied, source in _ties(outline).items() if source in found and not found[tied]}
+    return {name: projection for name, projection in found.items() if projection is not None}
+
+
+def _unread_dense(outline: Any, sources: Sources, layers: Layers) -> dict[str, list[Matrix]]:
+    """A tied weight is read whole: its twin, usually the embeddings, needs it."""
+    unread, ties = {}, _ties(outline)
+    for name, module in packable_layers(outline, find_experts(outline)).items():
+        entries = sources.dense(target := f"{name}.weight")
+        if not entries or target in ties or target in ties.values():
+            continue
+        if layers == "all" or any(entry.is_quantized for entry in entries):
+            shape = module.out_features // len(entries), module.in_features
+            unread[target] = [entry.matrix().check(shape) for entry in entries]
+    return unread
+
+
+def _ties(outline: Any) -> dict[str, str]:
+    return outline.get_expanded_tied_weights_keys(all_submodels=True) or {}
+
+
+def _resolve(dtype: Any, config: Any, checkpoint: Checkpoint, names: list[str]) -> torch.dtype:
     if dtype is not None and dtype != "auto":
         return getattr(torch, dtype_name(dtype))
-    stored = (checkpoint.find(name).dtype for name in checkpoint.names())
-    return config.dtype or next(kind for kind in stored if kind.is_floating_point)
+    stored = (checkpoint.find(name).dtype for name in names if name.endswith("weight"))
+    return config.dtype or next((kind for kind in stored if kind in FLOATS), torch.float32)
 
 
-def _load_dense(kind: Any, config: Any, dtype: torch.dtype, checkpoint: Checkpoint, sources: ExpertSources) -> Any:
-    """One number stands in for each stack of experts."""
-    state = {name: checkpoint.find(name) for name in sources.dense}
-    state |= {target: torch.zeros((), dtype=dtype).expand(shape) for target, shape in sources.shapes.items()}
-    model, report = kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype, output_loading_info=True)
+@on_this_pe_alone()
+def _load_the_rest(outline: Any, config: Any, dtype: torch.dtype, sources: Sources, unread: Unread) -> Any:
+    weights, stand_ins = outline.state_dict(), {*unread.experts, *unread.dense}
+    state: dict[str, Any] = {
+        entry.name: entry for target, entries in sources.entries.items() if target not in stand_ins for entry in entries
+    }
+    zero = torch.zeros((), dtype=dtype)
+    state |= {target: zero.expand(weights[target].shape) for target in stand_ins}
+    model, report = type(outline).from_pretrained(
+        None, config=config, state_dict=state, dtype=dtype, output_loading_info=True
+    )
     if missing := sorted(report["missing_keys"]):  # Each PE would make up its own.
         raise bad_argument(f"the checkpoint lacks {missing[0]}" + f" and {len(missing) - 1} more" * (len(missing) > 1))
     return model

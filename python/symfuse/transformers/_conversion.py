@@ -1,0 +1,153 @@
+"""Turns a model over to symfuse: checks it, agrees on it with the other PEs, and packs it a layer at a time."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from symfuse._calls import on_this_pe_alone
+from symfuse._errors import MismatchError
+from symfuse.transformers import _dense
+from symfuse.transformers._batches import Alone, Batches, OwnBatch, SameBatch
+from symfuse.transformers._entries import FORWARD, GENERATE, Entries
+from symfuse.transformers._experts import Experts, Projection, find_experts, is_experts
+from symfuse.transformers._facts import Facts, described, first_difference
+from symfuse.transformers._guards import guard, refuse_to_save
+from symfuse.transformers._matrices import Floats, Matrix
+from symfuse.transformers._options import Options
+from symfuse.transformers._private import get_stopping_criteria
+from symfuse.transformers._routed import Dispatchers, RoutedPlan
+
+
+@dataclass(frozen=True)
+class Unread:
+    """The weights that are still in a checkpoint, by the names of the parameters that stand in for them."""
+
+    experts: Mapping[str, Projection] = field(default_factory=dict)
+    dense: Mapping[str, Sequence[Matrix]] = field(default_factory=dict)
+    samples: Callable[[], Facts] = dict
+
+
+class Conversion:
+    """Making one is collective. No PE frees a weight before all have passed their checks."""
+
+    def __init__(self, model: Any, options: Options, unread: Unread) -> None:
+        self._model, self._options, self._unread = model, options, unread
+        self._plans = [RoutedPlan(each, self._unread_of(each), options) for each in find_experts(model)]
+        self._dense = {
+            name: module
+            for name, module in _dense.packable_layers(model, [plan.experts for plan in self._plans]).items()
+            if options.layers == "all" or f"{name}.weight" in unread.dense
+        }
+        if options.world.size > 1:
+            self._agree()
+
+    def __len__(self) -> int:
+        return len(self._plans)
+
+    def run(self, on_layer: Callable[[], object] = lambda: None) -> None:
+        """Collective. Goes layer by layer, so that no more than one is in memory twice."""
+        model, world = self._model, self._options.world
+        batches: Batches = (OwnBatch if self._options.batch == "own" else SameBatch if world.size > 1 else Alone)(world)
+        entries = Entries(batches)
+        model.requires_grad_(False)
+        self._pack_dense(entries)
+        self._pack_experts(entries, on_layer)
+        world.barrier()  # Packing is not all collective, and the last layer's error must find the others here.
+        _bracket_calls(model, entries)
+        model._symfuse_batches, model._symfuse_entries = batches, entries
+
+    def _unread_of(self, experts: Experts) -> dict[str, Projection]:
+        found = {weight: self._unread.experts.get(f"{experts.name}.{weight}") for weight in experts.weights}
+        return {weight: projection for weight, projection in found.items() if projection is not None}
+
+    def _agree(self) -> None:
+        options, world = self._options, self._options.world
+        count = f"{len(self._plans)} MoE layers, and {len(self._dense)} dense ones on symfuse"
+        if difference := first_difference(world, {"the request": f"({options.describe()}) for {count}"}):
+            raise MismatchError(f"PEs disagree: {difference.words}", difference.pe)
+        if difference := first_difference(world, dict(self._identity()), partial=True):
+            raise MismatchError(f"the PEs hold different models: {difference.words}", difference.pe)
+
+    def _identity(self) -> Iterator[tuple[str, str]]:
+        """With a batch on each PE they share only the experts, and the rest may be each PE's own."""
+        is_same = self._options.batch == "same"
+        experts = tuple(f"{plan.experts.name}." for plan in self._plans)
+        for name, weight in self._model.state_dict().items():
+            if (is_same or name.startswith(experts)) and name not in self._unread.experts | self._unread.dense:
+                yield from described(name, weight)
+        for name, sample in self._unread.samples().items():
+            if is_same or "expert" in name:
+                yield f"{name} in the checkpoint", sample
+        if is_same and hasattr(self._model, "config"):
+            for name, value in described("config", self._model.config):
+                if not any(f"[{field!r}]" in name for field in ("transformers_version", "_name_or_path")):
+                    yield name, value
+
+    def _pack_dense(self, entries: Entries) -> None:
+        options, team = self._options, self._options.world
+        is_sliced = options.slices_dense_layers and team.size > 1
+        if self._dense and team.size > 1 and not is_sliced:
+            team = team.split(team.pe) or team
+        for name, module in self._dense.items():
+            matrices = self._unread.dense.get(f"{name}.weight") or [Floats(name, module.weight.detach())]
+            with contextlib.nullcontext() if team is options.world else on_this_pe_alone():
+                layers = _dense.pack(name, module, matrices, team, options, self._plans[0].experts.dtype)
+            guard(module)
+            _dense.replace_weight(name, module, entries.dense(layers, module.weight.dtype, is_sliced))
+
+    def _pack_experts(self, entries: Entries, on_layer: Callable[[], object]) -> None:
+        dispatchers: Dispatchers = {}
+        # Modules whose parameters are tied, such as an encoder's and a decoder's, share one packed layer.
+        owners = [tuple(map(id, plan.experts.module.parameters())) for plan in self._plans]
+        packed = {}
+        for plan, owner in zip(self._plans, owners, strict=True):
+            experts, module = plan.experts, plan.experts.module
+            if owner not in packed:
+                packed[owner] = plan.pack(dispatchers)
+            plan.release()
+            guard(module)
+            module._symfuse = entries.experts(experts, packed[owner])
+            if experts.weighs_inputs:
+                block = self._model.get_submodule(experts.name.rpartition(".")[0])
+                block.forward = _llama4_forward(block, module._symfuse)
+            else:
+                module.forward = module._symfuse
+            for weight in experts.weights:  # PEFT would pass over a missing parameter in silence.
+                empty = getattr(module, weight).new_empty(experts.count, 0, 0)
+                setattr(module, weight, torch.nn.Parameter(empty, requires_grad=False))
+            on_layer()
+
+
+def _llama4_forward(block: Any, experts: Callable[..., Tensor]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """The block's own code sends every token to every expert, most with a weight of zero."""
+
+    def forward(hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        x = hidden_states.reshape(-1, hidden_states.shape[-1])
+        scores, logits = block.router(x)
+        weights, ids = scores.topk(block.top_k)
+        return block.shared_expert(x) + experts(x, ids, weights), logits
+
+    return forward
+
+
+def _bracket_calls(model: Any, entries: Entries) -> None:
+    """Callers may enter at the model, or at a part of it such as `model.model`."""
+
+    def stopping(part: Any) -> Callable[..., Any]:
+        own = getattr(part, get_stopping_criteria.__name__)
+        return lambda *args, **kwargs: entries.batches.stopping(own(*args, **kwargs))
+
+    for part in model.modules():
+        if not isinstance(part, PreTrainedModel) or not any(map(is_experts, part.modules())):
+            continue
+        part.forward = entries.bracket(part.forward, FORWARD)
+        if hasattr(part, "generate"):
+            part.generate = entries.bracket(part.generate, GENERATE)
+        if hasattr(part, get_stopping_criteria.__name__):
+            part._get_stopping_criteria = stopping(part)
+        part.save_pretrained = refuse_to_save
