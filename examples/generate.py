@@ -12,13 +12,16 @@ import symfuse.transformers
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("prompt")
 parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder")
-parser.add_argument("--quantize", choices=["int8"])
+parser.add_argument("--quantize", choices=["q8_0", "q4_0", "fp8", "int8"])
+parser.add_argument("--layers", choices=["experts", "all"], default="experts")
 parser.add_argument("--max-new-tokens", type=int, default=100)
 parser.add_argument("--sample", action="store_true", help="sample, instead of taking the likeliest token")
 arguments = parser.parse_args()
 
 world = symfuse.init()
-model = symfuse.transformers.from_pretrained(arguments.model, world, quantize=arguments.quantize)
+model = symfuse.transformers.from_pretrained(
+    arguments.model, world, quantize=arguments.quantize, layers=arguments.layers
+)
 
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 if tokenizer.chat_template:

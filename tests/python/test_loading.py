@@ -223,11 +223,15 @@ def test_pes_that_hold_different_models_find_out_as_they_load(world, weight, lay
     assert model(IDS).logits.requires_grad  # It is as it was.
 
 
-def test_the_example_prints_what_the_original_generates(tmp_path, capfd):
+def save_tokenizer(folder):
     vocabulary = {f"w{index}": index for index in range(97)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
+def test_the_example_prints_what_the_original_generates(tmp_path, capfd):
+    save_tokenizer(tmp_path)
     model = random_model("granitemoe")
     model.save_pretrained(tmp_path)
 

@@ -68,7 +68,9 @@ class Conversion:
     def _agree(self) -> None:
         options, world = self._options, self._options.world
         count = f"{len(self._plans)} MoE layers, and {len(self._dense)} dense ones on symfuse"
-        if difference := first_difference(world, {"the request": f"({options.describe()}) for {count}"}):
+        request = {"the request": f"({options.describe()}) for {count}"}
+        request |= {f"the placement of {plan.experts.name}": plan.describe_placement() for plan in self._plans}
+        if difference := first_difference(world, request):
             raise MismatchError(f"PEs disagree: {difference.words}", difference.pe)
         if difference := first_difference(world, dict(self._identity()), partial=True):
             raise MismatchError(f"the PEs hold different models: {difference.words}", difference.pe)

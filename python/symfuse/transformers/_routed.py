@@ -45,6 +45,10 @@ class RoutedPlan:
             for role, weight in experts.roles.items():
                 self._projections[weight](expert, role)
 
+    def describe_placement(self) -> str:
+        placement, pes = self._placement, self._world.size
+        return f"groups of {placement.group_size(pes)} from PEs {placement.owners(self.experts.count, pes)}"
+
     def pack(self, dispatchers: Dispatchers) -> "MoeLayer | Unfused":
         """Collective."""
         if self.experts.device.type != "cpu":
