@@ -29,6 +29,7 @@ from turns import take_turns
 CHUNK_TOKENS = 512
 # Weights that are read, and not mapped, may get huge pages.
 MAPPING: Choice = ["", "-lm none"]
+REPACKING: Choice = ["", "--repack 0"]
 PINNING: Choice = ["", f"-C {sum(1 << core for core in CORES):#x} --cpu-strict 1"]
 
 Contender = tuple[Side, Sequence[Choice]]
@@ -51,9 +52,8 @@ class Task:
 
 
 def speed(task: Task) -> Iterator[Comparison]:
-    repacking = ["", "--repack 0"]
-    yield from task.compare(PROMPT, (OURS, [ATTENTION]), (STOCK, [ATTENTION, repacking]))
-    yield from task.compare(GENERATION, (OURS, [ATTENTION, PINNING]), (STOCK, [ATTENTION, repacking, MAPPING, PINNING]))
+    yield from task.compare(PROMPT, (OURS, [ATTENTION]), (STOCK, [ATTENTION, REPACKING]))
+    yield from task.compare(GENERATION, (OURS, [ATTENTION, PINNING]), (STOCK, [ATTENTION, REPACKING, MAPPING, PINNING]))
 
 
 def batched(task: Task) -> Iterator[Comparison]:

@@ -2,6 +2,7 @@
 # Installs the peers, builds the benchmarks and runs them. The arguments go to bench/run.py.
 # `scaling`, as the first word, needs no peer. The words after it go to bench/scaling.py.
 # `llama`, as the first word, compares llama.cpp with and without symfuse. The words after it go to bench/llama_run.py.
+# `generation` compares Transformers on symfuse with stock llama.cpp. The words after it go to bench/generation.py.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
@@ -25,6 +26,18 @@ if [[ ${1-} == llama ]]; then
   if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; fi
   build_llama_backend
   exec "$venv/bin/python" "$root/bench/llama_run.py" "${@:2}"
+fi
+
+if [[ ${1-} == generation ]]; then
+  need_build_packages
+  need_packages python3-venv python3-dev
+  need_python "$root/scripts/requirements.txt"
+  need_python "$root/bench/requirements.txt"
+  build_llama llama-bench llama-batched-bench llama-perplexity llama-quantize ggml-rpc-server
+  if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; fi
+  build python symfuse_python
+  build_llama_backend
+  PYTHONPATH=$root/build/python exec "$venv/bin/python" "$root/bench/generation.py" "${@:2}"
 fi
 
 need_bench_packages

@@ -10,6 +10,7 @@ usage: scripts/test.sh [--full] [STAGE...]
 
   release   the whole suite, the program, the installed package, and AVX-512 under SIMDe (a default)
   python    the Python package, with PyTorch and Transformers (a default)
+  oldest    the same with the oldest PyTorch and Transformers that the package allows
   tsan      the protocols under ThreadSanitizer, and the races planted for it
   asan      a part of the suite under AddressSanitizer and UndefinedBehaviorSanitizer
   cuda      compiles the CUDA back end, and tests it on emulated GPUs under the same two sanitizers
@@ -41,6 +42,13 @@ stage_python() {
   local only=(-m 'not full')
   if $full; then only=(-m ''); fi
   "$venv/bin/pytest" -q -rs "${only[@]}" tests/python
+}
+
+stage_oldest() {
+  build python symfuse_python
+  local venv=$root/build-venv-oldest
+  need_python tests/python/oldest/requirements.txt
+  "$venv/bin/pytest" -q -rs -m '' --ignore tests/python/test_wheel.py tests/python
 }
 
 stage_tsan() {
@@ -116,14 +124,14 @@ stages=()
 for word in "$@"; do
   case $word in
     --full) full=true ;;
-    release | python | tsan | asan | cuda | neon | ucx | fuzz | llama) stages+=("$word") ;;
+    release | python | oldest | tsan | asan | cuda | neon | ucx | fuzz | llama) stages+=("$word") ;;
     -h | --help) usage && exit ;;
     *) say "unknown argument: $word" && usage >&2 && exit 2 ;;
   esac
 done
 if ((${#stages[@]} == 0)); then
   stages=(release python)
-  if $full; then stages+=(tsan asan cuda neon ucx fuzz llama); fi
+  if $full; then stages+=(oldest tsan asan cuda neon ucx fuzz llama); fi
 fi
 
 cd "$root"

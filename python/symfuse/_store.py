@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from symfuse._errors import TimeoutError
+from symfuse._versions import private_names_of
 
 _launcher_stores: dict[tuple[str, str], Any] = {}
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -84,6 +85,7 @@ def launcher_store(timeout: float) -> tuple[Any, int, int]:
 
 def group_store(group: Any) -> tuple[Any, int, int]:
     """The same for a process group."""
-    from torch.distributed import distributed_c10d
+    with private_names_of("torch"):
+        from torch.distributed.distributed_c10d import _get_process_group_store
 
-    return distributed_c10d._get_process_group_store(group), group.rank(), group.size()
+    return _get_process_group_store(group), group.rank(), group.size()

@@ -175,7 +175,8 @@ def fp8(rng: Generator, outputs: int, inputs: int, edit: Edit = unedited, *, str
 
 
 def transformers_values(codes: torch.Tensor, scales: torch.Tensor) -> np.ndarray:
-    return Fp8Dequantize(None).convert({"weight": codes, "weight_scale_inv": scales})["weight"].double().numpy()
+    values = Fp8Dequantize(None).convert({"weight": codes, "weight_scale_inv": scales})["weight"]
+    return (values[0] if isinstance(values, list) else values).double().numpy()  # Older releases give a list.
 
 
 def fp8_blocks(rng: Generator, outputs: int, inputs: int, edit: Edit = unedited, *, kind: str) -> Sample:

@@ -33,6 +33,12 @@ def ranks(tmp_path):
     return launch
 
 
+def single(module, collective):
+    """The form of a collective that takes one tensor, under the name that this release of PyTorch gives it."""
+    names = (f"{collective}_{form}" for form in ("single", "into_tensor", "tensor"))
+    return next(getattr(module, name) for name in names if hasattr(module, name))
+
+
 def values(seed, *shape, dtype=torch.float32):
     return torch.randint(1, 5, shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
@@ -57,8 +63,8 @@ def all_collectives(rank):
     dist.broadcast(results.setdefault("parameter", torch.nn.Parameter(values(rank, 3))), 2)
     dist.broadcast(results.setdefault("booleans", values(rank, 9) > 2), 1)
     dist.all_gather(results.setdefault("all_gather", [torch.empty(2, 2) for _ in range(3)]), values(rank, 2, 2))
-    dist.all_gather_single(results.setdefault("all_gather_single", torch.empty(6, 2)), values(rank, 2, 2))
-    dist.reduce_scatter_single(results.setdefault("reduce_scatter_single", torch.empty(2)), values(rank, 6))
+    single(dist, "all_gather")(results.setdefault("all_gather_single", torch.empty(6, 2)), values(rank, 2, 2))
+    single(dist, "reduce_scatter")(results.setdefault("reduce_scatter_single", torch.empty(2)), values(rank, 6))
     dist.all_to_all_single(results.setdefault("all_to_all_single", torch.empty(3, 2)), values(rank, 3, 2))
     results["uneven all_to_all"] = torch.empty(3 * rank, 2)
     dist.all_to_all_single(results["uneven all_to_all"], values(rank, 3, 2), [rank] * 3, [0, 1, 2])
@@ -100,8 +106,10 @@ def test_subgroups_meshes_and_functional_collectives(ranks):
         x = torch.tensor([rank, 10.0 * rank])
         first = rank - rank % 2
         assert functional.all_reduce(x, "sum", mesh["column"]).tolist() == [2 * first + 1, 20 * first + 10]
-        assert functional.all_gather_single(x[:1], 0, mesh["row"]).tolist() == [rank % 2, rank % 2 + 2]
-        assert functional.reduce_scatter_single(x, "max", 0, mesh["column"]).item() == (first + 1) * 10 ** (rank % 2)
+        assert single(functional, "all_gather")(x[:1], 0, mesh["row"]).tolist() == [rank % 2, rank % 2 + 2]
+        assert single(functional, "reduce_scatter")(x, "max", 0, mesh["column"]).item() == (first + 1) * 10 ** (
+            rank % 2
+        )
         swapped = functional.all_to_all_single(x, None, None, mesh["column"])
         assert swapped.tolist() == [pe * 10 ** (rank % 2) for pe in (first, first + 1)]
 

@@ -75,6 +75,7 @@ def assert_limit_matters(gate_up: torch.Tensor, limit: float) -> None:
 @pytest.mark.parametrize("options", [{}, {"limit": 3.0, "alpha": 0.5}], ids=["defaults", "given"])
 def test_gpt_oss_has_biases_and_interleaved_rows(options: dict[str, float]) -> None:
     module = gpt_oss(**{f"swiglu_{name}": value for name, value in options.items()})
+    vars(module).update(options)  # Older releases ignore the configuration's.
     gate_up, bias = module.gate_up_proj.mT, module.gate_up_proj_bias
     down = floats(module.down_proj.mT, module.down_proj_bias)
     assert_limit_matters(gate_up, module.limit)

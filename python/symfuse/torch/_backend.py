@@ -12,13 +12,16 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
 
 from symfuse import _core
 from symfuse._calls import collective
 from symfuse._errors import ClosedError, bad_argument
 from symfuse._init import join_through
 from symfuse._team import Team
+from symfuse._versions import private_names_of
+
+with private_names_of("torch"):
+    from torch._C._distributed_c10d import _create_work_from_future
 
 NAME = "symfuse"
 _OPS = dist.ReduceOp.RedOpType
