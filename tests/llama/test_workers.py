@@ -85,7 +85,10 @@ def test_workers_survive_a_ctrl_c_that_the_program_survives(driver):
 
 
 def test_workers_end_with_a_program_that_ctrl_c_ends(driver):
-    process = start_endless(driver, pes=3, process_group=0)
+    # A shell's background jobs start with the signal ignored.
+    process = start_endless(
+        driver, pes=3, process_group=0, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
     others = launcher_and_workers(process)
     os.killpg(process.pid, signal.SIGINT)
     assert process.wait(timeout=60) == -signal.SIGINT

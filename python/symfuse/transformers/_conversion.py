@@ -79,8 +79,9 @@ class Conversion:
         """With a batch on each PE they share only the experts, and the rest may be each PE's own."""
         is_same = self._options.batch == "same"
         experts = tuple(f"{plan.experts.name}." for plan in self._plans)
+        unread = {*self._unread.experts, *self._unread.dense}
         for name, weight in self._model.state_dict().items():
-            if (is_same or name.startswith(experts)) and name not in self._unread.experts | self._unread.dense:
+            if (is_same or name.startswith(experts)) and name not in unread:
                 yield from described(name, weight)
         for name, sample in self._unread.samples().items():
             if is_same or "expert" in name:

@@ -54,7 +54,7 @@ class PackedWeight:
         raise AttributeError(f"symfuse has packed this weight, so it has no {attribute}")
 
 
-class PackedLinear(torch.nn.Linear):
+class PackedLinear(torch.nn.Linear):  # type: ignore[misc]
     """What a `torch.nn.Linear` turns into. It stays the same object, with its hooks."""
 
     _symfuse: Callable[[Tensor], Tensor]

@@ -133,7 +133,7 @@ def is_experts(module: Any) -> bool:
 def find_experts(model: Any) -> list[Experts]:
     if not isinstance(model, torch.nn.Module):
         raise bad_argument(f"model is a {type(model).__name__}, expected a model of Transformers")
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     if (settings := quantization_of(config)) is not None:
         method = settings.get("quant_method")
         raise bad_argument(f"the model is already quantized ({getattr(method, 'value', method)}); {LOAD_IT}")

@@ -103,7 +103,7 @@ def _configuration(source: str, hub: dict[str, Any], options: dict[str, Any]) ->
 def _take_scheme(config: Any, checkpoint: Checkpoint) -> Scheme | None:
     """Takes the settings out of `config`, or Transformers would ask for the package that wrote the checkpoint."""
     settings = quantization_of(config) or (checkpoint.settings("hf_quant_config.json") or {}).get("quantization")
-    for part in (config, getattr(config, "text_config", None)):
+    for part in (config, getattr(config, "text_config", config)):
         if hasattr(part, "quantization_config"):
             del part.quantization_config
     return read_scheme(settings) if settings else None

@@ -63,7 +63,9 @@ def _fp8(settings: Settings) -> Scheme:
 
 
 def _compressed_tensors(settings: Settings) -> Scheme:
-    method, blocks, symmetric = "compressed-tensors", set(), set()
+    method = "compressed-tensors"
+    blocks: set[tuple[int, int]] = set()
+    symmetric: set[bool] = set()
     if settings.get("transform_config"):
         _refuse(method, "transform_config", "...", "weights that need no transform")
     _choice(method, "sparsity_config.format", (settings.get("sparsity_config") or {}).get("format", "dense"), "dense")
@@ -104,7 +106,7 @@ def _modelopt(settings: Settings) -> Scheme:
 
 def _layers(method: str, settings: Settings, *bits: int) -> list[Settings]:
     """The settings, and those that GPTQModel's `dynamic` gives some layers in their place."""
-    layers = [settings | changes for changes in ({}, *(settings.get("dynamic") or {}).values())]
+    layers = [settings, *(settings | changes for changes in (settings.get("dynamic") or {}).values())]
     for layer in layers:
         _choice(method, "bits", layer.get("bits", 4), *bits)
         _choice(method, "pack_dtype", layer.get("pack_dtype", "int32"), "int32")

@@ -200,7 +200,7 @@ class _TwoStacks:
 
 
 def _stack(experts: Experts, weight: str, entry: Entry, steps: list[str]) -> Projection | None:
-    operation = entry.converter.operations[-1] if steps else None
+    operation: Any = entry.converter.operations[-1] if steps else None
     if steps == ["Transpose"] and {operation.dim0, operation.dim1} != {1, 2}:
         return None
     if steps == ["Interleave"] and (operation.dim != 1 or operation.inverse or experts.is_transposed):
