@@ -1,4 +1,4 @@
-"""A pretrained MoE model's speed, perplexity and memory, as Transformers runs it and with its experts on symfuse.
+"""A pretrained MoE model's speed, accuracy and memory, as Transformers runs it and on symfuse.
 
 Alone, this compares both in one process. Under `symfuse run` it leaves Transformers' own out.
 """
@@ -6,13 +6,14 @@ Alone, this compares both in one process. Under `symfuse run` it leaves Transfor
 import argparse
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+from torch.nn.functional import kl_div, nll_loss
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
@@ -22,18 +23,26 @@ from turns import header, row, speedup, take_turns
 
 PROMPT_TOKENS, NEW_TOKENS, WINDOW = 128, 24, 512
 
+Options = dict[str, Any]
+BF16: Options = {"dtype": "bfloat16"}
+ALL: Options = {"dtype": "float32", "layers": "all"}
+ROUNDED: Options = {"quantize_activations": True}
+TIMED = [BF16, BF16 | {"quantize": "int8"}, ALL | {"quantize": "q8_0"} | ROUNDED]
+CHOICES = [
+    *TIMED,
+    ALL | BF16 | {"quantize": "q8_0"} | ROUNDED,
+    *(ALL | {"quantize": kind} for kind in ("q8_0", "int8", "fp8", "q4_0")),
+    ALL | {"quantize": "q4_0"} | ROUNDED,
+]
 
-def loaders(name: str, world: symfuse.Team) -> dict[str, Callable[[], Any]]:
-    ours = partial(symfuse.transformers.from_pretrained, name, world)
-    stock = partial(AutoModelForCausalLM.from_pretrained, name)
-    ways: dict[str, Callable[[], Any]] = {
-        "Transformers, bf16": partial(stock, dtype="bfloat16"),
-        "Transformers, fp32": partial(stock, dtype="float32"),
-        "symfuse, bf16": partial(ours, dtype="bfloat16"),
-        "symfuse, int8 experts in bf16": partial(ours, dtype="bfloat16", quantize="int8"),
-        "symfuse, int8 experts in fp32": partial(ours, dtype="float32", quantize="int8"),
-    }
-    return {way: load for way, load in ways.items() if world.size == 1 or way.startswith("symfuse")}
+
+def loaders(name: str, world: symfuse.Team, choices: Sequence[Options]) -> dict[str, Callable[[], Any]]:
+    types = ("float32", "bfloat16") if world.size == 1 else ()
+    ways = {f"Transformers, {dtype}": partial(AutoModelForCausalLM.from_pretrained, name, dtype=dtype) for dtype in types}
+    for options in choices:
+        words = ", ".join(f"{key}={value}" for key, value in options.items())
+        ways[words] = partial(symfuse.transformers.from_pretrained, name, world, **options)
+    return dict(ways)
 
 
 def text_ids(name: str, count: int) -> torch.Tensor:
@@ -43,7 +52,7 @@ def text_ids(name: str, count: int) -> torch.Tensor:
 
 
 def speed(name: str, world: symfuse.Team, rounds: int) -> None:
-    models = {way: load() for way, load in loaders(name, world).items()}
+    models = {way: load() for way, load in loaders(name, world, TIMED).items()}
     ids = text_ids(name, PROMPT_TOKENS)
     prompt = take_turns({way: partial(model, ids, logits_to_keep=1) for way, model in models.items()}, rounds)
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
@@ -64,14 +73,22 @@ def speed(name: str, world: symfuse.Team, rounds: int) -> None:
 
 
 def perplexity(name: str, world: symfuse.Team, windows: int) -> None:
+    """Also how far each model's probabilities for the next token are from those of Transformers' own in fp32."""
     ids = text_ids(name, windows * WINDOW).view(windows, 1, WINDOW)
+
+    def log_probabilities(model: Any) -> torch.Tensor:
+        return torch.cat([model(window).logits[0, :-1].float().log_softmax(-1) for window in ids])
+
+    exact = log_probabilities(AutoModelForCausalLM.from_pretrained(name, dtype="float32"))
     if world.pe == 0:
-        header("model", "perplexity")
-    for way, load in loaders(name, world).items():
-        model = load()
-        loss = statistics.mean(model(window, labels=window).loss.item() for window in ids)
+        header("model", "perplexity", "KL divergence", "same likeliest token")
+    for way, load in loaders(name, world, CHOICES).items():
+        ours = log_probabilities(load())
+        loss = nll_loss(ours, ids[..., 1:].flatten()).item()
+        divergence = kl_div(ours, exact, reduction="batchmean", log_target=True).item()
+        agreement = (ours.argmax(-1) == exact.argmax(-1)).float().mean().item()
         if world.pe == 0:
-            row(way, f"{math.exp(loss):.3f}")
+            row(way, f"{math.exp(loss):.3f}", f"{divergence:.5f}", f"{agreement:.1%}")
 
 
 def memory(name: str, world: symfuse.Team) -> None:

@@ -156,3 +156,16 @@ def test_generation_compiles_with_a_static_cache(pes, batch, backend):
         assert greedy(model).equal(tokens)
 
     run(pes, body)
+
+
+@on_pes(2)
+def test_layers_that_share_a_call_still_compute_what_each_is_given(world):
+    def logits(model):
+        attention = model.model.layers[0].self_attn
+        attention.k_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].flip(1))
+        x = torch.ones(3, 32)
+        attention.q_proj(x)
+        return model(IDS).logits, attention.v_proj(x.mul_(2))
+
+    ours = logits(parallelize(random_model("qwen3_moe"), world, layers="all"))
+    torch.testing.assert_close(ours, logits(random_model("qwen3_moe")), rtol=0, atol=1e-4)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList
 
-from symfuse._calls import refuse
-from symfuse._errors import MismatchError
+from symfuse._calls import on_this_pe_alone, refuse
+from symfuse._errors import Error, MismatchError
 from symfuse._linear import Linear
 from symfuse._moe import MoeLayer
 from symfuse._team import Team
@@ -42,7 +42,12 @@ class Batches(ABC):
         """Takes the place of `end` when only this PE knows of the exception that ends its call."""
 
     def project(self, layers: Sequence[Linear], x: Tensor) -> tuple[Tensor, ...]:
-        return Linear.forward_together(layers, x)
+        """The layers are this PE's own, unless the batch is the same on all."""
+        try:
+            return Linear.forward_together(layers, x)
+        except Error:
+            with on_this_pe_alone():
+                raise
 
     def stopping(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
         """What decides when `generate` ends."""
@@ -92,7 +97,7 @@ class SameBatch(Batches):
         return team.all_gather(moe(x[mine], ids[mine], weights[mine], out=share), counts=counts, out=out)
 
     def project(self, layers: Sequence[Linear], x: Tensor) -> tuple[Tensor, ...]:
-        return _once(Linear.forward_together, layers, x)
+        return _once(Linear.forward_together, layers, x) if layers[0]._team is self.team else super().project(layers, x)
 
     def stopping(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
         return _StopWithPe0(criteria, self.team)

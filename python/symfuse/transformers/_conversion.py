@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from symfuse._calls import on_this_pe_alone
 from symfuse._errors import MismatchError
+from symfuse._linear import Linear
 from symfuse.transformers import _dense
 from symfuse.transformers._batches import Alone, Batches, OwnBatch, SameBatch
 from symfuse.transformers._entries import FORWARD, GENERATE, Entries
@@ -92,16 +93,21 @@ class Conversion:
                     yield name, value
 
     def _pack_dense(self, entries: Entries) -> None:
-        options, team = self._options, self._options.world
-        is_sliced = options.slices_dense_layers and team.size > 1
-        if self._dense and team.size > 1 and not is_sliced:
+        options, team, dtype = self._options, self._options.world, self._plans[0].experts.dtype
+        if self._dense and team.size > 1 and not options.slices_dense_layers:
             team = team.split(team.pe) or team
-        for name, module in self._dense.items():
+
+        def pack(name: str) -> list[Linear]:
+            module = self._dense[name]
             matrices = self._unread.dense.get(f"{name}.weight") or [Floats(name, module.weight.detach())]
             with contextlib.nullcontext() if team is options.world else on_this_pe_alone():
-                layers = _dense.pack(name, module, matrices, team, options, self._plans[0].experts.dtype)
-            guard(module)
-            _dense.replace_weight(name, module, entries.dense(layers, module.weight.dtype, is_sliced))
+                return _dense.pack(name, module, matrices, team, options, dtype)
+
+        for names in _dense.siblings(self._dense):
+            forwards = entries.dense([pack(name) for name in names], self._dense[names[0]].weight.dtype)
+            for name, forward in zip(names, forwards, strict=True):
+                guard(self._dense[name])
+                _dense.replace_weight(name, self._dense[name], forward)
 
     def _pack_experts(self, entries: Entries, on_layer: Callable[[], object]) -> None:
         dispatchers: Dispatchers = {}

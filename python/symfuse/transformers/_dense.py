@@ -19,6 +19,14 @@ from symfuse.transformers._options import Options
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 # Mamba multiplies by this one's weight itself.
 _READ_DIRECTLY = "dt_proj"
+# The layers that usually get the same input as an earlier one of their parent's.
+_FOLLOWERS = {
+    "q_proj": ("k_proj", "v_proj", "kv_a_proj_with_mqa"),
+    "q_a_proj": ("kv_a_proj_with_mqa",),
+    "gate_proj": ("up_proj",),
+    "in_proj_qkv": ("in_proj_z", "in_proj_b", "in_proj_a"),
+    "in_proj_qkvz": ("in_proj_ba",),
+}
 
 
 def packable_layers(model: Any, experts: Sequence[Experts]) -> dict[str, Any]:
@@ -33,6 +41,18 @@ def packable_layers(model: Any, experts: Sequence[Experts]) -> dict[str, Any]:
         and module.weight.dtype in FLOATS
         and not (f"{name}.".startswith(left) or name.endswith(_READ_DIRECTLY) or ".lora_" in name)
     }
+
+
+def siblings(layers: dict[str, Any]) -> list[list[str]]:
+    """The names, in groups that can run as one call."""
+    kinds = {name: (module.in_features, module.weight.dtype) for name, module in layers.items()}
+    groups = {name: [name] for name in layers}
+    for name in layers:
+        parent, _, own = name.rpartition(".")
+        for other in (f"{parent}.{follower}" for follower in _FOLLOWERS.get(own, ())):
+            if other in groups and kinds[other] == kinds[name]:
+                groups[name] += groups.pop(other)
+    return list(groups.values())
 
 
 @dataclass(frozen=True)

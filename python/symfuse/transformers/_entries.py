@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from symfuse._calls import by_handle, compiling, is_shared, new_handle, on_this_pe_alone
+from symfuse._calls import by_handle, compiling, is_shared, new_handle
 from symfuse._errors import bad_argument
 from symfuse._linear import Linear
 from symfuse._moe import MoeLayer
@@ -24,6 +24,8 @@ from symfuse.transformers._routed import Unfused
 # How deep in a model a thread is. Only the outermost call at each level counts as one.
 OUTSIDE, GENERATE, FORWARD = range(3)
 
+Projection = Callable[[Tensor], Sequence[Tensor]]
+
 # Models on one team, such as a draft model and its target, share its lock.
 _locks: weakref.WeakKeyDictionary[Team, threading.RLock] = weakref.WeakKeyDictionary()
 
@@ -31,6 +33,7 @@ _locks: weakref.WeakKeyDictionary[Team, threading.RLock] = weakref.WeakKeyDictio
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.level = OUTSIDE
+        self.ahead: dict[int, tuple[Tensor, Tensor]] = {}  # By dense layer: an input, and the result that awaits it.
 
 
 class Entries:
@@ -44,7 +47,7 @@ class Entries:
         self.lock = _locks.setdefault(batches.team, threading.RLock())
         self.loads: dict[str, np.ndarray] = {}  # The last element counts the empty slots.
         self._counters: list[np.ndarray] = []
-        self._dense: list[tuple[Callable[..., tuple[Tensor, ...]], Sequence[Linear]]] = []
+        self._dense: list[Sequence[Linear]] = []
         self._thread = _Thread()
         self._is_serving = False
         self._handle = new_handle(self)
@@ -55,28 +58,53 @@ class Entries:
         self._counters.append(self.loads.setdefault(experts.name, np.zeros(experts.count + 1, np.int64)))
 
         def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-            x = hidden_states.to(dtype)  # Under autocast it may be in another type.
-            weights = top_k_weights.float() if top_k_weights.dtype == torch.float64 else top_k_weights
+            if hidden_states.dtype != dtype or top_k_weights.dtype == torch.float64:  # Autocast does the first.
+                return forward(hidden_states.to(dtype), top_k_index, top_k_weights.float()).to(hidden_states.dtype)
             if not compiling():
-                return self.run(index, x, top_k_index, weights).to(hidden_states.dtype)
-            check_gradients(hidden_states=x, top_k_weights=weights)
-            return _run(self._handle, index, x, top_k_index, weights).to(hidden_states.dtype)
+                return self.run(index, hidden_states, top_k_index, top_k_weights)
+            check_gradients(hidden_states=hidden_states, top_k_weights=top_k_weights)
+            return _run(self._handle, index, hidden_states, top_k_index, top_k_weights)
 
         return self.bracket(forward, FORWARD)
 
-    def dense(self, layers: Sequence[Linear], dtype: torch.dtype, is_sliced: bool) -> Callable[[Tensor], Tensor]:
-        index, outputs = len(self._dense), [layer.shape[0] for layer in layers]
-        self._dense.append((self.batches.project if is_sliced else _project_alone, layers))
+    def dense(self, siblings: Sequence[Sequence[Linear]], dtype: torch.dtype) -> list[Callable[[Tensor], Tensor]]:
+        """A function for each of some modules that usually get the same input. A module is one `Linear` or several.
 
-        def forward(x: Tensor) -> Tensor:
-            if compiling():
-                check_gradients(input=x)
-                parts = _project(self._handle, index, x.to(dtype), outputs)
-            else:
-                parts = self.project(index, x.to(dtype))
-            return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).to(x.dtype)
+        Inside the model, a call of the first computes them all, and the others take their results if the input is that
+        very tensor.
+        """
+        alone = [self._projection(layers, dtype) for layers in siblings]
+        if len(siblings) == 1 or any(len(layers) > 1 for layers in siblings):
+            return [functools.partial(_joined, project) for project in alone]
+        together, thread, first = self._projection([layer for (layer,) in siblings], dtype), self._thread, alone[0]
 
-        return forward
+        def lead(x: Tensor) -> Tensor:
+            if thread.level != FORWARD:
+                return first(x)[0]
+            result, *rest = together(x)
+            thread.ahead = {index: (x, each) for index, each in zip(indices, rest, strict=True)}
+            return result
+
+        def follow(index: int, project: Projection, x: Tensor) -> Tensor:
+            source, result = thread.ahead.pop(index, (None, None))
+            return result if source is x else project(x)[0]
+
+        indices = range(len(self._dense) - len(siblings), len(self._dense) - 1)
+        return [lead, *(functools.partial(follow, *each) for each in zip(indices, alone[1:], strict=True))]
+
+    def _projection(self, layers: Sequence[Linear], dtype: torch.dtype) -> Projection:
+        handle, index, outputs = self._handle, len(self._dense), tuple(layer.shape[0] for layer in layers)
+        self._dense.append(layers)
+
+        def project(x: Tensor) -> Sequence[Tensor]:
+            if x.dtype != dtype:
+                return [part.to(x.dtype) for part in project(x.to(dtype))]
+            if not compiling():
+                return self.project(index, x)
+            check_gradients(input=x)
+            return _project(handle, index, x, outputs)
+
+        return project
 
     def bracket(self, method: Callable[..., Any], level: int) -> Callable[..., Any]:
         """`method` between the batches' `begin` and `end`."""
@@ -100,7 +128,7 @@ class Entries:
                     self.batches.give_up(name, error)
                 raise
             finally:
-                self._thread.level = outer
+                self._thread.level, self._thread.ahead = outer, {}
             if outer == OUTSIDE:
                 _end(self._handle) if compiling() else self.batches.end()
             return result
@@ -126,9 +154,8 @@ class Entries:
             return result
 
     def project(self, index: int, x: Tensor) -> tuple[Tensor, ...]:
-        call, layers = self._dense[index]
         with self.lock:
-            return call(layers, x)
+            return self.batches.project(self._dense[index], x)
 
     def serve(self, batches: OwnBatch) -> None:
         with self.lock:
@@ -139,7 +166,9 @@ class Entries:
                 self._is_serving = False
 
 
-_project_alone = on_this_pe_alone()(Linear.forward_together)
+def _joined(project: Projection, x: Tensor) -> Tensor:
+    parts = project(x)
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 @operator("begin_call", lambda *_: None)
