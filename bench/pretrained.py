@@ -38,7 +38,9 @@ CHOICES = [
 
 def loaders(name: str, world: symfuse.Team, choices: Sequence[Options]) -> dict[str, Callable[[], Any]]:
     types = ("float32", "bfloat16") if world.size == 1 else ()
-    ways = {f"Transformers, {dtype}": partial(AutoModelForCausalLM.from_pretrained, name, dtype=dtype) for dtype in types}
+    ways = {
+        f"Transformers, {dtype}": partial(AutoModelForCausalLM.from_pretrained, name, dtype=dtype) for dtype in types
+    }
     for options in choices:
         words = ", ".join(f"{key}={value}" for key, value in options.items())
         ways[words] = partial(symfuse.transformers.from_pretrained, name, world, **options)

@@ -87,7 +87,10 @@ if world.pe == 0:
     cache = ContinuousBatchingConfig(num_blocks=128, max_batch_tokens=512)  # Or it would take most of the memory.
     manager = model.init_continuous_batching(continuous_batching_config=cache)
     manager.start()
-    asyncio.run(listen())
+    try:
+        asyncio.run(listen())
+    finally:
+        manager.stop(hard_stop=True)  # Its thread would keep the job alive.
 else:
     for ending in ENDINGS:  # They end when PE 0 does.
         signal.signal(ending, signal.SIG_IGN)

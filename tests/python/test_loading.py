@@ -204,6 +204,11 @@ def test_everyday_options(world, tmp_path):
     for device_map in ("cpu", torch.device("cpu"), {"": "cpu"}):
         assert_matches(from_pretrained(tmp_path, world, device_map=device_map, **everyday), expected("qwen3_moe"))
     assert from_pretrained(tmp_path, world, torch_dtype=torch.bfloat16).dtype == torch.bfloat16
+    config = transformers.AutoConfig.from_pretrained(tmp_path, num_experts_per_tok=1)
+    model = from_pretrained(
+        tmp_path, world, config=config, generation_config=transformers.GenerationConfig(max_length=9)
+    )
+    assert (model.config.num_experts_per_tok, model.generation_config.max_length) == (1, 9)
     with pytest.raises(symfuse.InvalidArgumentError, match="device_map is 'cuda:0'"):
         from_pretrained(tmp_path, world, device_map="cuda:0")
 
@@ -221,6 +226,33 @@ def test_pes_that_hold_different_models_find_out_as_they_load(world, weight, lay
     with pytest.raises(symfuse.MismatchError, match=message):
         parallelize(model, world, layers=layers)
     assert model(IDS).logits.requires_grad  # It is as it was.
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen2_moe"])
+@on_pes(2)
+def test_with_own_batches_the_routed_experts_alone_must_be_the_same(world, family, tmp_path):
+    model = random_model(family)
+    for name, weight in model.state_dict().items():
+        weight.add_(0 if ".experts." in name else world.pe)
+    model.save_pretrained(folder := tmp_path / str(world.pe))
+    from_pretrained(folder, world, batch="own")
+    next(weight for name, weight in model.state_dict().items() if name.endswith("experts.down_proj"))[0] += world.pe
+    model.save_pretrained(folder)
+    with pytest.raises(symfuse.MismatchError, match="different models"):
+        from_pretrained(folder, world, batch="own")
+
+
+@pytest.mark.parametrize("trust", [{}, {"trust_remote_code": True}])
+@on_pes(1)
+def test_code_in_a_checkpoint_is_never_run(world, trust, tmp_path):
+    random_model("deepseek_v3").save_pretrained(tmp_path)
+    (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
+    for kind in ("deepseek_v3", "kimi_k2"):
+        configured(model_type=kind, auto_map={"AutoConfig": "own.Config"})(tmp_path)
+        assert_matches(from_pretrained(tmp_path, world, **trust), expected("deepseek_v3"))
+    configured(model_type="novel")(tmp_path)
+    with pytest.raises(symfuse.InvalidArgumentError, match="has no 'novel' model, and symfuse runs no code"):
+        from_pretrained(tmp_path, world, **trust)
 
 
 def save_tokenizer(folder):

@@ -32,8 +32,10 @@ def one_by_one(tensors):
 
 # Each scheme in a family that ships in it, or else in one with shared experts and biases; then the other layouts.
 FAMILY = {"mxfp4_gpt_oss": "gpt_oss", "mxfp4_deepseek_v4": "deepseek_v4", "fp8_stacks": "qwen3_vl_moe"}
+FAMILY |= {"nvfp4_llama4": "llama4"}
 CASES = [
-    *((scheme, FAMILY.get(scheme, "qwen2_moe"), {}) for scheme in SCHEMES),
+    *((scheme, FAMILY.get(scheme, "qwen2_moe"), {}) for scheme in SCHEMES if scheme != "nvfp4_stacks"),
+    ("nvfp4_stacks", "qwen3_moe", {"save_original_format": False}),
     ("fp8_blocks", "deepseek_v3", {}),
     ("fp8_stacks", "qwen3_moe", {"save_original_format": False}),
     ("mxfp8", "minimax_m3_vl", {}),
@@ -117,7 +119,7 @@ UNKNOWN = [
     (group(num_bits=3), "num_bits 3"),
     (group(group_size=8), "group_size 8"),
     (group() | {"format": "marlin-24"}, "format 'marlin-24'"),
-    (group() | {"quantization_status": "frozen"}, "quantization_status 'frozen'"),
+    (group() | {"quantization_status": "calibration"}, "quantization_status 'calibration'"),
     (group() | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
 ]
 
@@ -140,6 +142,8 @@ DAMAGES = [
     ("nvfp4_compressed", f"{EXPERT}.weight_global_scale", None, "neither weight_scale_2 nor weight_global_scale"),
     ("int4_zero_points", f"{DENSE}.weight_zero_point", None, "no zero points"),
     ("int4", f"{EXPERT}.weight_shape", None, "no format of compressed-tensors"),
+    ("int4_act_order", f"{DENSE}.weight_g_idx", None, "no g_idx"),
+    ("nvfp4_compressed", f"{DENSE}.weight_global_scale", lambda scale: scale.expand(2), "2 values for one matrix"),
     ("gptq", f"{EXPERT}.qzeros", None, "no qzeros"),
     ("awq", f"{EXPERT}.qzeros", None, "no zero points"),
     ("gptq_v2_act_order", f"{EXPERT}.g_idx", None, "no g_idx"),

@@ -6,6 +6,7 @@ import os
 import runpy
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -191,6 +192,31 @@ def test_a_copy_would_lack_the_packed_weights(world, layers):
             with pytest.raises(symfuse.InvalidArgumentError, match="would lose the weights"):
                 duplicate(part)
     assert_matches(model, expected("qwen3_moe"))
+
+
+@pytest.mark.parametrize("layers", ["experts", "all"])
+@on_pes(1)
+def test_packed_weights_take_no_new_values(world, layers):
+    full = random_model("qwen3_moe").state_dict()
+    model = parallelize(random_model("qwen3_moe"), world, layers=layers)
+    with pytest.warns(UserWarning, match="state_dict lacks"):
+        kept = {name for name, weight in model.state_dict().items() if weight.numel()}
+    model.load_state_dict({name: full[name] for name in kept})
+    with pytest.warns(UserWarning, match="load_state_dict cannot change"):
+        assert set(model.load_state_dict(full, strict=False).unexpected_keys) == set(full) - kept
+    if layers == "all":
+        with pytest.raises(symfuse.InvalidArgumentError, match=r"packed lm_head\.weight, so .* a new weight"):
+            model.lm_head.weight = torch.nn.Parameter(full["lm_head.weight"])
+    assert_matches(model, expected("qwen3_moe"))
+
+
+def test_the_example_ends_if_it_cannot_listen(tmp_path):
+    save_tokenizer(tmp_path)
+    random_model("granitemoe").save_pretrained(tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        words = [sys.executable, ROOT / "examples/serve.py", "--model", tmp_path, "--port", str(taken.getsockname()[1])]
+        result = subprocess.run(words, capture_output=True, text=True, timeout=120, check=False)
+    assert result.returncode == 1 and "address already in use" in result.stderr
 
 
 @on_pes(2)

@@ -69,10 +69,10 @@ def prefixed(name, tensors):
     return {name.removesuffix("weight") + key: tensor for key, tensor in tensors.items()}
 
 
-def compressed(format, **weights):
+def compressed(format, status="compressed", **weights):
     args = QuantizationArgs(**weights)
     groups = {"group_0": QuantizationScheme(targets=["Linear"], weights=args)}
-    config = QuantizationConfig(config_groups=groups, format=format, quantization_status="compressed")
+    config = QuantizationConfig(config_groups=groups, format=format, quantization_status=status)
 
     def write(name, values):
         tensors, values = compress(format, args, values)
@@ -91,6 +91,7 @@ def with_act_order(scheme):
         tensors[key] = packed(unpacked(tensors[key], 4)[:, back], 4)
         return tensors | {f"{name}_g_idx": (back // 32).int()}, sorted_values[:, back]
 
+    scheme.settings["config_groups"]["group_0"]["weights"]["actorder"] = "group"
     return scheme._replace(write=write)
 
 
@@ -152,6 +153,28 @@ def modelopt(name, values):
     return prefixed(name, renamed | {"input_scale": torch.tensor(0.1)}), values
 
 
+def modelopt_stacks(transposed):
+    """Llama 4's are transposed, with one global scale. The others have one for each expert's gate, up and down."""
+
+    def write(name, stack):
+        parts = 1 if transposed else len(stack) * (2 if "gate_up" in name else 1)
+        by_output = stack.mT if transposed else stack
+        written, values = zip(*(modelopt("weight", part) for part in by_output.flatten(0, 1).chunk(parts)), strict=True)
+
+        def stacked(matrices):
+            joined = torch.cat(list(matrices)).unflatten(0, (len(stack), -1))
+            return joined.mT if transposed else joined
+
+        whole = torch.stack([each["weight_scale_2"] for each in written])
+        return {
+            name: stacked(each["weight"] for each in written),
+            f"{name}_weight_scale": stacked(each["weight_scale"] for each in written),
+            f"{name}_weight_scale_2": whole.view(() if transposed else (len(stack), -1)),
+        }, stacked(values)
+
+    return Scheme({"quant_method": "modelopt", "quant_algo": "NVFP4"}, write, is_stack)
+
+
 def packed(fields, bits, order=slice(None)):
     """Each row's fields in int32 words, the first in the lowest bits."""
     fields = fields.long().unflatten(1, (-1, 32 // bits))[..., order]
@@ -210,7 +233,7 @@ SCHEMES = {
     "fp8_ue8m0": fp8_blocks([32, 64], "ue8m0"),
     "fp8_compressed_blocks": floats(strategy="block", block_structure=[48, 32]),
     "fp8_channels": floats(strategy="channel"),
-    "fp8_tensor": floats(strategy="tensor"),
+    "fp8_tensor": floats(strategy="tensor", status="frozen"),
     "fp8_stacks": fp8_blocks([32, 32])._replace(chooses=is_stack),
     "mxfp8": Scheme({"quant_method": "mxfp8"}, mxfp8_as_minimax),
     "mxfp8_compressed": compressed("mxfp8-quantized", num_bits=8, **MX),
@@ -221,6 +244,8 @@ SCHEMES = {
     "nvfp4_modelopt": Scheme(
         {"quant_method": "modelopt", "quant_algo": "NVFP4"}, modelopt, re.compile(r"experts.\d").search
     ),
+    "nvfp4_stacks": modelopt_stacks(transposed=False),
+    "nvfp4_llama4": modelopt_stacks(transposed=True),
     "mixed_modelopt": Scheme(
         {"quant_algo": "MIXED_PRECISION", "quantized_layers": MIXED}, modelopt, file="hf_quant_config.json"
     ),

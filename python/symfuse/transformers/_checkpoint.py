@@ -7,6 +7,7 @@ process's memory beside the copies that are made of them, so tensors are read he
 import json
 import os
 import zlib
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, Self
@@ -127,15 +128,16 @@ class Checkpoint:
         layout = torch.empty(entry["shape"], dtype=dtype, device="meta")
         return Stored(name, path, start + entry["data_offsets"][0], layout)
 
-    def samples(self) -> dict[str, str]:
-        """Checksums of the middles of about a thousand tensors, as far as they are in the files at hand."""
-        stride, sums = 1 << (len(self._files) // 1500).bit_length(), {}
+    def samples(self, names: Set[str]) -> dict[str, str]:
+        """Checksums of pieces of about a thousand of these tensors, as far as they are in the files at hand."""
+        stride, sums = 1 << (len(names) // 1500).bit_length(), {}
         for path, start, entries in self._headers.values():
             with open(path, "rb", buffering=0) as file:
-                for name in (name for name in entries if zlib.crc32(name.encode()) % stride == 0):
+                for name in (name for name in entries if name in names and zlib.crc32(name.encode()) % stride == 0):
                     first, end = entries[name]["data_offsets"]
-                    middle = max(first, (first + end) // 2 - 128)
-                    sample = os.pread(file.fileno(), min(256, end - middle), start + middle)
+                    count = 16 if len(entries[name]["shape"]) > 2 else 1  # A stack has many experts.
+                    places = (first + (2 * piece + 1) * (end - first) // (2 * count) for piece in range(count))
+                    sample = b"".join(os.pread(file.fileno(), min(256, end - at), start + at) for at in places)
                     sums[name] = f"{entries[name]['dtype']} with checksum {zlib.crc32(sample):08x}"
         return sums
 

@@ -1,7 +1,7 @@
 """Turns a model over to symfuse: checks it, agrees on it with the other PEs, and packs it a layer at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +30,7 @@ class Unread:
 
     experts: Mapping[str, Projection] = field(default_factory=dict)
     dense: Mapping[str, Sequence[Matrix]] = field(default_factory=dict)
-    samples: Callable[[], Facts] = dict
+    samples: Callable[[Collection[str]], Facts] = lambda _: {}
 
 
 class Conversion:
@@ -84,9 +84,8 @@ class Conversion:
         for name, weight in self._model.state_dict().items():
             if (is_same or name.startswith(experts)) and name not in unread:
                 yield from described(name, weight)
-        for name, sample in self._unread.samples().items():
-            if is_same or "expert" in name:
-                yield f"{name} in the checkpoint", sample
+        for name, sample in self._unread.samples(unread if is_same else self._unread.experts).items():
+            yield f"{name} in the checkpoint", sample
         if is_same and hasattr(self._model, "config"):
             for name, value in described("config", self._model.config):
                 if not any(f"[{field!r}]" in name for field in ("transformers_version", "_name_or_path")):

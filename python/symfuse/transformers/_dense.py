@@ -71,7 +71,9 @@ class PackedWeight:
         raise bad_argument(f"{function.__name__} needs the values of {', '.join(names)}, which symfuse has packed")
 
     def __getattr__(self, attribute: str) -> NoReturn:
-        raise AttributeError(f"symfuse has packed this weight, so it has no {attribute}")
+        raise AttributeError(
+            f"symfuse has packed this weight, so it has no {attribute}; change a model before it is parallelized"
+        )
 
 
 class PackedLinear(torch.nn.Linear):  # type: ignore[misc]
@@ -81,6 +83,11 @@ class PackedLinear(torch.nn.Linear):  # type: ignore[misc]
 
     def forward(self, input: Tensor) -> Tensor:
         return self._symfuse(input)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias"):
+            raise bad_argument(f"symfuse has packed {self.weight.name}, so the layer cannot take a new {name}")
+        super().__setattr__(name, value)
 
 
 def pack(name: str, module: Any, matrices: Sequence[Matrix], team: Team, options: Options, dtype: Any) -> list[Linear]:

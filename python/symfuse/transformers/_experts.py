@@ -26,7 +26,8 @@ class Stack:
 
     def __call__(self, expert: int, role: str) -> Rows:
         rows = range(self.stack.shape[1])
-        return Rows(self.stack.expert(expert), rows[rows_of(role, len(rows), self.is_gated, self.is_interleaved)])
+        matrix = self.stack.expert(expert).for_role(role)
+        return Rows(matrix, rows[rows_of(role, len(rows), self.is_gated, self.is_interleaved)])
 
 
 def rows_of(role: str, outputs: int, is_gated: bool, is_interleaved: bool) -> slice:

@@ -30,7 +30,9 @@ from symfuse.transformers._sources import Sources
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # Whatever these say, loading is sparing with memory, reads safetensors, and runs no code from the checkpoint.
-_MOOT_OPTIONS = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
+_MOOT_OPTIONS = ("low_cpu_mem_usage", "trust_remote_code", "use_safetensors", "weights_only")
+# Checkpoints that bring code of their own for a model that Transformers has under another name.
+_ALIASES = {"kimi_k2": "deepseek_v3"}
 
 
 @collective("from_pretrained")
@@ -59,7 +61,8 @@ def from_pretrained(
         placement: As in `parallelize`.
         batch: As in `parallelize`.
         dtype: The model's type. By default the checkpoint's.
-        options: `revision`, `token`, `cache_dir` and the like, `attn_implementation`, or fields of the configuration.
+        options: `revision`, `token`, `cache_dir` and the like, `attn_implementation`, `generation_config`, and
+            `config` or fields of the configuration.
     """
     wishes = Options(world, quantize, quantize_activations, layers, placement, batch)
     source = os.fspath(name_or_folder)
@@ -67,6 +70,7 @@ def from_pretrained(
     checkpoint = Checkpoint(source, hub)
     if checkpoint.settings("adapter_config.json") is not None:
         raise bad_argument(f"{source} holds an adapter; {MERGE_IT_FIRST}")
+    generation_config = options.pop("generation_config", None)
     config = _configuration(source, hub, options)
     scheme = _take_scheme(config, checkpoint)
     with torch.device("meta"):
@@ -75,13 +79,15 @@ def from_pretrained(
 
     names = checkpoint.open(getattr(config, "transformers_weights", None))
     sources = Sources(checkpoint, names, scheme, outline)
-    unread = Unread(_unread_experts(outline, sources), _unread_dense(outline, sources, layers), checkpoint.samples)
+    unread = Unread(_unread_experts(outline, sources), _unread_dense(outline, sources, layers), sources.samples)
     with _quiet_unless(world.pe == 0):
         model = _load_the_rest(outline, config, _resolve(dtype, config, checkpoint, names), sources, unread)
         model.name_or_path = model.config.name_or_path = source
         if model.can_generate():
             with contextlib.suppress(OSError):  # Without a file of its own it keeps the one from the configuration.
-                model.generation_config = transformers.GenerationConfig.from_pretrained(source, **hub)
+                model.generation_config = generation_config or transformers.GenerationConfig.from_pretrained(
+                    source, **hub
+                )
         conversion = Conversion(model, wishes, unread)
         with logging.tqdm(total=len(conversion), desc="Loading experts") as progress:
             conversion.run(progress.update)
@@ -94,7 +100,24 @@ def _configuration(source: str, hub: dict[str, Any], options: dict[str, Any]) ->
     devices = device_map.values() if isinstance(device_map, dict) else [device_map or "cpu"]
     if not {*map(str, devices)} <= ({"cpu"} if torch.cuda.is_available() else {"cpu", "auto"}):
         reject("device_map", device_map, "'cpu'; for a GPU, load the model with Transformers and parallelize it")
-    config, unknown = transformers.AutoConfig.from_pretrained(source, return_unused_kwargs=True, **hub, **options)
+    if (given := options.pop("config", None)) is not None:
+        if not isinstance(given, transformers.PreTrainedConfig) or options:
+            reject("config", given, "a configuration of Transformers, with no other option that changes it")
+        return copy.deepcopy(given)
+    fields, _ = transformers.PreTrainedConfig.get_config_dict(source, **hub)
+    if (kind := fields.get("model_type")) in _ALIASES and kind not in transformers.CONFIG_MAPPING:
+        native = transformers.CONFIG_MAPPING[_ALIASES[kind]]
+        config, unknown = native.from_dict(
+            fields | {"model_type": native.model_type}, return_unused_kwargs=True, **options
+        )
+    elif kind is not None and kind not in transformers.CONFIG_MAPPING:
+        raise bad_argument(
+            f"Transformers {transformers.__version__} has no {kind!r} model, and symfuse runs no code from {source}"
+        )
+    else:
+        config, unknown = transformers.AutoConfig.from_pretrained(
+            source, return_unused_kwargs=True, trust_remote_code=False, **hub, **options
+        )
     if unknown := set(unknown) & set(options):
         raise bad_argument(f"{unknown.pop()} is neither an option of from_pretrained nor in the configuration")
     return config

@@ -37,6 +37,10 @@ class Matrix(ABC):
     def read(self, rows: range, dtype: torch.dtype) -> Weight:
         """Floats come in `dtype`."""
 
+    def for_role(self, role: str) -> Self:
+        """An expert's joined matrix, as its "gate" or "up" rows are to be read."""
+        return self
+
     def check(self, shape: tuple[int, ...]) -> Self:
         if self.shape != shape:
             raise bad_argument(f"{self.name} has shape {list(self.shape)}, and the model's is {list(shape)}")
@@ -98,7 +102,9 @@ class Quantized(Matrix):
 
     @property
     def mT(self) -> Self:
-        raise bad_argument(f"{self.name} is {self.codes.dtype} in [inputs, outputs], which symfuse reads only for FP8")
+        raise bad_argument(
+            f"{self.name} is {self.codes.dtype} in [inputs, outputs], which symfuse reads only for FP8 and FP4"
+        )
 
     def expert(self, index: int) -> Self:
         """A part with one value belongs to all experts."""
@@ -163,6 +169,16 @@ class Fp4(Quantized):
         in_blocks = len(front) == len(self.scales.shape)
         return (*front[:-1], 2 * length * front[-1]) if in_blocks else (*front, 2 * length)
 
+    @property
+    def mT(self) -> Self:
+        """ModelOpt transposes Llama 4's bytes, each of which still holds two inputs."""
+        return replace(self, codes=self.codes.mT, scales=self.scales.mT)
+
+    def for_role(self, role: str) -> Self:
+        if self.factor is None or self.factor.shape != (2,) or role == "down":
+            return self
+        return replace(self, factor=self.factor[int(role == "up")])
+
     def read(self, rows: range, dtype: torch.dtype) -> Weight:
         codes, scales = self.codes[as_slice(rows)].read().flatten(1), self.scales[as_slice(rows)].read()
         if self.scales.dtype in _E8M0:
@@ -174,6 +190,8 @@ class Fp4(Quantized):
             return Weight(codes, format="mxfp4", scales=narrow)
         if (whole := self.factor or self.divisor) is None:
             raise bad_argument(f"{self.name} is NVFP4, and has neither weight_scale_2 nor weight_global_scale")
+        if whole.layout.numel() != 1:
+            raise bad_argument(f"{whole.name} has {whole.layout.numel()} values for one matrix, expected 1")
         factor = whole.read().float().reshape(())
         return Weight(codes, format="nvfp4", scales=scales, global_scale=factor if self.factor else 1 / factor)
 

@@ -21,7 +21,7 @@ class Scheme:
     zeros_are_one_less: bool = False
     """GPTQ's first version."""
     act_order: bool = False
-    """Whether some matrices' groups are scattered, as far as GPTQ says."""
+    """Whether every matrix says which group each input is in."""
     symmetric: frozenset[bool] = frozenset({False, True})
     """What the configuration says of its integer matrices."""
 
@@ -66,20 +66,23 @@ def _compressed_tensors(settings: Settings) -> Scheme:
     method = "compressed-tensors"
     blocks: set[tuple[int, int]] = set()
     symmetric: set[bool] = set()
+    scattered: set[bool] = set()
     if settings.get("transform_config"):
         _refuse(method, "transform_config", "...", "weights that need no transform")
     _choice(method, "sparsity_config.format", (settings.get("sparsity_config") or {}).get("format", "dense"), "dense")
     for group in (settings.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
             continue
-        _choice(method, "quantization_status", settings.get("quantization_status", "compressed"), "compressed")
+        # Early releases of llm-compressor wrote "frozen" for weights that they had compressed.
+        _choice(method, "quantization_status", settings.get("quantization_status", "frozen"), "compressed", "frozen")
         _choice(method, "format", group.get("format") or settings.get("format"), *_COMPRESSED_FORMATS)
         _choice(method, "num_bits", weights.get("num_bits", 8), 4, 8)
         symmetric.add(bool(weights.get("symmetric", True)))
+        scattered.add(weights.get("actorder") in ("group", "dynamic"))
         blocks |= _groups(method, [weights.get("group_size")])
         if structure := weights.get("block_structure"):
             blocks.add(_block(method, "block_structure", *structure))
-    return Scheme(method, frozenset(blocks), symmetric=frozenset(symmetric))
+    return Scheme(method, frozenset(blocks), act_order=scattered == {True}, symmetric=frozenset(symmetric))
 
 
 _COMPRESSED_FORMATS = (

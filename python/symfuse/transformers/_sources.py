@@ -94,7 +94,7 @@ class Sources:
     """The checkpoint's entries by the parameter that each belongs to. Those of no parameter are left out."""
 
     def __init__(self, checkpoint: Checkpoint, names: Collection[str], scheme: Scheme | None, outline: Any) -> None:
-        self._weights = outline.state_dict()
+        self._checkpoint, self._weights = checkpoint, outline.state_dict()
         self._prefix = outline.base_model_prefix
         mapping = get_model_conversion_mapping(outline)
         self._renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
@@ -134,6 +134,10 @@ class Sources:
         if len(entries) == 1 and steps in ([], ["Transpose"], ["Interleave"]):
             return _stack(experts, weight, entries[0], steps)
         return None
+
+    def samples(self, targets: Collection[str]) -> dict[str, str]:
+        entries = (entry for target in targets for entry in self.entries.get(target, ()))
+        return self._checkpoint.samples({name for entry in entries for name in entry.tensors.values()})
 
     def _second_target(self, experts: Experts, weight: str) -> Projection | None:
         """ERNIE 4.5 VL numbers its text and its vision experts in one run."""
