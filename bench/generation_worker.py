@@ -11,15 +11,13 @@ import symfuse.transformers
 
 
 def seconds(prompt: int, new: int) -> float:
-    """As in llama-bench: random tokens, an empty cache, and logits for the last token alone."""
+    """As in llama-bench: random tokens, an empty cache, no token that ends the text, and the last logits alone."""
     ids = torch.randint(model.config.vocab_size, (1, max(prompt, 1)), generator=torch.Generator().manual_seed(0))
     start = time.perf_counter()
     if prompt:
         model(ids, logits_to_keep=1)
     else:
-        model.generate(
-            ids, attention_mask=torch.ones_like(ids), min_new_tokens=new, max_new_tokens=new, do_sample=False
-        )
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, do_sample=False)
     return time.perf_counter() - start
 
 
@@ -27,6 +25,7 @@ request = json.loads(sys.argv[1])
 logging.disable_progress_bar()
 with symfuse.init(timeout=0) as world, torch.inference_mode():
     model = symfuse.transformers.from_pretrained(request["name"], world, **request["options"])
+    model.generation_config.eos_token_id = None
     if request["compiled"]:
         model.generation_config.cache_implementation = "static"
         model.forward = torch.compile(model.forward, fullgraph=True)

@@ -4,10 +4,11 @@ import functools
 import inspect
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +37,23 @@ class _Thread(threading.local):
         self.ahead: dict[int, tuple[Tensor, Tensor]] = {}  # By dense layer: an input, and the result that awaits it.
 
 
+class Load:
+    """The tokens that a layer's experts have had. NumPy takes longer to count one token's."""
+
+    def __init__(self, name: str, experts: int) -> None:
+        self.name, self._experts = name, experts
+        self._counts = Counter[int]()
+
+    def add(self, ids: Tensor) -> None:
+        self._counts.update(chain.from_iterable(ids.tolist()) if ids.ndim == 2 else ids.flatten().tolist())
+
+    def read(self, reset: bool) -> Tensor:
+        counts = self._counts
+        if reset:
+            self._counts = Counter()
+        return torch.tensor([counts[expert] for expert in range(self._experts)])
+
+
 class Entries:
     """Makes the functions that stand in for a model's own.
 
@@ -45,8 +63,7 @@ class Entries:
     def __init__(self, batches: Batches) -> None:
         self.batches = batches
         self.lock = _locks.setdefault(batches.team, threading.RLock())
-        self.loads: dict[str, np.ndarray] = {}  # The last element counts the empty slots.
-        self._counters: list[np.ndarray] = []
+        self.loads: list[Load] = []
         self._dense: list[Sequence[Linear]] = []
         self._thread = _Thread()
         self._is_serving = False
@@ -55,7 +72,7 @@ class Entries:
     def experts(self, experts: Experts, layer: MoeLayer | Unfused) -> Callable[..., Any]:
         index, dtype = len(self.batches.layers), experts.dtype
         self.batches.layers.append((layer, torch.empty(0, experts.hidden_size, dtype=dtype, device=experts.device)))
-        self._counters.append(self.loads.setdefault(experts.name, np.zeros(experts.count + 1, np.int64)))
+        self.loads.append(Load(experts.name, experts.count))
 
         def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
             if hidden_states.dtype != dtype or top_k_weights.dtype == torch.float64:  # Autocast does the first.
@@ -150,7 +167,7 @@ class Entries:
     def run(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         with self.lock:
             result = self.batches.run(layer, x, ids, weights)
-            np.add.at(self._counters[layer], ids.numpy(force=True), 1)
+            self.loads[layer].add(ids)
             return result
 
     def project(self, index: int, x: Tensor) -> tuple[Tensor, ...]:

@@ -2,7 +2,6 @@
 
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from symfuse._calls import collective
@@ -80,7 +79,4 @@ def expert_load(model: Any, *, reset: bool = False) -> dict[str, Tensor]:
     entries: Entries | None = getattr(model, "_symfuse_entries", None)
     if entries is None:
         raise bad_argument("expert_load takes a model from symfuse.transformers.parallelize or from_pretrained")
-    loads = {name: torch.tensor(counts[:-1]) for name, counts in entries.loads.items()}
-    for name, counts in entries.loads.items() if reset else ():
-        counts[:-1] -= loads[name].numpy()  # What another thread has counted meanwhile stays.
-    return loads
+    return {load.name: load.read(reset) for load in entries.loads}
