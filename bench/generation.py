@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument(
         "--models", type=Path, default=ROOT / "build-llama-models", help="where the GGUF files are kept"
     )
-    parser.add_argument("--dtype", default="bfloat16", help="the model's type in PyTorch (bfloat16)")
+    parser.add_argument("--dtype", default="float32", help="the model's type in PyTorch (float32)")
     parser.add_argument("--rounds", type=int, default=5, help="samples of each side (5)")
     arguments = parser.parse_args()
     arguments.models.mkdir(parents=True, exist_ok=True)

@@ -163,6 +163,7 @@ def test_layers_that_share_a_call_still_compute_what_each_is_given(world):
     def logits(model):
         attention = model.model.layers[0].self_attn
         attention.k_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].flip(1))
+        model.model.layers[1].self_attn.k_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].neg_())
         x = torch.ones(3, 32)
         attention.q_proj(x)
         return model(IDS).logits, attention.v_proj(x.mul_(2))

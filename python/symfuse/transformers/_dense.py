@@ -82,7 +82,8 @@ class PackedLinear(torch.nn.Linear):  # type: ignore[misc]
     _symfuse: Callable[[Tensor], Tensor]
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._symfuse(input)
+        # A hook may write to the input. Under another name, it shares no result with this layer's siblings.
+        return self._symfuse(input[...] if self._forward_pre_hooks or self._forward_hooks else input)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "bias"):

@@ -90,6 +90,7 @@ class Entries:
         Inside the model, a call of the first computes them all, and the others take their results if the input is that
         very tensor.
         """
+        followers = range(len(self._dense), len(self._dense) + len(siblings))[1:]
         alone = [self._projection(layers, dtype) for layers in siblings]
         if len(siblings) == 1 or any(len(layers) > 1 for layers in siblings):
             return [functools.partial(_joined, project) for project in alone]
@@ -99,15 +100,17 @@ class Entries:
             if thread.level != FORWARD:
                 return first(x)[0]
             result, *rest = together(x)
-            thread.ahead = {index: (x, each) for index, each in zip(indices, rest, strict=True)}
+            thread.ahead = {index: (x, each) for index, each in zip(followers, rest, strict=True)}
             return result
 
         def follow(index: int, project: Projection, x: Tensor) -> Tensor:
             source, result = thread.ahead.pop(index, (None, None))
-            return result if source is x else project(x)[0]
+            if source is x:
+                return result
+            thread.ahead = {}
+            return project(x)[0]
 
-        indices = range(len(self._dense) - len(siblings), len(self._dense) - 1)
-        return [lead, *(functools.partial(follow, *each) for each in zip(indices, alone[1:], strict=True))]
+        return [lead, *(functools.partial(follow, *each) for each in zip(followers, alone[1:], strict=True))]
 
     def _projection(self, layers: Sequence[Linear], dtype: torch.dtype) -> Projection:
         handle, index, outputs = self._handle, len(self._dense), tuple(layer.shape[0] for layer in layers)
