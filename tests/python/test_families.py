@@ -1,10 +1,13 @@
 """Every MoE family of the installed Transformers, against its own eager code."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import symfuse
 from symfuse.transformers import expert_load, from_pretrained, parallelize
+from symfuse.transformers._experts import Experts
 
 from .families import CANNOT_RUN, EXPERTS, FAMILIES, IDS, ON_THE_INTERFACE, TOP_K, outputs, random_model
 from .jobs import on_pes, run
@@ -27,7 +30,10 @@ def test_a_family_matches_by_both_ways_in(family, tmp_path):
     reference = outputs(original)
 
     def body(world):
-        for model in (parallelize(original, world), from_pretrained(tmp_path, world, layers="all")):
+        converted = parallelize(original, world)
+        with mock.patch.object(Experts, "in_memory", side_effect=AssertionError("all experts were read")):
+            loaded = from_pretrained(tmp_path, world, layers="all")
+        for model in (converted, loaded):
             torch.testing.assert_close(outputs(model), reference, rtol=0, atol=2e-4)
             assert any(load.any() for load in expert_load(model).values())
             assert is_fused(model) == (family not in UNFUSED)

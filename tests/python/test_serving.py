@@ -18,7 +18,7 @@ import torch
 from transformers import ContinuousBatchingConfig
 
 import symfuse
-from symfuse.transformers import parallelize, serve
+from symfuse.transformers import expert_load, parallelize, serve
 
 from .jobs import ROOT, forked, on_pes, reserved_port, run
 from .models import IDS, assert_matches, expected, greedy, random_model
@@ -208,6 +208,17 @@ def test_packed_weights_take_no_new_values(world, layers):
         with pytest.raises(symfuse.InvalidArgumentError, match=r"packed lm_head\.weight, so .* a new weight"):
             model.lm_head.weight = torch.nn.Parameter(full["lm_head.weight"])
     assert_matches(model, expected("qwen3_moe"))
+
+
+@on_pes(2)
+def test_a_draft_model_on_a_team_of_its_own(world):
+    model, alone = parallelize(random_model("qwen3_moe"), world, batch="own"), world.split(world.pe)
+    if world.pe == 0:
+        draft = parallelize(random_model("mixtral"), alone, layers="all")
+        tokens = model.generate(IDS[:1], assistant_model=draft, max_new_tokens=8, do_sample=False)
+        assert tokens.equal(expected("qwen3_moe")[1][:1])
+        assert all(load.any() for load in expert_load(draft).values())
+    serve(model)
 
 
 def test_the_example_ends_if_it_cannot_listen(tmp_path):

@@ -122,7 +122,7 @@ class Entries:
             if not compiling():
                 return self.project(index, x)
             check_gradients(input=x)
-            return _project(handle, index, x, outputs)
+            return tuple(_project(handle, index, x, outputs))
 
         return project
 
