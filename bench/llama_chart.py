@@ -21,6 +21,7 @@ def draw_bars(axes: Any, results: list[Result], files: list[str], longest: float
         our_bar = axes.barh(place + BAR / 2, ours, height=0.92 * BAR, color=AHEAD, label="on symfuse")
         axes.bar_label(stock_bar, [f"{theirs:.0f}"], padding=4, fontsize=9, color="#555555")
         axes.bar_label(our_bar, [f"{ours:.0f} ({result['ratio']:.2f}x)"], padding=4, fontsize=9, fontweight="bold")
+    axes.set_visible(bool(results))
     axes.set(xlim=(0, 1.5 * longest), ylim=(len(files) - 0.45, -0.55), xticks=[])
     axes.set_yticks(range(len(files)), files)
     axes.tick_params(length=0, pad=6, labelsize=10)
