@@ -4,6 +4,9 @@ set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
 
+# Up to GCC 13, the leak checker misreads a loaded module's thread-local block at some addresses, and crashes at exit.
+export ASAN_OPTIONS=intercept_tls_get_addr=0${ASAN_OPTIONS:+:$ASAN_OPTIONS}
+
 usage() {
   cat <<'USAGE'
 usage: scripts/test.sh [--full] [STAGE...]
