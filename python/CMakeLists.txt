@@ -1,9 +1,9 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind 3 CONFIG REQUIRED)
 
-nanobind_add_module(symfuse_python NB_SUPPRESS_WARNINGS NOMINSIZE
+nanobind_add_module(symfuse_python NB_SUPPRESS_WARNINGS NOMINSIZE STABLE_ABI
                     native/array.cpp native/grouped.cpp native/linear.cpp native/matmul.cpp native/module.cpp
                     native/moe.cpp native/one_sided.cpp native/placement.cpp native/team.cpp native/topk.cpp
                     native/weight.cpp)
