@@ -41,7 +41,8 @@ CAPS = {
     "avx512bf16": {"AVX2", "AVX512", "AVX512_VNNI", "AVX512_BF16"},
 }
 CAP = os.environ.get("SYMFUSE_ISA", "")
-CPU_LIBRARY_FOLDER = ROOT / f"build-ggml/{CAP}/bin" if CAP in CAPS else PROGRAMS
+# The programs' own ggml is built without AMX, which the stock side must have.
+CPU_LIBRARY_FOLDER = ROOT / "build-ggml" / (CAP if CAP in CAPS else "native") / "bin"
 
 Words = Sequence[object]
 

@@ -23,7 +23,7 @@ if [[ ${1-} == llama ]]; then
   need_packages python3-venv iproute2
   need_python "$root/bench/requirements.txt"
   build_llama llama-bench llama-batched-bench llama-perplexity llama-quantize ggml-rpc-server
-  if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; fi
+  if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; else build_ggml native; fi
   build_llama_backend
   exec "$venv/bin/python" "$root/bench/llama_run.py" "${@:2}"
 fi
@@ -34,7 +34,7 @@ if [[ ${1-} == generation ]]; then
   need_python "$root/scripts/requirements.txt"
   need_python "$root/bench/requirements.txt"
   build_llama llama-bench llama-batched-bench llama-perplexity llama-quantize ggml-rpc-server
-  if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; fi
+  if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; else build_ggml native; fi
   build python symfuse_python
   build_llama_backend
   PYTHONPATH=$root/build/python exec "$venv/bin/python" "$root/bench/generation.py" "${@:2}"

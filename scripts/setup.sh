@@ -107,13 +107,15 @@ need_llama_source() {
 
 # Builds targets of the pinned llama.cpp for this CPU, unchanged, into build-llama/bin.
 build_llama() {
-  local folder=$root/build-llama
+  local folder=$root/build-llama flags=-w
+  # ggml's AMX would get only the few matrices that symfuse leaves, and it aborts on those of DeepSeek's attention.
+  if grep -qw amx_tile /proc/cpuinfo; then flags+=" -mno-amx-tile -mno-amx-int8 -mno-amx-bf16"; fi
   need_packages libssl-dev # For downloading models.
   need_llama_source
   # Without the ceiling, its build would take our commit for its own.
   export GIT_CEILING_DIRECTORIES=$root
   [[ -e $folder/build.ninja ]] || cmake -S "$llama_source" -B "$folder" "${llama_options[@]}" \
-    -DGGML_NATIVE=ON -DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF \
+    -DCMAKE_{C,CXX}_FLAGS="$flags" -DGGML_NATIVE=ON -DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF \
     -DLLAMA_BUILD_{APP,TESTS}=OFF >/dev/null 2> >(grep -v 'not a git repository' >&2)
   ninja -C "$folder" -j "$(nproc)" "$@" >&2
   unset GIT_CEILING_DIRECTORIES
@@ -158,6 +160,7 @@ build_ggml() {
   for feature in "${features[@]}"; do options+=("-DGGML_$feature=ON"); done
   need_llama_source
   [[ -e $folder/build.ninja ]] || cmake -S "$llama_source" -B "$folder" "${llama_options[@]}" \
+    -DCMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES="$root/bench/gcc" \
     -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF "${options[@]}" >/dev/null
   ninja -C "$folder" -j "$(nproc)" ggml-cpu >&2
 }
