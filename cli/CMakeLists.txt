@@ -14,6 +14,7 @@ add_executable(symfuse_cli
   launcher.cpp
   llama_command.cpp
   main.cpp
+  obituary.cpp
   raw_files.cpp
   report.cpp
   run_command.cpp

@@ -15,6 +15,7 @@
 
 #include <fmt/core.h>
 
+#include "obituary.h"
 #include "private_rendezvous.h"
 #include "report.h"
 #include "usage_error.h"
@@ -36,7 +37,7 @@ constexpr auto kTimeToTerminate = 1s;
 /// The children of one job. The signals that concern them are blocked, and taken one at a time.
 class Supervisor {
  public:
-  Supervisor() {
+  explicit Supervisor(Obituary& obituary) : obituary_(obituary) {
     std::signal(SIGCHLD, SIG_DFL);  // If our parent ignored it, we would get no exit statuses.
     sigemptyset(&watched_);
     for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
@@ -105,7 +106,9 @@ class Supervisor {
     for (pid_t pid = 0; (pid = ::waitpid(which, &status, WNOHANG)) > 0;) {
       const auto child = running_.extract(pid);
       const int signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
-      if (child.empty() || status == 0 || first_failure_.status != 0) continue;
+      if (child.empty()) continue;
+      obituary_.announce(child.mapped());
+      if (status == 0 || first_failure_.status != 0) continue;
       first_failure_ = {child.mapped(), signal != 0 ? 128 + signal : WEXITSTATUS(status), signal,
                         signal != 0 && signal == interrupted_};
       escalate_at_ = Clock::now() + kTimeToReport;
@@ -116,6 +119,7 @@ class Supervisor {
     }
   }
 
+  Obituary& obituary_;
   sigset_t watched_{};
   sigset_t before_{};
   std::map<pid_t, int> running_;
@@ -139,14 +143,16 @@ Ending launch(const MeetingFlags& flags, int pes, const std::function<int(int)>&
   std::optional<PrivateRendezvous> own;
   if (!flags.rendezvous && count == pes) own.emplace();
   const std::string rendezvous = own ? own->url() : flags.rendezvous.value_or(kSharedRendezvous);
+  Obituary obituary;
   const auto run_pe = [&](int pe) {
     ::setenv("SYMFUSE_PE", std::to_string(pe).c_str(), 1);
     ::setenv("SYMFUSE_PES", std::to_string(pes).c_str(), 1);
     ::setenv("SYMFUSE_RENDEZVOUS", rendezvous.c_str(), 1);
+    ::setenv("SYMFUSE_RUN", fmt::format("{}@{}", obituary.name(), rendezvous).c_str(), 1);
     if (own) ::setenv("SYMFUSE_TOKEN", own->token().c_str(), 1);
     return body(pe);
   };
-  Supervisor supervisor;
+  Supervisor supervisor(obituary);
   for (int pe = flags.first_pe; pe < flags.first_pe + count; ++pe) supervisor.start(pe, run_pe);
   return supervisor.wait();
 }

@@ -3,6 +3,7 @@ include(kernels/kernels.cmake)
 
 add_library(symfuse_core OBJECT
   base/copy.cpp
+  base/launchers.cpp
   base/module.cpp
   base/settings.cpp
   base/topology.cpp
@@ -20,6 +21,7 @@ add_library(symfuse_core OBJECT
   runtime/heap.cpp
   runtime/info.cpp
   runtime/init.cpp
+  runtime/inquiry.cpp
   runtime/job.cpp
   runtime/mailbox.cpp
   runtime/one_sided.cpp

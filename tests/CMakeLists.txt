@@ -31,8 +31,8 @@ target_link_libraries(kernel_tests PUBLIC symfuse_archive GTest::gmock)
 add_suite(kernels_test SOURCES base/dtype_test.cpp base/resources_test.cpp base/thread_pool_test.cpp
           LIBRARIES kernel_tests)
 add_suite(runtime_test
-          SOURCES runtime/faults_test.cpp runtime/heap_test.cpp runtime/init_test.cpp runtime/network_test.cpp
-                  runtime/one_sided_test.cpp runtime/team_test.cpp
+          SOURCES runtime/blame_test.cpp runtime/faults_test.cpp runtime/heap_test.cpp runtime/init_test.cpp
+                  runtime/network_test.cpp runtime/one_sided_test.cpp runtime/team_test.cpp
           LIBRARIES test_support symfuse::symfuse)
 
 add_library(operator_tests OBJECT collectives/collectives_test.cpp ops/matmul_test.cpp ops/moe_test.cpp)
@@ -42,8 +42,8 @@ target_link_libraries(more_operator_tests PUBLIC test_support)
 add_library(format_tests OBJECT ops/formats_test.cpp)
 target_link_libraries(format_tests PUBLIC test_support)
 add_suite(ops_test
-          SOURCES collectives/pooled_test.cpp ops/dispatch_test.cpp ops/format_errors_test.cpp ops/linear_test.cpp
-                  ops/slicing_test.cpp ops/traffic_test.cpp
+          SOURCES collectives/pooled_test.cpp ops/dispatch_test.cpp ops/format_errors_test.cpp ops/interrupt_test.cpp
+                  ops/linear_test.cpp ops/slicing_test.cpp ops/traffic_test.cpp
           LIBRARIES operator_tests more_operator_tests format_tests symfuse::symfuse)
 
 add_executable(mixed_team mixed_team.cpp)  # cli/test_hosts.py runs it.

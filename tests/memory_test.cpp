@@ -1,9 +1,11 @@
-// How much memory the library takes, and what happens past 32 bits. These tests replace `operator new` and use
-// gigabytes, so they have a program of their own and do not run under the sanitizers.
+// How much memory the library takes, and what happens past 32 bits. These tests replace `operator new` and
+// `mmap`, and use gigabytes, so they have a program of their own and do not run under the sanitizers.
 
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -21,6 +23,18 @@ void* operator new(std::size_t bytes) {
   ++allocations;
   if (void* memory = std::malloc(bytes + 1)) return memory;
   throw std::bad_alloc();
+}
+void* operator new(std::size_t bytes, std::align_val_t alignment) {
+  ++allocations;
+  if (void* memory = nullptr; ::posix_memalign(&memory, static_cast<std::size_t>(alignment), bytes + 1) == 0)
+    return memory;
+  throw std::bad_alloc();
+}
+/// Where the library takes its buffers from.
+extern "C" SYMFUSE_API void* mmap(void* address, std::size_t bytes, int protection, int flags, int file,
+                                  off_t offset) noexcept {
+  ++allocations;
+  return reinterpret_cast<void*>(::syscall(SYS_mmap, address, bytes, protection, flags, file, offset));
 }
 [[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
 [[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
@@ -69,6 +83,20 @@ TEST(Memory, APeTakesItsWeightsItsTensorsAndAtMost256MiB) {
     }
     EXPECT_LT(layers[0].weight_bytes(), 6 * kHidden * kIntermediate * 101 / 100);
   });
+}
+
+TEST(Memory, TheCountOfAllocationsSeesABufferGrow) {
+  const Team world = init({.threads = 1});
+  const auto count_for = [&](int64_t elements) {
+    std::vector<int> array(elements + 1);
+    const int64_t before = allocations;
+    world.all_reduce({&array[1], {elements}},
+                     {array.data(), {elements}});  // An input that overlaps its output is copied.
+    return allocations - before;
+  };
+  count_for(1000);
+  EXPECT_EQ(count_for(1000), 0);
+  EXPECT_EQ(count_for(4 * kMiB), 1);
 }
 
 TEST(Memory, SteadyCallsAllocateNothing) {

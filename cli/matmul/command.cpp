@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include <symfuse/limits.h>
 #include <symfuse/matmul.h>
 
 #include "compat/matmul_files.h"
@@ -32,6 +33,9 @@ void check_flags(const MatmulFlags& flags, const std::vector<MatmulShape>& shape
     most = std::max(most, bytes(flags.type, {shape.m, shape.k}) + 2 * bytes(flags.type, {shape.k, shape.n}) + results);
   }
   check_memory(layout.local_pes * most);
+  for (const MatmulShape& shape : shapes) {
+    if (flags.type == DType::kInt8) check_limit("K", shape.k, kMaxInt8Depth, " for int8");
+  }
   if (const auto folder = output_folder(flags.job)) prepare_output_folder(*folder);
 }
 

@@ -72,6 +72,14 @@ bool is_comment(const Record& record) {
   return first.starts_with('#') && !error && !as_header(record);
 }
 
+/// A spreadsheet's last rows, such as "Total" or "Average:".
+bool is_summary(const Record& record) {
+  static const std::regex kLabel(R"(((grand |sub-? ?)?totals?|sums?|summe|gesamt|average|avg|mean|median)\W*)",
+                                 std::regex::icase);
+  return std::ranges::any_of(
+      record.cells, [](const std::string& cell) { return cell.size() < 20 && std::regex_match(cell, kLabel); });
+}
+
 /// The records that are neither blank nor comments. A `separator` of ' ' stands for any run of blanks.
 std::vector<Record> split(const std::string& text, char separator) {
   std::vector<Record> records = {{1, {""}}};
@@ -123,6 +131,7 @@ std::vector<MatmulShape> read_rows(const std::string& name, std::span<const Reco
   std::vector<MatmulShape> shapes;
   for (const Record& record : records) {
     if (as_header(record) == columns) continue;  // Where two files were joined.
+    if (is_summary(record)) continue;
     if (record.cells.size() > width) {
       throw UsageError("{}, line {}: it has {} values, but the table has {} columns", name, record.line,
                        record.cells.size(), width);

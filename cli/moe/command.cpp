@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include <symfuse/limits.h>
 #include <symfuse/moe.h>
 
 #include "compat/moe_files.h"
@@ -50,6 +51,16 @@ double memory_for_weights(const MoeFlags& flags) {
   return count * (copies * bytes_per_weight(flags.weights) + 4 * one_expert);
 }
 
+void check_sizes(const MoeFlags& flags, int pes) {
+  const bool is_int8 = !flags.has_format() && flags.weight_type() == DType::kInt8;
+  const int64_t widest = is_int8 ? kMaxInt8Depth : kMaxWidth;
+  const std::string_view why = is_int8 ? " for int8 weights" : "";
+  check_limit("-K", flags.hidden, widest, why);
+  check_limit("the intermediate size (half of -N)", flags.intermediate, widest, why);
+  check_limit("the number of experts on all PEs", flags.experts_per_pe * pes, kMaxExperts);
+  check_limit("--top-k", flags.top_k, kMaxSlots);
+}
+
 /// Everything that can be found wrong before a PE starts.
 void check_flags(const MoeFlags& flags, const JobLayout& layout) {
   check_weights(flags);
@@ -62,6 +73,7 @@ void check_flags(const MoeFlags& flags, const JobLayout& layout) {
       MoeFiles(*folder, flags, pe, layout.pes).check();
   }
   check_memory(layout.local_pes * (weights + 2 * tokens + slots));
+  check_sizes(flags, layout.pes);
   if (const auto folder = MoeFiles::output_folder(flags.job)) prepare_output_folder(*folder);
 }
 

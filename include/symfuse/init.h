@@ -44,8 +44,8 @@ struct InitOptions {
   std::optional<std::int64_t> workspace_bytes{};
   std::optional<Seconds> timeout{};
 
-  /// A thread that has been waiting for a while calls this every 50 ms or sooner. True ends the wait with
-  /// `kInterrupted`; in a collective call, that fails the job.
+  /// A calling thread that has been waiting or computing for a while calls this every 100 ms or sooner. True ends the
+  /// call with `kInterrupted`. In a collective call of several PEs, that fails the job.
   std::function<bool()> interrupted{};
 };
 

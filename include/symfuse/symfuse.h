@@ -9,6 +9,7 @@
 #include "symfuse/grouped.h"
 #include "symfuse/info.h"
 #include "symfuse/init.h"
+#include "symfuse/limits.h"
 #include "symfuse/linear.h"
 #include "symfuse/matmul.h"
 #include "symfuse/moe.h"

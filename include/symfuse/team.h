@@ -35,6 +35,7 @@ struct Strided {
 struct AllocOptions {
   /// A PE uses one GPU: the one that its first call on a GPU names.
   Device device{};
+  std::span<const std::int64_t> row_shape{};  ///< As for the collectives.
 };
 
 /// With an array on a GPU, the other side of a transfer may be there or on the host.
@@ -108,7 +109,7 @@ class SYMFUSE_API Team {
   template <class T>
   Symmetric<T> alloc(std::int64_t count, const AllocOptions& options = {}) const {
     static_assert(std::is_trivially_copyable_v<T> && alignof(T) <= 64);
-    return Symmetric<T>(allocate(count, sizeof(T), type_tag<T>(), options.device));
+    return Symmetric<T>(allocate(count, sizeof(T), type_tag<T>(), options));
   }
 
   /// Completes this PE's transfers, as `quiet` does, and returns when every PE has done so.
@@ -253,7 +254,8 @@ class SYMFUSE_API Team {
     return static_cast<T*>(mapped(span.region_, pe));
   }
 
-  /// Fails the job: every wait and every later call, on all PEs, throws an error with `reason`.
+  /// Fails the job: every wait and every later call, on all PEs, throws an error with `reason`. In a forked child it
+  /// does nothing.
   void abort(const std::string& reason) const;
 
  private:
@@ -285,7 +287,7 @@ class SYMFUSE_API Team {
 
   detail::Group& group() const;
   std::shared_ptr<const Region> allocate(std::int64_t count, std::int64_t element_size, std::string_view tag,
-                                         Device device) const;
+                                         const AllocOptions& options) const;
   void put_bytes(const Region& dest, Bytes source, int pe, Mode mode, Stream stream) const;
   void get_bytes(std::span<std::byte> dest, const Region& source, int pe, Mode mode, Stream stream) const;
   void put_blocks(const Region& dest, Bytes source, const Strided& layout, std::int64_t element_size, int pe) const;

@@ -1,5 +1,7 @@
 #include "base/errors.h"
 
+#include <sys/resource.h>
+
 #include <new>
 #include <system_error>
 
@@ -11,7 +13,10 @@ void throw_formatted(ErrorCode code, fmt::string_view format, fmt::format_args a
 
 void fail_system(std::string_view action, int error) {
   const ErrorCode code = error == ENOMEM || error == ENOSPC ? ErrorCode::kOutOfMemory : ErrorCode::kSystem;
-  fail(code, "cannot {}: {}", action, std::generic_category().message(error));
+  rlimit files{};
+  const bool has_no_descriptor = error == EMFILE && ::getrlimit(RLIMIT_NOFILE, &files) == 0;
+  fail(code, "cannot {}: {}{}", action, std::generic_category().message(error),
+       has_no_descriptor ? fmt::format("; the limit (ulimit -n) is {}", files.rlim_cur) : "");
 }
 
 Error current_error() {

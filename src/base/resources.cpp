@@ -1,10 +1,15 @@
 #include "base/resources.h"
 
+#include <fcntl.h>
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <array>
 #include <fstream>
 #include <limits>
 #include <vector>
+
+#include <climits>
 
 #include "base/errors.h"
 
@@ -100,6 +105,18 @@ void check_memory(std::string_view purpose, int64_t bytes, int copies) {
   fail(ErrorCode::kOutOfMemory, "out of memory: {} needs {} bytes ({}){}, and {} is available", purpose, bytes,
        format_bytes(static_cast<double>(bytes)), copies > 1 ? fmt::format(" on each of {} PEs", copies) : "",
        format_bytes(static_cast<double>(available)));
+}
+
+void check_descriptors(std::string_view purpose, int64_t count) {
+  rlimit files{};
+  if (::getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  int64_t free = 0;
+  // A process gets the numbers below its limit, and the highest are the last to be taken.
+  for (auto file = static_cast<int>(std::min<rlim_t>(files.rlim_cur, INT_MAX)); file-- > 0 && free < count;)
+    free += ::fcntl(file, F_GETFD) < 0 ? 1 : 0;
+  if (free == count) return;
+  fail(ErrorCode::kSystem, "{} needs {} file descriptors, and the limit (ulimit -n) of {} leaves {}", purpose, count,
+       files.rlim_cur, free);
 }
 
 std::string format_bytes(double bytes) {

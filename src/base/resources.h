@@ -19,6 +19,9 @@ int64_t available_memory(const std::string& root = "");
 /// Throws kOutOfMemory unless `bytes` fit `copies` times. Linux would grant them, and kill a process on first touch.
 void check_memory(std::string_view purpose, int64_t bytes, int copies = 1);
 
+/// Throws kSystem unless this process may open `count` more files.
+void check_descriptors(std::string_view purpose, int64_t count);
+
 /// "1.5 GiB".
 std::string format_bytes(double bytes);
 

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/deadline.h"
+#include "base/launchers.h"
 #include "symfuse/init.h"
 
 namespace symfuse::detail {
@@ -16,6 +17,8 @@ struct Identity {
   int pes = 1;
   std::string rendezvous;
   std::string token;
+  std::optional<Run> run;  ///< If that is what started the PEs of this job.
+  bool has_pmix = false;
   Seconds timeout{};
   Interrupted interrupted;
 

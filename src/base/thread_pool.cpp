@@ -112,6 +112,7 @@ void ThreadPool::parallel_runs(int64_t count, int64_t longest, Body body) {
   work_done_.wait([&] { return unfinished_.load() == 0; }, spin_);
   if (failed_.load()) {
     failed_.store(false);
+    abandoned_.store(false);
     std::rethrow_exception(std::exchange(error_, nullptr));
   }
 }
@@ -202,9 +203,10 @@ void ThreadPool::work_off(Crew& crew, std::byte* scratch) {
     const Range run = crew.items.part(crew.items.count - left, wanted);
     done += run.count;
     try {
-      (*body_)(run, scratch);
+      if (!abandoned_.load(std::memory_order_relaxed)) (*body_)(run, scratch);
     } catch (...) {
       note_exception();
+      abandoned_.store(true, std::memory_order_relaxed);
     }
   }
   if (done == 0 || crew.unfinished.fetch_sub(done) != done) return;

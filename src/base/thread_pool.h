@@ -51,8 +51,9 @@ class ThreadPool {
   const Caches& caches() const { return locality_.caches; }
 
   /// Hands out [0, count) in runs, and returns when all have ended. Runs start about `longest` long, and shrink to one
-  /// item for the threads to finish together; a lone thread gets everything at once. It rethrows the first exception.
-  /// Callers take turns, and a task must not start a loop. Tasks run in the `StandardFloatMode`.
+  /// item for the threads to finish together; a lone thread gets everything at once. After an exception no run begins,
+  /// and it rethrows the first. Callers take turns, and a task must not start a loop. Tasks run in the
+  /// `StandardFloatMode`.
   void parallel_runs(int64_t count, int64_t longest, Body body);
 
   /// The same, one item at a time.
@@ -119,6 +120,7 @@ class ThreadPool {
   // claimed some, which keeps the loop from ending. So a loop never waits for a worker that is still waking up.
   alignas(2 * kCacheLine) std::atomic<std::uint64_t> loops_{0};
   const Body* body_ = nullptr;
+  std::atomic<bool> abandoned_{false};  ///< A task has thrown.
   std::atomic<bool> stopping_{false};
   Doorbell work_arrived_;
 

@@ -47,7 +47,8 @@ void Team::all_gather(const TensorView& out, const ConstTensorView& in, const Al
       check_length("in", std::ssize(input), mine.count, in.dtype());
       signature.add("dtype", name_of(in.dtype()))
           .add("total", std::ssize(result) / size_of(in.dtype()))
-          .add("counts", options.counts);
+          .add("counts", options.counts)
+          .add("row_shape", options.row_shape);
       mover.offer(signature, {input, result, input.data() == result.data() + mine.first, parts.longest()});
     });
     mover.learn_offers();
@@ -66,7 +67,9 @@ void Team::all_to_all(const TensorView& out, const ConstTensorView& in, const Al
       result = mover.output(out, in.dtype());
       buffers.sent.assign("in", std::ssize(input), in.dtype(), options.send_counts, call.size());
       buffers.received.assign("out", std::ssize(result), in.dtype(), options.receive_counts, call.size());
-      signature.add("dtype", name_of(in.dtype())).add("parts", even ? "even" : "counted");
+      signature.add("dtype", name_of(in.dtype()))
+          .add("parts", even ? "even" : "counted")
+          .add("row_shape", options.row_shape);
       if (even) check_length("out", std::ssize(result), std::ssize(input), in.dtype());
       if (even) signature.add("total", std::ssize(input) / size_of(in.dtype()));
       const bool in_place = even && input.data() == result.data();
@@ -89,7 +92,8 @@ void Team::broadcast(const TensorView& data, int root, const BroadcastOptions& o
       check_root(root, call.size());
       signature.add("dtype", name_of(data.dtype()))
           .add("count", std::ssize(bytes) / size_of(data.dtype()))
-          .add("root", root);
+          .add("root", root)
+          .add("row_shape", options.row_shape);
       mover.offer(signature, {bytes.first(call.rank() == root ? bytes.size() : 0), bytes, true, std::ssize(bytes)});
     });
     mover.learn_offers();

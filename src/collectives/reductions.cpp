@@ -9,8 +9,9 @@ namespace symfuse {
 namespace detail {
 namespace {
 
-void describe(Signature& signature, std::span<const std::byte> input, DType type, ReduceOp op) {
-  signature.add("dtype", name_of(type)).add("count", std::ssize(input) / size_of(type)).add("op", name_of(op));
+void describe(Signature& signature, std::span<const std::byte> input, DType type, const auto& options) {
+  signature.add("dtype", name_of(type)).add("count", std::ssize(input) / size_of(type)).add("op", name_of(options.op));
+  signature.add("row_shape", options.row_shape);
 }
 
 }  // namespace
@@ -29,7 +30,7 @@ void Team::reduce_scatter(const TensorView& out, const ConstTensorView& in, cons
       parts.assign("in", std::ssize(input), in.dtype(), options.counts, call.size());
       const Range mine = parts[call.rank()];
       check_length("out", std::ssize(result), mine.count, in.dtype());
-      describe(signature, input, in.dtype(), options.op);
+      describe(signature, input, in.dtype(), options);
       signature.add("counts", options.counts);
       mover.offer(signature, {input, result, result.data() == input.data() + mine.first, std::ssize(input)});
     });
@@ -47,7 +48,7 @@ void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const Re
       const std::span input = mover.input("in", in);
       result = mover.output(out, in.dtype());
       check_length("out", std::ssize(result), std::ssize(input), in.dtype());
-      describe(signature, input, in.dtype(), options.op);
+      describe(signature, input, in.dtype(), options);
       // With more than two PEs that moves more bytes than a ring would, which a network minds.
       const bool free_to_read = call.group().is_mapped() || call.size() == 2;
       one_step =
@@ -80,7 +81,7 @@ void Team::reduce(const TensorView& out, const ConstTensorView& in, int root, co
         result = mover.output(out, in.dtype());
         check_length("out", std::ssize(result), std::ssize(input), in.dtype());
       }
-      describe(signature, input, in.dtype(), options.op);
+      describe(signature, input, in.dtype(), options);
       signature.add("root", root);
       mover.offer(signature, {input, result, input.data() == result.data(), std::ssize(input)});
     });

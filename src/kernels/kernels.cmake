@@ -36,6 +36,7 @@ add_library(symfuse_kernels OBJECT
   ${src}/base/doorbell.cpp
   ${src}/base/dtype.cpp
   ${src}/base/errors.cpp
+  ${src}/base/interruptible.cpp
   ${src}/base/pages.cpp
   ${src}/base/resources.cpp
   ${src}/base/tensors.cpp

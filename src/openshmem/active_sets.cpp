@@ -46,17 +46,13 @@ class Meeting {
   Target word(int index, int pe) const { return {{sync_.area, sync_.offset + index * int64_t{sizeof(Word)}}, pe}; }
 
   void barrier() const {
-    const Seconds timeout = library_.world.timeout();
     for (std::size_t round = 0, distance = 1; distance < pes_.size(); ++round, distance *= 2) {
       const int index = static_cast<int>(round);
       const Target counter = word(index, library_.pe);
       library_.port.put_signal({}, {}, word(index, 0).region(sizeof(Word)), 1, SignalOp::kAdd,
                                pes_[(rank_ + distance) % pes_.size()]);
       const auto arrived = [&] { return fetch<AtomicOp::kFetch, Word>(library_, counter) != 0; };
-      if (!library_.port.wait(arrived, timeout.count() > 0 ? timeout : Seconds::max())) {
-        detail::fail(ErrorCode::kTimeout, "timed out after {} s waiting for PE {}", timeout.count(),
-                     pes_[(rank_ + pes_.size() - distance) % pes_.size()]);
-      }
+      library_.port.await(arrived, pes_[(rank_ + pes_.size() - distance) % pes_.size()]);
       fetch<AtomicOp::kAdd>(library_, counter, ~Word{0});
     }
   }
@@ -83,19 +79,29 @@ int check(const Library& library, const Members::ActiveSet& set) {
 
 }  // namespace
 
-const Team& team_for(Library& library, const Members::ActiveSet& set) {
+void with_team_for(Library& library, const Members::ActiveSet& set, detail::FunctionRef<void(const Team&)> body) {
   const int stride = check(library, set);
-  // Threads may use one set at once if each has its own pSync, and then each needs its own team.
-  if (set.size == library.pes && !library.threads_anywhere) return library.world;
-  std::optional<Team>& team =
-      library.teams.for_active_set({set.start, stride, set.size, library.threads_anywhere ? set.sync : nullptr});
-  if (team) return *team;
+  if (set.size == library.pes && !library.threads_anywhere) return body(library.world);
+  SetTeams& teams = library.teams.for_active_set({set.start, stride, set.size});
+  const Meeting meeting(library, teams.pes(), set.sync);
+  const auto all_gather = [&](std::span<std::byte> all, std::span<const std::byte> mine) {
+    meeting.all_gather(all, mine);
+  };
 
-  std::vector<int> pes(set.size);
-  for (int rank = 0; rank < set.size; ++rank) pes[rank] = set.start + rank * stride;
-  const Meeting meeting(library, pes, set.sync);
-  return team.emplace(library.port.form_team(
-      pes, [&](std::span<std::byte> all, std::span<const std::byte> mine) { meeting.all_gather(all, mine); }));
+  // Threads may use one set at once if each has its own pSync, and then each needs its own team. Unless this pSync has
+  // one, the first member picks it. A borrowed team is free on the others once they end a call that the first has
+  // ended.
+  SetTeams::Turn turn;
+  std::optional<int> index = library.threads_anywhere ? teams.owned_by(set.sync) : 0;
+  if (!index) {
+    const int pick = library.pe == set.start ? teams.pick(turn) : 0;
+    std::vector<int> picks(set.size);
+    all_gather(std::as_writable_bytes(std::span(picks)), std::as_bytes(std::span(&pick, 1)));
+    teams.take(index.emplace(picks.front()), set.sync, turn);
+  }
+  std::optional<Team>& team = teams[*index].team;
+  if (!team) team = library.port.form_team(teams.pes(), all_gather);
+  body(*team);
 }
 
 }  // namespace symfuse::openshmem

@@ -92,9 +92,9 @@ void Teams::remove(shmem_ctx_t ctx) {
   contexts_.remove(ctx);
 }
 
-std::optional<Team>& Teams::for_active_set(const std::tuple<int, int, int, const void*>& key) {
+SetTeams& Teams::for_active_set(const SetTeams::Key& key) {
   const std::lock_guard lock(mutex_);
-  return active_sets_[key];
+  return active_sets_.try_emplace(key, key).first->second;
 }
 
 }  // namespace symfuse::openshmem

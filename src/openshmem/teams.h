@@ -4,9 +4,9 @@
 #include <map>
 #include <mutex>
 #include <optional>
-#include <tuple>
 #include <vector>
 
+#include "openshmem/set_teams.h"
 #include "symfuse/openshmem/shmem/teams.h"
 #include "symfuse/team.h"
 
@@ -64,8 +64,7 @@ class Teams {
   void remove(shmem_team_t team);
   void remove(shmem_ctx_t ctx);
 
-  /// The team that has been formed for an active set: its first PE, stride, size and pSync.
-  std::optional<Team>& for_active_set(const std::tuple<int, int, int, const void*>& key);
+  SetTeams& for_active_set(const SetTeams::Key& key);
 
  private:
   symfuse_shmem_team world_;
@@ -73,7 +72,7 @@ class Teams {
   std::mutex mutex_;
   Records<symfuse_shmem_team> teams_;
   Records<symfuse_shmem_ctx> contexts_;
-  std::map<std::tuple<int, int, int, const void*>, std::optional<Team>> active_sets_;
+  std::map<SetTeams::Key, SetTeams> active_sets_;
 };
 
 }  // namespace symfuse::openshmem

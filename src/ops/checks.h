@@ -5,11 +5,10 @@
 #include <string_view>
 
 #include "base/arithmetic.h"
+#include "symfuse/limits.h"
 #include "symfuse/weight.h"
 
 namespace symfuse::detail {
-
-inline constexpr int64_t kMaxWidth = int64_t{1} << 24;
 
 void check_width(std::string_view name, int64_t width);
 

@@ -23,6 +23,7 @@ Collective::Collective(Group& group, std::string_view name, const Subject& subje
 
 void Collective::run(Group& group, std::string_view name, const Subject& subject, FunctionRef<void(Collective&)> body) {
   group.check_usable();
+  const Interruptible interruptible = group.job().interruptible();
   require(!group.busy_.exchange(true, std::memory_order_acquire),
           "{}: another thread is in a collective call on this team; give each thread its own, from split()", name);
   const auto release = [](Group* held) { held->busy_.store(false, std::memory_order_release); };
@@ -33,8 +34,12 @@ void Collective::run(Group& group, std::string_view name, const Subject& subject
     body(call);
     call.finish_sends();
   } catch (...) {
-    if (!call.agreed_) group.job().fail(attribute(current_error(), name, group.job().pe()));
+    const Error error = current_error();
+    // A PE that is alone leaves nobody waiting, and whoever presses Ctrl-C wants to keep their model.
+    const bool is_harmless = call.size() == 1 && error.code() == ErrorCode::kInterrupted;
+    if (!call.agreed_ && !is_harmless) group.job().fail(attribute(error, name, group.job().pe()));
     group.job().quiet();  // The caller's buffers may not outlive the exception.
+    if (is_harmless) group.mailbox_.drop_own_signals();
     throw;
   }
 }
@@ -123,6 +128,7 @@ void Collective::await_all(Channel channel) {
 }
 
 void Collective::await(Channel channel, FunctionRef<bool(int)> sends) {
+  Interruptible::poll();  // The waits of a long collective are each too short to sleep.
   wait_for_all([&](int peer) { return !sends(peer) || mailbox_.pending(channel, peer) > 0; });
   for (int peer = 0; peer < size(); ++peer) {
     if (sends(peer)) mailbox_.consume(channel, peer);
@@ -136,22 +142,12 @@ void Collective::wait_for_all(FunctionRef<bool(int)> arrived) {
     return next == size();
   };
   const auto awaited = [&](int peer) { return !arrived(peer); };
-  const Seconds timeout = group_.timeout();
-  const Seconds limit = timeout.count() == 0 ? Deadline::kNever : timeout;
-  if (job().wait(all_arrived, {name_, group_.pes(), awaited, limit, tracer_.subject})) return;
-
-  std::vector<int> missing;
-  for (int peer = 0; peer < size(); ++peer) {
-    if (awaited(peer)) missing.push_back(group_.pes()[peer]);
-  }
-  if (missing.empty()) return;
-  job().fail({ErrorCode::kTimeout,
-              fmt::format("{}: timed out after {} s waiting for {}", name_, timeout.count(), name_pes(missing)),
-              missing.front()});
+  job().await(all_arrived, {name_, group_.pes(), awaited, group_.patience(), tracer_.subject});
 }
 
 void Collective::check_peers(FunctionRef<bool(int)> is_unfinished) {
   job().check_usable();
+  Interruptible::poll();
   if (job().presence_check_due()) job().check_presence({name_, group_.pes(), is_unfinished});
 }
 

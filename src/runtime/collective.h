@@ -76,7 +76,8 @@ class Collective final : public Bootstrap {
   /// How many have arrived and not been consumed.
   int64_t signals_from(Channel channel, int rank) const { return mailbox_.pending(channel, rank); }
 
-  /// For long computations: throws if the job has failed, or a rank is gone that cannot have finished the call.
+  /// For long computations: throws if the job has failed, the user interrupts, or a rank is gone that cannot have
+  /// finished the call.
   void check_peers(FunctionRef<bool(int rank)> is_unfinished);
 
   /// Collective.

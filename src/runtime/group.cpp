@@ -7,10 +7,9 @@ namespace symfuse::detail {
 
 Team Group::make_team(std::shared_ptr<Job> job, std::vector<int> pes, std::unique_ptr<Segment> control, Limits limits,
                       bool is_world) {
-  // A forked child has copies of the handles, but it is not the PE: it must not say goodbye in its name, and it has
-  // none of the threads that a destructor would join.
-  const auto destroy = [owner = ::getpid()](Group* group) {
-    if (::getpid() == owner) delete group;
+  // A forked child must not say goodbye in the PE's name, and it has none of the threads that a destructor would join.
+  const auto destroy = [](Group* group) {
+    if (!group->job().is_in_forked_child()) delete group;
   };
   return Team({new Group(std::move(job), std::move(pes), std::move(control), limits, is_world), destroy});
 }

@@ -53,6 +53,8 @@ class Group {
   }
 
   Seconds timeout() const { return timeout_.load(std::memory_order_relaxed); }
+  /// The same for a `Wait`, where zero does not mean "for ever".
+  Seconds patience() const { return timeout().count() == 0 ? Deadline::kNever : timeout(); }
   void set_timeout(Seconds timeout);
   int64_t workspace_limit() const { return workspace_limit_; }
 

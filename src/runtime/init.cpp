@@ -38,7 +38,13 @@ Team init(const InitOptions& options, std::shared_ptr<Mapper> mapper) {
   auto job = std::make_shared<Job>(*peers, tuning, std::move(mapper));
   std::vector<int> pes(identity.pes);
   std::iota(pes.begin(), pes.end(), 0);
-  auto control = job->make_segment(*peers, pes, pes, Mailbox::bytes_for(identity.pes), "a team", Completion::kByReader);
+  std::unique_ptr<Segment> control;
+  try {
+    control = job->make_segment(*peers, pes, pes, Mailbox::bytes_for(identity.pes), "a team", Completion::kByReader);
+  } catch (...) {
+    job->board().fail(current_error());  // Others may have finished, and would otherwise blame this PE for leaving.
+    throw;
+  }
   return Group::make_team(std::move(job), std::move(pes), std::move(control),
                           {tuning.workspace_bytes, identity.timeout}, true);
 }

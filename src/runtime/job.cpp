@@ -7,6 +7,7 @@
 #include "base/resources.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/isa.h"
+#include "runtime/inquiry.h"
 #include "runtime/transport/network/network_transport.h"
 
 namespace symfuse::detail {
@@ -86,6 +87,12 @@ std::unique_ptr<Trace> open_trace(Bootstrap& peers, const Tuning& tuning) {
   return trace;
 }
 
+PeSet still_awaited(const Wait& wait, int own_pe) {
+  PeSet pes;
+  for (int index = 0; index < std::ssize(wait.pes); ++index) pes[wait.pes[index]] = wait.awaited(index);
+  return pes.reset(own_pe);
+}
+
 }  // namespace
 
 Job::Job(Bootstrap& peers, const Tuning& tuning, std::shared_ptr<Mapper> mapper)
@@ -137,13 +144,14 @@ void Job::settle() {
   network_ ? network_->settle() : transport_->quiet();
 }
 
-bool Job::sleep_until(FunctionRef<bool()> ready, const Wait& wait) {
+bool Job::sleep_until(FunctionRef<bool()> ready, const Wait& wait, Sleepers::Entry& sleeper) {
   const Deadline deadline(wait.timeout, &interrupted_);
   if (network_) network_->hand_over();
   // Signals and failures ring the doorbell. The naps are for what does not: plain stores, and deaths.
   for (auto nap = 1ms; !ready(); nap = std::min(2 * nap, 32ms)) {
     check_usable();
     check_presence(wait);
+    sleeper.awaits(still_awaited(wait, pe()));
     try {
       if (deadline.passed()) return ready();
     } catch (...) {
@@ -153,6 +161,21 @@ bool Job::sleep_until(FunctionRef<bool()> ready, const Wait& wait) {
     board_.doorbell(pe()).sleep([&] { return ready() || board_.failed(); }, deadline.nap(nap));
   }
   return true;
+}
+
+/// Returns true if the wait ends meanwhile. This PE goes on showing it, since others run out of time at the same
+/// moment.
+bool Job::blame(FunctionRef<bool()> ready, const Wait& wait, Sleepers::Entry& sleeper) {
+  const Inquiry inquiry(board_);
+  if (network_) network_->ask_for_waits();
+  const auto all_have_answered = [&] { return inquiry.follow(still_awaited(wait, pe())).is_final; };
+  sleep_until(all_have_answered, {wait.call, wait.pes, wait.awaited, Inquiry::kTimeToAnswer}, sleeper);
+  const PeSet missing = still_awaited(wait, pe());
+  if (ready()) return true;
+  const Inquiry::Findings findings = inquiry.follow(missing);
+  fail({ErrorCode::kTimeout,
+        fmt::format("{}: timed out after {} s waiting for {}", wait.call, wait.timeout.count(), findings.describe()),
+        findings.first()});
 }
 
 void Job::check_presence(const Wait& wait) {
@@ -179,6 +202,10 @@ void Job::fail(const Error& error) {
 }
 
 void Job::throw_unusable() {
+  if (is_in_forked_child()) {
+    detail::fail(ErrorCode::kClosed, "this process was forked from PE {}, and cannot use its job; it may start its own",
+                 pe());
+  }
   quiet();  // The caller's buffers may not outlive the exception.
   if (closed_) throw Error(ErrorCode::kClosed, "the job has been closed");
   throw board_.failure();

@@ -7,8 +7,10 @@
 #include <span>
 #include <string_view>
 
+#include "base/birthplace.h"
 #include "base/deadline.h"
 #include "base/extensions.h"
+#include "base/interruptible.h"
 #include "base/settings.h"
 #include "base/thread_pool.h"
 #include "base/topology.h"
@@ -74,6 +76,7 @@ class Job {
   const KernelTable& kernels() const { return kernels_; }
   Multiplier& multiplier() { return *multiplier_; }
   const Seat& seat() const { return seat_; }
+  Interruptible interruptible() const { return Interruptible(&interrupted_); }
 
   /// A layer's name, for a `Subject`.
   std::string_view traced_name(const std::string& name) const { return trace_ ? trace_->keep(name) : ""; }
@@ -104,17 +107,22 @@ class Job {
   /// For destructors: returns when no transfer uses this PE's memory, without asking other hosts what has arrived.
   void settle();
 
-  /// Throws if the job has failed or been closed.
+  /// A child of `fork` has copies of the handles and shares the memory, but it is not the PE.
+  bool is_in_forked_child() const { return !birthplace_.is_here(); }
+
+  /// Throws if the job has failed or been closed, or belongs to another process.
   void check_usable() {
-    if (board_.failed() || closed_.load(std::memory_order_relaxed)) throw_unusable();
+    if (is_in_forked_child() || board_.failed() || closed_.load(std::memory_order_relaxed)) throw_unusable();
   }
 
   /// Returns true once `ready` does, and false at the timeout. Throws if the job fails or an awaited PE is lost.
   bool wait(FunctionRef<bool()> ready, const Wait& wait) {
-    const Traced traced({trace(), wait.subject}, Activity::kWait, "wait");
-    const auto ready_or_poll = [&] { return ready() || (network_->poll(), false); };
-    return (network_ ? spin_until(ready_or_poll, seat_.spin) : spin_until(ready, seat_.spin)) ||
-           sleep_until(ready, wait);
+    return wait_or(ready, wait, [](Sleepers::Entry& /*sleeper*/) { return false; });
+  }
+
+  /// The same, but the timeout fails the job, with the names of the PEs that are behind it.
+  void await(FunctionRef<bool()> ready, const Wait& wait) {
+    wait_or(ready, wait, [&](Sleepers::Entry& sleeper) { return blame(ready, wait, sleeper); });
   }
 
   /// Fails the job if an awaited PE is lost.
@@ -135,9 +143,19 @@ class Job {
     if (SideTransfers* const side = side_transfers()) side->drain();
   }
 
-  bool sleep_until(FunctionRef<bool()> ready, const Wait& wait);
+  bool wait_or(FunctionRef<bool()> ready, const Wait& wait, FunctionRef<bool(Sleepers::Entry&)> at_timeout) {
+    const Traced traced({trace(), wait.subject}, Activity::kWait, "wait");
+    const auto ready_or_poll = [&] { return ready() || (network_->poll(), false); };
+    if (network_ ? spin_until(ready_or_poll, seat_.spin) : spin_until(ready, seat_.spin)) return true;
+    Sleepers::Entry sleeper(board_.sleepers());
+    return sleep_until(ready, wait, sleeper) || at_timeout(sleeper);
+  }
+
+  bool sleep_until(FunctionRef<bool()> ready, const Wait& wait, Sleepers::Entry& sleeper);
+  bool blame(FunctionRef<bool()> ready, const Wait& wait, Sleepers::Entry& sleeper);
   [[noreturn]] void throw_unusable();
 
+  const Birthplace birthplace_;
   const std::shared_ptr<Mapper> mapper_;
   const Interrupted interrupted_;
   const KernelTable& kernels_;

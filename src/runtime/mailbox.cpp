@@ -35,6 +35,10 @@ void Mailbox::send_and_signal(Channel channel, int rank, Address dest, std::span
   transport_.start_put_signal(pes_[rank], dest, source, own_counter(channel), 1, SignalOp::kAdd);
 }
 
+void Mailbox::drop_own_signals() {
+  for (int index = 0; index < kChannels; ++index) consumed_[rank_][index] = load_flag(&inbox(rank_).counters[index]);
+}
+
 int64_t Mailbox::pending(Channel channel, int rank) const {
   const auto index = static_cast<int>(channel);
   return static_cast<int64_t>(load_flag(&inbox(rank).counters[index]) - consumed_[rank][index]);

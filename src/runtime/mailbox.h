@@ -42,6 +42,8 @@ class Mailbox {
   /// The signals from `rank` that have not been consumed.
   int64_t pending(Channel channel, int rank) const;
   void consume(Channel channel, int rank) { ++consumed_[rank][static_cast<int>(channel)]; }
+  /// Consumes what this member has signalled to itself.
+  void drop_own_signals();
 
  private:
   static constexpr int kChannels = 2;

@@ -39,7 +39,8 @@ void Team::set_timeout(Seconds timeout) const {
 }
 
 std::shared_ptr<const detail::Region> Team::allocate(std::int64_t count, std::int64_t element_size,
-                                                     std::string_view tag, Device device) const {
+                                                     std::string_view tag, const AllocOptions& options) const {
+  const Device device = options.device;
   Region region;
   std::uint64_t id = 0;
   Collective::run(group(), "alloc", [&](Collective& call) {
@@ -49,7 +50,10 @@ std::shared_ptr<const detail::Region> Team::allocate(std::int64_t count, std::in
         fail(ErrorCode::kOutOfMemory, "out of memory: {} elements of {} bytes overflow the address space", count,
              element_size);
       }
-      signature.add("count", count).add("element bytes", element_size).add("elements", tag);
+      signature.add("count", count)
+          .add("element bytes", element_size)
+          .add("elements", tag)
+          .add("row_shape", options.row_shape);
       if (!device.is_cpu()) TeamGpu::join(call, signature, device);
     });
     const std::int64_t bytes = count * element_size;
@@ -64,6 +68,7 @@ std::shared_ptr<const detail::Region> Team::allocate(std::int64_t count, std::in
     }
   });
   const auto drop = [group = group_, id](const Region* dropped) {
+    if (group->job().is_in_forked_child()) return;
     dropped->gpu_segment != nullptr ? TeamGpu::of(*group).heap.drop(id) : group->heap().drop(id);
     delete dropped;
   };
@@ -133,6 +138,7 @@ void Team::close() const {
 
 void Team::abort(const std::string& reason) const {
   detail::Job& job = group().job();
+  if (job.is_in_forked_child()) return;
   job.board().fail({ErrorCode::kAborted, fmt::format("PE {} aborted the job: {}", job.pe(), reason), job.pe()});
   job.quiet();
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import socket
 import subprocess
 import time
@@ -11,6 +12,8 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("SYMFUSE_PROGRAM", ROOT / "build/bin/symfuse")).resolve()
+# Open MPI's own traffic stays on this host.
+MPIRUN = shlex.split("mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo")
 
 
 class Program:

@@ -7,11 +7,9 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from conftest import MPIRUN, ROOT
 
 MOE = ["moe", "-M", 20, "-K", 64, "-N", 32, "--json"]
-# Open MPI's own traffic stays on this host.
-MPIRUN = shlex.split("mpirun --allow-run-as-root --oversubscribe --mca btl self,vader --mca oob_tcp_if_include lo")
 
 
 def torchrun(pes, rendezvous):
@@ -53,11 +51,11 @@ def test_srun_without_pmix_needs_a_rendezvous(symfuse, rendezvous):
     assert symfuse.json(*MOE, env={"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"})["pes"] == 2  # A mere shell.
 
 
-def run_with_mpi(source, folder, ranks):
+def run_with_mpi(source, folder, ranks, *options):
     library = ROOT / "build/lib"
     flags = [f"-I{ROOT / 'include'}", f"-L{library}", f"-Wl,-rpath,{library}", "-lsymfuse", "-DOMPI_SKIP_MPICXX"]
     subprocess.run(["mpicxx", "-std=c++20", source, "-o", folder / "program", *flags], check=True)
-    words = [*MPIRUN, "-n", str(ranks), folder / "program"]
+    words = [*MPIRUN, *options, "-n", str(ranks), folder / "program"]
     return sorted(subprocess.run(words, stdout=subprocess.PIPE, text=True, timeout=120, check=True).stdout.splitlines())
 
 
@@ -79,3 +77,16 @@ def test_jobs_start_before_during_and_after_mpi(tmp_path):
           std::printf("%d\\n", pes + symfuse::init().size());
         }""")
     assert run_with_mpi(tmp_path / "program.cpp", tmp_path, 2) == ["6", "6"]
+
+
+def test_ucx_says_nothing_when_mpi_has_loaded_it(tmp_path):
+    (tmp_path / "program.cpp").write_text("""
+        #include <mpi.h>
+        #include <symfuse/init.h>
+        int main() {
+          MPI_Init(nullptr, nullptr);
+          symfuse::init({.transport = "ucx"}).close();
+          MPI_Finalize();
+        }""")
+    on_ucx = shlex.split("-x UCX_NET_DEVICES=lo --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any")
+    assert run_with_mpi(tmp_path / "program.cpp", tmp_path, 2, *on_ucx) == []

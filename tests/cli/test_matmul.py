@@ -50,6 +50,8 @@ def test_files_give_numpys_result(symfuse, tmp_path, operator, kind, pes, trans_
     [
         b"M,K,N\n1024,2,3\n4,5,6\n",
         b"\xef\xbb\xbfM;K;N\r\n1024;2;3\r\n\r\n4;5;6",
+        b"name,M,K,N\na,1024,2,3\nb,4,5,6\nTotal,1028,7,9\n",
+        b"M;K;N;note\n1024;2;3;total of two\n4;5;6\nGrand total:;7;9\n514;3,5;4,5;AVERAGE\n",
         b'Shapes, \xe9t\xe9 2026\n\n"n","name","m","k"\n3,"a, ""b""\nc","1,024",2\n6,d,4,5\n,,,\n',
         b"sep=;\rM;K;N\r1.024;2,0;3\r4;5;6\r",
         b"# sizes\n M  K N\n1024 2 3\nM K N\n4\t5 6\n",

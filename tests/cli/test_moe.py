@@ -164,3 +164,17 @@ def test_progress_shows_on_a_terminal(symfuse):
     assert "packing the weights" in shown
     assert shown.endswith("\r\x1b[K")
     assert json.loads(out)["seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("command", "saying"),
+    [
+        ("moe -K 1 -N 33554434 --data-type bf16", "(half of -N) is 16777217, and the limit is 16777216"),
+        ("moe -K 131072 -N 2", "-K is 131072, and the limit for int8 weights is 131071"),
+        ("moe -K 1 -N 2 --experts-per-pe 524289", "experts on all PEs is 1048578, and the limit is 1048576"),
+        ("moe -K 1 -N 2 --top-k 65537", "--top-k is 65537, and the limit is 65536"),
+        ("matmul-all-reduce -M 1 -K 131072 -N 1 --type int8", "K is 131072, and the limit for int8 is 131071"),
+    ],
+)
+def test_a_size_beyond_a_limit_is_refused_before_any_pe_starts(symfuse, command, saying):
+    symfuse.refuses(*command.split(), saying=saying)

@@ -1,7 +1,9 @@
 import json
+import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from conftest import children, eventually, is_running
@@ -58,3 +60,45 @@ def test_a_missing_program_is_named(symfuse):
     assert "cannot run ./nothing: No such file" in symfuse("run", "./nothing", status=127)[1]
     symfuse.refuses("run", "-n", 2, saying="needs a program")
     symfuse.refuses("run", "-n", 0, "true", saying='"0"')
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_pe_that_ends_before_init_is_named(symfuse, absent):
+    script = f'[ "$SYMFUSE_PE" = {absent} ] || exec "$0" allgather --count 1'
+    start = time.monotonic()
+    _, err = symfuse("run", "-n", 3, "sh", "-c", script, symfuse.path, status=1, env={"SYMFUSE_TIMEOUT": "20"})
+    assert time.monotonic() - start < 2
+    assert err.count(f"init: PE {absent} ended before it had joined") == 2
+
+
+def test_the_pes_of_another_command_hear_of_it_too(symfuse, rendezvous):
+    job = ["run", "-n", 3, "--rendezvous", rendezvous]
+    first = symfuse.start(*job, "--local-pes", 1, symfuse.path, "allgather", "--count", 1)
+    script = '[ "$SYMFUSE_PE" = 1 ] && exec sleep 1; exec "$0" allgather --count 1'
+    symfuse(*job, "--first-pe", 1, "sh", "-c", script, symfuse.path, status=1, env={"SYMFUSE_TIMEOUT": "20"})
+    assert "init: PE 1 ended before it had joined" in first.communicate(timeout=20)[1]
+
+
+def test_a_job_starts_where_only_bind_reads_the_option_to_reuse_a_port(symfuse, tmp_path):
+    """As under gVisor."""
+    (tmp_path / "late.c").write_text("""
+        #include <netinet/in.h>
+        #include <sys/syscall.h>
+        #include <unistd.h>
+        int setsockopt(int socket, int level, int option, const void* value, socklen_t length) {
+          struct sockaddr_in address = {0};
+          getsockname(socket, (struct sockaddr*)&address, &(socklen_t){sizeof address});
+          if (level == SOL_SOCKET && option == SO_REUSEADDR && address.sin_port != 0) return 0;
+          return syscall(SYS_setsockopt, socket, level, option, value, length);
+        }""")
+    subprocess.run(["cc", "-shared", "-fPIC", "late.c", "-o", "late.so"], cwd=tmp_path, check=True)
+    sanitizer = "verify_asan_link_order=0:" + os.environ.get("ASAN_OPTIONS", "")
+    env = {"LD_PRELOAD": str(tmp_path / "late.so"), "ASAN_OPTIONS": sanitizer, "SYMFUSE_TIMEOUT": "5"}
+    assert symfuse.json("allgather", "--count", 1, env=env)["verified"] is True
+
+
+@pytest.mark.parametrize("limit", [12, 18, 22, 40])
+def test_too_few_descriptors_are_an_error_that_names_the_limit(symfuse, limit):
+    under = ["sh", "-c", f'ulimit -n {limit} && exec "$@"', "sh"]
+    words = ["allgather", "--count", 1, "--pes", 4]
+    symfuse.refuses(*words, under=under, env={"SYMFUSE_TRANSPORT": "ucx"}, status=1, saying="the limit (ulimit -n)")

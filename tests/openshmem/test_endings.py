@@ -149,3 +149,9 @@ def test_the_standard_variables(job, prefix):
 
 def test_a_program_runs_alone_without_a_launcher(program):
     assert run(program, "none", "not", 0).stdout == "PE 0 began\nPE 0 ended\n"
+
+
+def test_new_sync_arrays_do_not_pile_up_teams(installed):
+    grown = installed.launch(2, installed.build(PROGRAMS / "many_syncs.c")).stdout.split()
+    assert len(grown) == 2
+    assert max(map(int, grown)) < 5

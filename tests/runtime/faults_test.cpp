@@ -79,6 +79,33 @@ TEST(Faults, AForkedChildNeitherHidesADeathNorFakesOne) {
   EXPECT_THAT(run_processes(2, fork_and_drop), Each(0));
 }
 
+TEST(Faults, AForkedChildIsRefusedAndTheJobGoesOn) {
+  run_job(2, [](Team& world) {
+    const auto word = world.alloc<std::uint64_t>(1);
+    std::vector<int> term = {world.pe() + 1};
+    if (world.pe() == 0 && ::fork() == 0) {
+      term[0] = 100;
+      const std::vector<std::function<void()>> calls = {
+          [&] { world.all_reduce(term, term); },
+          [&] { world.atomic_add(word, 1, 1); },
+          [&] { world.signal(word, 1, SignalOp::kAdd, 1); },
+          [&] { world.quiet(); },
+          [&] { world.close(); },
+      };
+      for (const auto& call : calls) expect_error(call, ErrorCode::kClosed, {}, {"forked from PE 0"});
+      world.abort("the child's own trouble");
+      init({.pes = 1}).barrier();
+      ::_exit(testing::Test::HasFailure() ? 1 : 0);
+    }
+    int status = 0;
+    if (world.pe() == 0) ::wait(&status);
+    EXPECT_EQ(status, 0);
+    world.all_reduce(term, term);
+    EXPECT_EQ(term[0], 3);
+    EXPECT_EQ(word[0], 0);
+  });
+}
+
 TEST(Faults, PeerThatReturnsEarlyIsNamed) {
   EXPECT_THAT(lose_pe_1([](Team&) {}, [](Team& world, auto&) { world.barrier(); }), Each(0));
 }

@@ -137,6 +137,26 @@ TEST(Init, APeThatDiesAtTheRendezvousIsNamed) {
   }
 }
 
+TEST(Init, APeThatArrivesJustAfterADeathIsToldOfIt) {
+  std::array<int, 2> lifeline{};
+  ASSERT_EQ(::pipe(lifeline.data()), 0);
+  const auto body = [&](const InitOptions& options) {
+    char word = 0;
+    if (options.pe == 1) {
+      std::thread([&] {
+        std::this_thread::sleep_for(500ms);
+        EXPECT_EQ(::write(lifeline[1], &word, 1), 1);
+        std::raise(SIGKILL);
+      }).detach();
+    } else if (options.pe == 2) {
+      ASSERT_EQ(::read(lifeline[0], &word, 1), 1);
+      std::this_thread::sleep_for(50ms);
+    }
+    expect_lost([&] { init(options); }, 1);
+  };
+  EXPECT_THAT(run_processes(3, body), ElementsAre(0, kKilled, 0));
+}
+
 TEST(Init, StrangersNeitherJoinNorStallTheJob) {
   const auto body = [](InitOptions options) {
     options.token = "secret";

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/interruptible.h"
 
 namespace symfuse::detail {
 
@@ -70,6 +71,7 @@ void PackedWeights::pack(ThreadPool& pool, int64_t index, const Matrix& matrix, 
   }
   const int64_t width = table_->panel_columns;
   const auto pack_panel = [&](int64_t column, std::byte* scratch) {
+    Interruptible::poll();
     const Outputs outputs{first + column * step, step, Range{0, plan_.outputs}.part(column, width).count};
     const auto copy = [&](float* to, const Grid& from) {
       for (int64_t i = 0; to != nullptr && i < outputs.count; ++i)

@@ -11,12 +11,10 @@
 #include "base/function_ref.h"
 #include "base/tensors.h"
 #include "kernels/formats/coding.h"
+#include "symfuse/limits.h"
 #include "symfuse/weight.h"
 
 namespace symfuse::detail {
-
-/// The longest exact int8 product: one more term of -128 * -128 would overflow 32 bits.
-inline constexpr int64_t kMaxInt8Depth = 131071;
 
 /// Weights that are multiplied as they are: floats, or int8 with a scale for each output.
 struct Dense {

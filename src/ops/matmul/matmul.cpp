@@ -23,6 +23,13 @@ void run_reduce(const Team& team, const Operands& operands, bool to_all) {
                   [&](Collective& call) { backend_for(operands.a).reduce(call, operands, to_all); });
 }
 
+std::shared_ptr<const PackedOperand> pack(const Team& team, const Weight& weight, const PackOptions& options) {
+  Job& job = Group::of(team).job();
+  job.check_usable();
+  const Interruptible interruptible = job.interruptible();
+  return backend_for(weight.data).pack(job, weight, options);
+}
+
 void run_gather(const Team& team, const Operands& operands, const TensorView& gathered) {
   Collective::run(Group::of(team), "all_gather_matmul",
                   [&](Collective& call) { backend_for(operands.a).gather(call, operands, gathered); });
@@ -34,12 +41,12 @@ PackedMatrix::PackedMatrix(std::shared_ptr<const PackedOperand> operand) : opera
 
 PackedMatrix::PackedMatrix(const Team& team, const ConstTensorView& b, const PackOptions& options) {
   PackedOperand().describe(b, "scales", options.scales);  // So that errors speak of b as it was given.
-  operand_ = backend_for(b).pack(Group::of(team).job(), {b.transposed(), options.scales}, options);
+  operand_ = pack(team, {b.transposed(), options.scales}, options);
 }
 
 PackedMatrix PackedMatrix::from_weight(const Team& team, const Weight& weight, const PackOptions& options) {
   require(!is_given(options.scales), "the options have scales, but a weight has its own");
-  return PackedMatrix(backend_for(weight.data).pack(Group::of(team).job(), weight, options));
+  return PackedMatrix(pack(team, weight, options));
 }
 
 std::int64_t PackedMatrix::bytes() const { return operand_ ? operand_->bytes() : 0; }

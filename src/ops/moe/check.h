@@ -3,11 +3,10 @@
 #include "base/tensors.h"
 #include "kernels/cpu/kernel_table.h"
 #include "ops/checks.h"
+#include "symfuse/limits.h"
 #include "symfuse/moe.h"
 
 namespace symfuse::detail {
-
-inline constexpr int64_t kMaxSlots = int64_t{1} << 16;
 
 /// Entry [token, slot] of int32 or int64 ids.
 inline int64_t expert_id(const ConstTensorView& ids, int64_t token, int64_t slot) {

@@ -38,10 +38,17 @@ GroupedMatmul::Impl::Impl(const Team& team, const Stack& stack, int64_t experts,
                    {stack.kind, experts, stack.expected.outputs, stack.expected.inputs, options.quantize_activations});
 }
 
+void GroupedMatmul::Impl::pack(int64_t first, const Stack& stack) {
+  job_->check_usable();
+  const Interruptible interruptible = job_->interruptible();
+  weights_.pack(job_->pool(), first, stack);
+}
+
 void GroupedMatmul::Impl::forward(const TensorView& out, const ConstTensorView& rows,
                                   std::span<const int64_t> offsets) const {
   job_->check_usable();
   check_call(out, rows, offsets);
+  const Interruptible interruptible = job_->interruptible();
   GroupedBuffers& buffers = job_->extension<GroupedBuffers>();
   const std::lock_guard turn(buffers.turn);
   buffers.blocks.clear();
@@ -74,7 +81,10 @@ void GroupedMatmul::Impl::check_call(const TensorView& out, const ConstTensorVie
 void GroupedMatmul::Impl::multiply(const TensorView& out, std::span<const ExpertBlock> blocks, const Rows& rows) const {
   const auto narrow = kernels_for(job_->kernels(), out.dtype()).narrow;
   const auto block = [&](int64_t index) { return Block{blocks[index].rows, {&weights_, 1}, blocks[index].expert}; };
-  const auto poll = [&] { job_->check_usable(); };
+  const auto poll = [&] {
+    job_->check_usable();
+    Interruptible::poll();
+  };
   const auto finish = [&](const RowPiece& piece) {
     narrow(row_of(out, piece.row) + piece.columns.first * size_of(out.dtype()), piece.values[0], piece.columns.count);
   };

@@ -12,7 +12,7 @@ class GroupedMatmul::Impl {
   /// Makes room for `experts` matrices like those of `stack`.
   Impl(const Team& team, const detail::Stack& stack, std::int64_t experts, const GroupedOptions& options);
 
-  void pack(std::int64_t first, const detail::Stack& stack) { weights_.pack(job_->pool(), first, stack); }
+  void pack(std::int64_t first, const detail::Stack& stack);
   void forward(const TensorView& out, const ConstTensorView& rows, std::span<const std::int64_t> offsets) const;
 
   const detail::Job& job() const { return *job_; }

@@ -37,8 +37,8 @@ int Placement::group_size(int pes) const {
 }
 
 std::vector<int> Placement::owners(std::int64_t num_experts, int pes) const {
-  require(num_experts >= 1 && num_experts <= detail::kMaxExperts, "num_experts is {}, expected 1 to {}", num_experts,
-          detail::kMaxExperts);
+  require(num_experts >= 1 && num_experts <= kMaxExperts, "num_experts is {}, expected 1 to {}", num_experts,
+          kMaxExperts);
   const int size = group_size(pes);
   const int groups = pes / size;
   std::vector<int> owners(num_experts);

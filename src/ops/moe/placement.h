@@ -4,11 +4,10 @@
 #include <vector>
 
 #include "ops/slicing/lanes.h"
+#include "symfuse/limits.h"
 #include "symfuse/placement.h"
 
 namespace symfuse::detail {
-
-inline constexpr int64_t kMaxExperts = int64_t{1} << 20;
 
 /// A placement, as one PE uses it. Experts belong to groups of PEs, which with whole experts are single PEs.
 struct ExpertMap {

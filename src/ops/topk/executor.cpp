@@ -34,6 +34,7 @@ Executor::Executor(const std::optional<Team>& team) {
   group.check_usable();
   kernels_ = &group.job().kernels();
   pool_ = &group.job().pool();
+  job_ = &group.job();
 }
 
 void Executor::run(int64_t count, int64_t elements, int64_t scratch_bytes, Body body) const {
@@ -44,7 +45,17 @@ void Executor::run(int64_t count, int64_t elements, int64_t scratch_bytes, Body 
   const StandardFloatMode mode;
   if (pool_ == nullptr) return with_own_scratch({0, count}, nullptr);
   const bool fits = scratch_bytes <= ThreadPool::kScratchBytes;
-  pool_->parallel_ranges(count, ceil_div(kGrainElements, elements), fits ? body : Body(with_own_scratch));
+  const Interruptible interruptible = job_->interruptible();
+  // A loop takes some tens of milliseconds at most, and the user may interrupt between two.
+  const int64_t step = pool_->threads() * ceil_div(int64_t{1} << 24, elements);
+  for (int64_t first = 0; first < count; first += step) {
+    if (first > 0) Interruptible::poll();
+    pool_->parallel_ranges(std::min(step, count - first), ceil_div(kGrainElements, elements),
+                           [&](Range items, std::byte* scratch) {
+                             items.first += first;
+                             fits ? body(items, scratch) : with_own_scratch(items, scratch);
+                           });
+  }
 }
 
 }  // namespace symfuse::detail

@@ -12,6 +12,8 @@
 
 namespace symfuse::detail {
 
+class Job;
+
 /// Uninitialized memory that starts on a cache line: within the object if it is small, else on the heap.
 class LocalBuffer {
  public:
@@ -49,6 +51,7 @@ class Executor {
  private:
   const KernelTable* kernels_;
   ThreadPool* pool_ = nullptr;
+  const Job* job_ = nullptr;
 };
 
 }  // namespace symfuse::detail

@@ -1,7 +1,6 @@
 #include "runtime/bootstrap/bootstrap.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "base/errors.h"
@@ -50,9 +49,8 @@ std::unique_ptr<Bootstrap> make_bootstrap(const Identity& identity, const InitOp
     return identity.pe == 0 ? host_rendezvous(identity) : join_rendezvous(identity);
   }
   if (identity.launcher == "torchrun") return join_torch_store(identity);
-  require(std::getenv("PMIX_RANK") != nullptr,
-          "this {} offers no PMIx, so the PEs need SYMFUSE_RENDEZVOUS and SYMFUSE_TOKEN{}", identity.launcher,
-          identity.launcher == "srun" ? "; or try srun --mpi=pmix" : "");
+  require(identity.has_pmix, "this {} offers no PMIx, so the PEs need SYMFUSE_RENDEZVOUS and SYMFUSE_TOKEN{}",
+          identity.launcher, identity.launcher == "srun" ? "; or try srun --mpi=pmix" : "");
   const auto join =
       load_module<JoinPmix>("pmix", "symfuse_join_pmix", fmt::format("a job under {} needs PMIx", identity.launcher));
   return std::make_unique<CallbackBootstrap>(identity, *std::unique_ptr<AllGather>(join(identity)));

@@ -18,7 +18,7 @@ enum class FrameKind : std::uint32_t {
   kHello = 0x46594d53,  ///< To PE 0: a `Hello`. The odd values make a stranger's bytes unlikely to pass for a frame.
   kData,                ///< To PE 0: one PE's part of an all-gather. From it: all parts.
   kImpatient,           ///< To PE 0: this PE's deadline has passed, and it asks who is missing.
-  kError,               ///< From PE 0: an `ErrorRecord`.
+  kError,               ///< Either way: an `ErrorRecord`.
 };
 
 struct Hello {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <ranges>
 #include <thread>
 
 #include "base/errors.h"
@@ -19,6 +20,12 @@ using namespace std::chrono_literals;
 
 /// How long a last word may take: an error on its way out, or PE 0's answer to an impatient PE.
 constexpr Seconds kGrace = 1s;
+
+/// How long PE 0 stays for those that have yet to arrive at a rendezvous that has failed. They would blame its absence.
+constexpr Seconds kTimeToArrive = 500ms;
+
+/// How often a PE that waits for the others to join looks whether one has ended.
+constexpr auto kLookAround = 100ms;
 
 Hello hello_of(const Identity& identity) {
   Hello hello{.pe = identity.pe, .pes = identity.pes};
@@ -45,6 +52,12 @@ Error late(const std::vector<int>& pes, const Identity& identity) {
           pes.front()};
 }
 
+/// Only until all have joined: later a PE may end because its work is done.
+void check_none_ended(const Identity& identity) {
+  const std::optional<int> pe = identity.run ? identity.run->first_to_end(identity.pes) : std::nullopt;
+  if (pe) throw Error(ErrorCode::kPeerLost, fmt::format("init: PE {} ended before it had joined", *pe), *pe);
+}
+
 void send_error(FrameStream& stream, const Error& error) {
   const ErrorRecord record(error);
   stream.send(FrameKind::kError, std::as_bytes(std::span(&record, 1)), Deadline(kGrace));
@@ -66,6 +79,7 @@ class Host final : public Bootstrap {
       collect(all, mine.size(), deadline);
     } catch (const Error& error) {
       for (FrameStream& guest : guests_) send_error(guest, error);
+      if (listener_ && error.code() != ErrorCode::kInterrupted) tell_latecomers(error);
       throw;
     }
     listener_ = {};
@@ -79,26 +93,39 @@ class Host final : public Bootstrap {
     for (int pe = 1; pe < size(); ++pe) missing.push_back(pe);
     for (bool impatient = false; !missing.empty();) {
       if (impatient || deadline.passed()) throw late(missing, identity_);
-      await_traffic(deadline);
+      await_traffic(deadline, guests_);
       if (listener_) admit_strangers();
       for (int pe = 1; pe < size(); ++pe) {
         if (!guests_[pe].is_open()) continue;
-        const std::optional<Frame> frame = guests_[pe].receive(part);
+        const std::optional<Frame> frame = guests_[pe].receive(std::max(part, sizeof(ErrorRecord)));
         if (!guests_[pe].is_open()) throw lost(pe);
+        if (const auto record = frame ? frame->as<ErrorRecord>(FrameKind::kError) : std::nullopt)
+          throw record->to_error();
         if (frame && frame->kind == FrameKind::kImpatient) impatient = true;
         if (!frame || frame->kind != FrameKind::kData) continue;
         if (frame->body.size() != part) throw lost(pe);
         std::copy(frame->body.begin(), frame->body.end(), all.subspan(pe * part).begin());
         std::erase(missing, pe);
       }
+      if (listener_) check_none_ended(identity_);
     }
   }
 
-  void await_traffic(const Deadline& deadline) const {
+  void tell_latecomers(const Error& error) {
+    const auto is_expected = [&](int pe) { return !guests_[pe].is_open() && pe != error.pe(); };
+    const Deadline deadline(kTimeToArrive);
+    failure_ = error;
+    while (std::ranges::any_of(std::views::iota(1, size()), is_expected) && !deadline.passed()) {
+      await_traffic(deadline, {});
+      admit_strangers();
+    }
+  }
+
+  void await_traffic(const Deadline& deadline, std::span<const FrameStream> guests) const {
     std::vector<pollfd> sockets = {{listener_.get(), POLLIN, 0}};
-    for (const FrameStream& guest : guests_) sockets.push_back({guest.socket().get(), POLLIN, 0});
+    for (const FrameStream& guest : guests) sockets.push_back({guest.socket().get(), POLLIN, 0});
     for (const FrameStream& stranger : strangers_) sockets.push_back({stranger.socket().get(), POLLIN, 0});
-    ::poll(sockets.data(), sockets.size(), static_cast<int>(deadline.nap().count()));
+    ::poll(sockets.data(), sockets.size(), static_cast<int>(deadline.nap(kLookAround).count()));
   }
 
   /// Nothing here blocks, so a connection that stays silent holds up nobody.
@@ -121,6 +148,11 @@ class Host final : public Bootstrap {
                           fmt::format("init: the job at {} turned this PE away: {}", identity_.rendezvous, reason)});
     };
     if (const std::optional<std::string> reason = reason_to_refuse(hello, hello_)) return refuse(*reason);
+    if (failure_) {
+      send_error(stream, *failure_);
+      if (hello.pe < size()) guests_[hello.pe] = std::move(stream);
+      return;
+    }
     if (hello.pes != size()) {
       const Error error(
           ErrorCode::kMismatch,
@@ -138,6 +170,7 @@ class Host final : public Bootstrap {
   FileDescriptor listener_;
   std::vector<FrameStream> guests_;  ///< By PE.
   std::deque<FrameStream> strangers_;
+  std::optional<Error> failure_;
 };
 
 class Guest final : public Bootstrap {
@@ -149,6 +182,7 @@ class Guest final : public Bootstrap {
     for (auto pause = 1ms;; pause = std::min(2 * pause, 50ms)) {
       host_ = FrameStream(endpoint.connect(deadline));
       if (host_.is_open()) break;
+      check_none_ended(identity);
       if (deadline.passed()) throw late({0}, identity);
       std::this_thread::sleep_for(pause);
     }
@@ -168,18 +202,35 @@ class Guest final : public Bootstrap {
   bool receive(std::span<std::byte> all, const Deadline& deadline) {
     std::optional<Frame> frame;
     while (!frame && host_.is_open()) {
-      if (!await(host_.socket(), POLLIN, deadline)) return false;
-      frame = host_.receive(std::max(all.size(), sizeof(ErrorRecord)));
+      if (await(host_.socket(), POLLIN, deadline.within(kLookAround))) {
+        frame = host_.receive(std::max(all.size(), sizeof(ErrorRecord)));
+        continue;
+      }
+      look_around();
+      if (deadline.passed()) return false;
     }
+    if (!frame) look_around();
     if (!frame) throw lost(0);
     if (const std::optional<ErrorRecord> record = frame->as<ErrorRecord>(FrameKind::kError)) throw record->to_error();
     if (frame->kind != FrameKind::kData || frame->body.size() != all.size()) throw lost(0);
     std::copy(frame->body.begin(), frame->body.end(), all.begin());
+    all_have_joined_ = true;
     return true;
+  }
+
+  /// PE 0 may have another launcher, which knows nothing of this one's PEs.
+  void look_around() {
+    try {
+      if (!all_have_joined_) check_none_ended(identity_);
+    } catch (const Error& error) {
+      send_error(host_, error);
+      throw;
+    }
   }
 
   const Identity identity_;
   FrameStream host_;
+  bool all_have_joined_ = false;
 };
 
 }  // namespace

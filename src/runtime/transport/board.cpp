@@ -13,12 +13,13 @@ Error peer_lost(std::string_view call, int pe, Presence absence) {
 }
 
 Board::Board(Bootstrap& peers, const Hosts& hosts, Mapper& mapper)
-    : hosts_(hosts), pe_(hosts.pe()), pages_(hosts.pes()), heard_(hosts.pes()) {
+    : hosts_(hosts), pe_(hosts.pe()), pages_(hosts.pes()), heard_(hosts.pes()), heard_waits_(hosts.pes()) {
   const std::vector<int> neighbours = hosts.neighbours();
   memory_ = share_memory(peers, neighbours, sizeof(Page), "the job's control pages", mapper);
   for (int64_t i = 0; i < std::ssize(neighbours); ++i)
     pages_[neighbours[i]] = reinterpret_cast<Page*>(memory_.slice(i));
   first_to_fail_ = &pages_[neighbours.front()]->first_to_fail;
+  sleepers_.emplace(pages_[pe_]->waits);
 }
 
 Presence Board::presence(int pe) const {

@@ -2,12 +2,14 @@
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "base/doorbell.h"
 #include "runtime/bootstrap/bootstrap.h"
 #include "runtime/transport/hosts.h"
 #include "runtime/transport/shared_memory.h"
+#include "runtime/transport/waits.h"
 
 namespace symfuse::detail {
 
@@ -22,8 +24,8 @@ enum class Presence {
 /// The error for a call that needed `pe`, which is absent.
 Error peer_lost(std::string_view call, int pe, Presence absence);
 
-/// What a PE knows of the job's state. Neighbours share a page each, with its doorbell, its goodbye, and why the job
-/// failed. The network adds what it hears of the others.
+/// What a PE knows of the job's state. Neighbours share a page each, with its doorbell, whom it waits for, its
+/// goodbye, and why the job failed. The network adds what it hears of the others.
 class Board {
  public:
   /// Collective over `peers`, which are the whole job.
@@ -45,6 +47,12 @@ class Board {
   /// Notes that `pe`, which is no neighbour, will send nothing more. The first word on it counts.
   void note_absence(int pe, Presence how);
 
+  Sleepers& sleepers() { return *sleepers_; }
+
+  /// A neighbour keeps its own up to date. Any other PE's is its latest answer to `Network::ask_for_waits`.
+  const ShownWaits& waits_of(int pe) const { return pages_[pe] != nullptr ? pages_[pe]->waits : heard_waits_[pe]; }
+  void note_waits(int pe, const PeSet& awaited) { heard_waits_[pe].show(awaited); }
+
   bool failed() const { return first_to_fail_->load() != 0; }
 
   /// Fails the job with `error`, unless it has failed already. Returns the first cause.
@@ -56,6 +64,7 @@ class Board {
  private:
   struct Page {
     alignas(kCacheLine) Doorbell doorbell;
+    alignas(kCacheLine) ShownWaits waits;
     alignas(kCacheLine) std::atomic<Presence> goodbye;
     // Only the first neighbour's counts: one more than the number of the PE whose `error` is the first cause. That PE
     // writes its record before it competes for this word, so nobody ever waits for a writer that may die.
@@ -71,6 +80,8 @@ class Board {
   std::vector<Page*> pages_;  ///< By PE; null for those that are no neighbours.
   std::atomic<int>* first_to_fail_;
   std::vector<std::atomic<Presence>> heard_;  ///< By PE.
+  std::vector<ShownWaits> heard_waits_;
+  std::optional<Sleepers> sleepers_;
   std::mutex failing_;
 };
 

@@ -6,7 +6,7 @@ enum { kThreads = 3, kRounds = 10 };
 
 static struct Lane {
   shmem_team_t team;
-  long sync_array[SHMEM_SYNC_SIZE];
+  long sync_arrays[kRounds][SHMEM_SYNC_SIZE];  // More than get a team of their own.
   long work[SHMEM_REDUCE_MIN_WRKDATA_SIZE];
   long inbox, source, sum;
 } lanes[kThreads];
@@ -31,7 +31,7 @@ static void* work(void* argument) {
     lane->source = round + index;
     CHECK(shmem_sum_reduce(lane->team, &lane->sum, &lane->source, 1) == 0 && lane->sum == pes * (round + index));
     lane->source = me * index;
-    shmem_long_max_to_all(&lane->sum, &lane->source, 1, 0, 0, pes, lane->work, lane->sync_array);
+    shmem_long_max_to_all(&lane->sum, &lane->source, 1, 0, 0, pes, lane->work, lane->sync_arrays[round - 1]);
     CHECK(lane->sum == (pes - 1) * index);
   }
   return NULL;

@@ -26,14 +26,25 @@ void Inbox::on_message(Wire::Bytes header, const Wire::Payload& payload) noexcep
   if (head.source >= 0 && head.source < board_.pes()) {
     if (head.kind <= MessageKind::kGoodbye) return on_request(head, payload);
     if (head.kind <= MessageKind::kRefusal) return outbox_.on_answer(head, payload);
-    if (head.kind == MessageKind::kObituary && head.value < sources_.size()) on_obituary(static_cast<int>(head.value));
-    if (ErrorRecord record;
-        head.kind == MessageKind::kFailure && payload.data != nullptr && payload.bytes == sizeof record) {
-      std::memcpy(&record, payload.data, sizeof record);
-      board_.fail(record.to_error());
-    }
+    on_notice(head, payload);
   }
   if (payload.claim != nullptr) wire_->discard(payload.claim);
+}
+
+void Inbox::on_notice(const MessageHead& head, const Wire::Payload& payload) {
+  const auto read = [&](auto& value) {
+    if (payload.data == nullptr || payload.bytes != sizeof value) return false;
+    std::memcpy(static_cast<void*>(&value), payload.data, sizeof value);
+    return true;
+  };
+  if (head.kind == MessageKind::kObituary && head.value < sources_.size()) on_obituary(static_cast<int>(head.value));
+  if (ErrorRecord record; head.kind == MessageKind::kFailure && read(record)) board_.fail(record.to_error());
+  if (PeSet awaited; head.kind == MessageKind::kAwaited && read(awaited)) board_.note_waits(head.source, awaited);
+  // In a job that has failed, waits end without their cause. The word of the failure is the answer.
+  if (head.kind == MessageKind::kWhomDoYouAwait && !board_.failed()) {
+    const PeSet awaited = board_.waits_of(board_.pe()).awaited();
+    outbox_.answer(head.source, {.kind = MessageKind::kAwaited}, std::as_bytes(std::span(&awaited, 1)));
+  }
 }
 
 void Inbox::on_broken(int pe) noexcept {

@@ -57,6 +57,7 @@ class Inbox final : public Wire::Listener {
   };
 
   std::shared_ptr<std::byte> find(Place place, int64_t bytes) const;
+  void on_notice(const MessageHead& head, const Wire::Payload& payload);
   void on_request(const MessageHead& head, const Wire::Payload& payload);
   void advance(Source& source);
   void start(Request& request);

@@ -26,6 +26,8 @@ enum class MessageKind : std::int32_t {
   kRefusal,   ///< The request with this `ticket` named memory that is gone.
   kFailure,   ///< The data is an `ErrorRecord`.
   kObituary,  ///< The process of PE `value` has ended.
+  kWhomDoYouAwait,
+  kAwaited,  ///< The answer to that: the data is a `PeSet`.
 };
 
 /// Opens every message. The PEs of a job have one release and byte order.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/resources.h"
 #include "base/thread_pool.h"
 
 namespace symfuse::detail {
@@ -26,6 +27,9 @@ constexpr Seconds kTimeToFail = 500ms;
 
 /// How long a PE that leaves waits for a host that takes nothing.
 constexpr Seconds kTimeToLeave = 2s;
+
+/// Beside one for each connection. UCX aborts if it runs out while it opens its devices.
+constexpr int64_t kDescriptorsToStart = 32;
 
 /// Past this many messages, a sender waits for the network to catch up.
 constexpr int64_t kLongestBacklog = 4096;
@@ -50,8 +54,12 @@ Network::Network(Bootstrap& peers, Board& board, Options options)
 Network::~Network() { stop(); }
 
 void Network::connect(Bootstrap& peers) {
+  for (int pe = 0; pe < board_.pes(); ++pe) {
+    if (!board_.hosts().is_neighbour(pe)) others_.push_back(pe);
+  }
   std::vector<std::byte> mine;
   peers.together([&] {
+    check_descriptors("UCX", kDescriptorsToStart + std::ssize(others_));
     wake_driver_ = FileDescriptor(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (!wake_driver_) fail_system("open an eventfd");
     wire_ = open_wire({board_.pes(), board_.hosts().all_on_loopback()}, inbox_);
@@ -64,9 +72,6 @@ void Network::connect(Bootstrap& peers) {
   std::vector<std::byte> all(mine.size() * lengths.size());
   peers.all_gather_bytes(all, mine);
 
-  for (int pe = 0; pe < board_.pes(); ++pe) {
-    if (!board_.hosts().is_neighbour(pe)) others_.push_back(pe);
-  }
   peers.together([&] {
     for (const int pe : others_) wire_->connect(pe, std::span(all).subspan(pe * mine.size(), lengths[pe]));
     driver_ = start_thread("symfuse-network", [this] { drive(); });
@@ -77,7 +82,8 @@ void Network::connect(Bootstrap& peers) {
       for (const int pe : others_) outbox.mark_unconfirmed(pe);
       outbox.ask_for_confirmation();
     });
-    wait_for_all({options_.timeout > 0s ? std::min(options_.timeout, kTimeToConnect) : kTimeToConnect, true});
+    // Those that wait for a stopped PE here must give up before the rest take them for stopped too.
+    wait_for_all({options_.timeout > 0s ? std::min(options_.timeout / 2, kTimeToConnect) : kTimeToConnect, true});
     for (const int pe : others_) {
       if (board_.presence(pe) != Presence::kPresent) board_.fail(peer_lost("UCX", pe, board_.presence(pe)));
     }
@@ -123,6 +129,10 @@ void Network::await(Outbox::Ticket ticket) {
 void Network::await_all() { wait_for_all(usual_patience()); }
 
 void Network::settle() { wait_for_all({kTimeToLeave}); }
+
+void Network::ask_for_waits() {
+  post([](Outbox& outbox) { outbox.tell_all({.kind = MessageKind::kWhomDoYouAwait}); });
+}
 
 void Network::leave(Presence how) {
   post([&](Outbox& outbox) {
@@ -180,8 +190,10 @@ bool Network::sleep_until(FunctionRef<bool()> moved, int pe, Patience patience) 
   const Deadline deadline = Deadline::from_setting(patience.longest);
   // An interrupt here ends the job, so one that a caller is only cleaning up after must not count.
   const Deadline stalled(1s);
+  Sleepers::Entry sleeper(board_.sleepers());
   while (!moved()) {
     if (board_.failed()) return false;
+    sleeper.awaits(PeSet().set(pe));
     if (deadline.passed()) {
       if (!patience.fails_the_job) return false;
       board_.fail({ErrorCode::kTimeout,

@@ -54,6 +54,9 @@ class Network {
   void poll();
   void hand_over();
 
+  /// Asks the other hosts' PEs whom they wait for. The answers go on the board.
+  void ask_for_waits();
+
   /// Says goodbye, after all that has been sent. It waits for the other hosts only while they keep taking data.
   void leave(Presence how);
 

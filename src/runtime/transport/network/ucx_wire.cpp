@@ -2,10 +2,12 @@
 
 #include <pthread.h>
 #include <ucp/api/ucp.h>
+#include <ucs/debug/log_def.h>
 
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <mutex>
 #include <string>
 #include <utility>
 
@@ -48,6 +50,27 @@ class BlockedSignals {
   sigset_t before_{};
 };
 
+/// UCX warns of each setting that no transport has taken, if MPI has loaded it with its log on. Ours are only
+/// preferences, spelled for several releases.
+class WithoutSettingsWarning {
+ public:
+  WithoutSettingsWarning() { ucs_log_push_handler(filter); }
+  WithoutSettingsWarning(const WithoutSettingsWarning&) = delete;
+  WithoutSettingsWarning& operator=(const WithoutSettingsWarning&) = delete;
+  ~WithoutSettingsWarning() { ucs_log_pop_handler(); }
+
+ private:
+  static ucs_log_func_rc_t filter(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
+                                  ucs_log_level_t /*level*/, const ucs_log_component_config_t* /*component*/,
+                                  const char* format, va_list /*arguments*/) {
+    return std::string_view(format).starts_with("invalid configuration") ? UCS_LOG_FUNC_RC_STOP
+                                                                         : UCS_LOG_FUNC_RC_CONTINUE;
+  }
+
+  static inline std::mutex handlers;
+  const std::lock_guard<std::mutex> lock_{handlers};
+};
+
 Config configure(const Wire::Options& options) {
   ucp_config_t* read = nullptr;
   check(ucp_config_read(nullptr, nullptr, &read), "read its settings");
@@ -74,6 +97,7 @@ class UcxWire final : public Wire {
  public:
   UcxWire(const Options& options, Listener& listener) : listener_(listener), endpoints_(options.pes) {
     const BlockedSignals blocked;
+    const WithoutSettingsWarning quiet;
     ucp_params_t features{};
     features.field_mask = UCP_PARAM_FIELD_FEATURES;
     features.features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
