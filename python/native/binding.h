@@ -28,6 +28,7 @@ using std::int64_t;
 
 void bind_teams(nb::module_& module);
 void bind_one_sided(nb::module_& module);
+void bind_point_to_point(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_placements(nb::module_& module);
 void bind_moe(nb::module_& module);

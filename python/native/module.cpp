@@ -134,6 +134,7 @@ NB_MODULE(_core, module) {
   define(module, "machine_info", describe_machine);
   bind_teams(module);
   bind_one_sided(module);
+  bind_point_to_point(module);
   bind_weights(module);
   bind_placements(module);
   bind_moe(module);

@@ -4,7 +4,6 @@
 
 #include <dlfcn.h>
 #include <sched.h>
-#include <unistd.h>
 
 #include <cstring>
 
@@ -12,14 +11,6 @@
 
 namespace symfuse::python {
 namespace {
-
-/// A forked child has none of the job's threads and does not speak for the PE, so it must never end the job.
-template <class T>
-std::shared_ptr<T> owned_by_this_process(T* object) {
-  return {object, [owner = ::getpid()](T* owned) {
-            if (::getpid() == owner) delete owned;
-          }};
-}
 
 void gather_through(nb::handle all_gather, std::span<std::byte> all, std::span<const std::byte> mine) {
   const nb::gil_scoped_acquire lock;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <cstddef>
 #include <map>
 #include <memory>
@@ -9,6 +11,14 @@
 namespace symfuse::python {
 
 struct Allocation;
+
+/// A forked child has none of the job's threads and does not speak for the PE, so it must never end the job.
+template <class T>
+std::shared_ptr<T> owned_by_this_process(T* object) {
+  return {object, [owner = ::getpid()](T* owned) {
+            if (::getpid() == owner) delete owned;
+          }};
+}
 
 /// What the Python objects of one job share. The GIL guards it.
 struct Job {

@@ -1,0 +1,113 @@
+// Sends and receives, for the torch.distributed backend.
+
+#include <unistd.h>
+
+#include "array.h"
+#include "messenger.h"
+#include "team.h"
+
+namespace symfuse::python {
+namespace {
+
+/// A transfer, and the array whose memory it borrows.
+struct Loan {
+  std::shared_ptr<Transfer> transfer;
+  Array array;
+};
+
+/// The GIL guards it.
+struct Mailroom {
+  int size;
+  pid_t owner = ::getpid();
+  std::vector<Loan> orphans{};           ///< Unfinished transfers whose handles have been dropped.
+  std::shared_ptr<Messenger> messenger;  ///< Null once closed. It is the last member, so it stops before they go.
+
+  std::shared_ptr<Messenger> open() const {
+    if (::getpid() != owner) throw Error(ErrorCode::kClosed, "the process group belongs to the parent of this process");
+    if (!messenger) throw Error(ErrorCode::kClosed, "the process group has been destroyed");
+    return messenger;
+  }
+
+  /// Dropping an array may run Python code, and so other threads. The list is therefore out of their reach meanwhile.
+  void drop_ended_orphans() {
+    for (Loan& loan : std::exchange(orphans, {})) {
+      if (!loan.transfer->ended) orphans.push_back(std::move(loan));
+    }
+  }
+};
+
+struct MessengerHandle {
+  std::shared_ptr<Mailroom> room;
+};
+
+struct TransferHandle {
+  TransferHandle(std::shared_ptr<Mailroom> room, Loan loan) : room(std::move(room)), loan(std::move(loan)) {}
+  TransferHandle(TransferHandle&&) = default;
+  ~TransferHandle() {
+    if (room && !loan.transfer->ended) room->orphans.push_back(std::move(loan));
+  }
+
+  std::shared_ptr<Mailroom> room;
+  Loan loan;
+};
+
+MessengerHandle make_messenger(const TeamHandle& self) {
+  auto messenger = unlocked([&] { return std::make_shared<Messenger>(self.team); });
+  return {owned_by_this_process(new Mailroom{.size = self.team.size(), .messenger = std::move(messenger)})};
+}
+
+void close_messenger(const MessengerHandle& self, bool farewell) {
+  if (::getpid() != self.room->owner || !self.room->messenger) return;
+  unlocked([&, messenger = self.room->messenger] { messenger->close(farewell); });
+  self.room->messenger.reset();
+  const std::vector<Loan> dropped = std::exchange(self.room->orphans, {});
+}
+
+/// An `array` of None refuses the transfer, and a `peer` of None receives from any PE.
+TransferHandle post(const MessengerHandle& self, nb::handle name, nb::handle array, nb::handle peer, nb::handle tag) {
+  const auto direction = choice<Transfer::Direction>("direction", name, {"send", "recv"});
+  const bool receives = direction == Transfer::Direction::kReceive;
+  const bool from_any = receives && peer.is_none();
+  const int other = from_any ? Transfer::kAnyPeer : integer<int>("the rank", peer);
+  if (!from_any && (other < 0 || other >= self.room->size)) {
+    throw BadArgument("rank {} is out of range in a group of {}", other, self.room->size);
+  }
+  Array local = Array::optional("the tensor", array, receives ? Array::kOutput : Array::kInput);
+  const std::span<std::byte> bytes = array.is_none() ? std::span<std::byte>() : local.bytes();
+  const std::shared_ptr<Transfer> transfer(
+      new Transfer{.direction = direction,
+                   .peer = other,
+                   .tag = integer("the tag", tag),
+                   .data = bytes.data(),
+                   .bytes = array.is_none() ? Transfer::kRefused : std::ssize(bytes)});
+  const std::shared_ptr<Messenger> messenger = self.room->open();
+  self.room->drop_ended_orphans();
+  TransferHandle handle(self.room, {transfer, std::move(local)});
+  unlocked([&] { messenger->post(transfer); });
+  return handle;
+}
+
+/// The peer, this end's bytes and the other's; or None at the timeout.
+nb::object await_transfer(const TransferHandle& self, nb::handle timeout) {
+  const Transfer& transfer = *self.loan.transfer;
+  if (!transfer.ended) {
+    const std::optional<Seconds> limit = unless_none(seconds, "timeout", timeout);
+    const std::shared_ptr<Messenger> messenger = self.room->open();
+    if (!unlocked([&] { return messenger->wait(transfer, limit); })) return nb::none();
+  }
+  if (transfer.moved > 0) self.loan.array.finish();
+  return nb::make_tuple(transfer.peer, transfer.bytes, transfer.peer_bytes);
+}
+
+}  // namespace
+
+void bind_point_to_point(nb::module_& module) {
+  const nb::class_<MessengerHandle> messenger(module, "Messenger");
+  const nb::class_<TransferHandle> transfer(module, "Transfer");
+  define(module, "make_messenger", make_messenger);
+  define(module, "close_messenger", close_messenger);
+  define(module, "post", post);
+  define(module, "await_transfer", await_transfer);
+}
+
+}  // namespace symfuse::python
