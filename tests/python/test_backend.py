@@ -1,4 +1,3 @@
-import datetime
 import os
 import signal
 
@@ -12,35 +11,14 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import symfuse
 import symfuse.torch
 
+from .groups import ranks, values
 from .jobs import forked
-
-
-@pytest.fixture
-def ranks(tmp_path):
-    """Returns `body(rank)` of each rank of a process group."""
-
-    def launch(size, body, backend="symfuse"):
-        def member(rank):
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-            store, timeout = f"file://{tmp_path}/{backend}", datetime.timedelta(seconds=120)
-            dist.init_process_group(backend, init_method=store, rank=rank, world_size=size, timeout=timeout)
-            result = body(rank)
-            dist.destroy_process_group()
-            return (result,)
-
-        return [result[0] for result in forked(size, member)]
-
-    return launch
 
 
 def single(module, collective):
     """The form of a collective that takes one tensor, under the name that this release of PyTorch gives it."""
     names = (f"{collective}_{form}" for form in ("single", "into_tensor", "tensor"))
     return next(getattr(module, name) for name in names if hasattr(module, name))
-
-
-def values(seed, *shape, dtype=torch.float32):
-    return torch.randint(1, 5, shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
 def all_collectives(rank):
@@ -78,11 +56,11 @@ def all_collectives(rank):
     return results
 
 
-def test_collectives_give_what_gloo_gives(ranks):
+def test_collectives_give_what_gloo_gives():
     torch.testing.assert_close(ranks(3, all_collectives), ranks(3, all_collectives, "gloo"), rtol=0, atol=0)
 
 
-def test_uneven_lists_and_the_average(ranks):
+def test_uneven_lists_and_the_average():
     def body(rank):
         dist.all_gather(gathered := [torch.empty(pe, 2) for pe in range(3)], values(rank, rank, 2))
         torch.testing.assert_close(gathered, [values(pe, pe, 2) for pe in range(3)])
@@ -95,7 +73,7 @@ def test_uneven_lists_and_the_average(ranks):
     ranks(3, body)
 
 
-def test_subgroups_meshes_and_functional_collectives(ranks):
+def test_subgroups_meshes_and_functional_collectives():
     def body(rank):
         group = dist.new_group([1, 3])
         if rank in (1, 3):
@@ -120,7 +98,7 @@ def test_subgroups_meshes_and_functional_collectives(ranks):
     ranks(4, body)
 
 
-def test_distributed_data_parallel_trains_to_the_same_weights_as_on_gloo(ranks):
+def test_distributed_data_parallel_trains_to_the_same_weights_as_on_gloo():
     def train(rank):
         torch.manual_seed(rank)
         model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.BatchNorm1d(16), torch.nn.Tanh())
@@ -142,16 +120,9 @@ def test_distributed_data_parallel_trains_to_the_same_weights_as_on_gloo(ranks):
     torch.testing.assert_close(ours[0], ours[2], rtol=0, atol=0)
 
 
-def test_what_it_lacks_says_so(ranks):
+def test_what_it_lacks_says_so():
     def body(rank):
         x = torch.ones(2)
-        for call in (
-            lambda: dist.send(x, 1 - rank),
-            lambda: dist.recv(x),
-            lambda: dist.batch_isend_irecv([dist.P2POp(dist.isend, x, 1 - rank)]),
-        ):
-            with pytest.raises(NotImplementedError, match=r"symfuse backend has no .*send"):
-                call()
         for tensor, op, message in [
             (x.to_sparse(), dist.ReduceOp.SUM, "takes dense CPU tensors"),
             (x, dist.ReduceOp.BOR, "has no BOR of torch.float32"),
@@ -180,7 +151,7 @@ def test_a_dead_rank_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "symfuse"])
-def test_init_takes_its_pes_from_a_process_group(ranks, backend):
+def test_init_takes_its_pes_from_a_process_group(backend):
     def body(rank):
         group = dist.new_group([0, 2])
         with symfuse.init() as world:

@@ -1,4 +1,4 @@
-"""Importing this makes "symfuse" a backend of `torch.distributed`, for collectives on CPU tensors.
+"""Importing this makes "symfuse" a backend of `torch.distributed`, in place of gloo.
 
 The operators of `symfuse` take tensors, and work under `torch.compile`, with or without it.
 """

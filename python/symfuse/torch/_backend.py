@@ -1,40 +1,36 @@
-"""The `torch.distributed` backend.
+"""The `torch.distributed` backend: a process group with the methods of gloo's.
 
-Each process group is a job of its own, since PyTorch tells only a subgroup's members of it. A call is complete when it
-returns, so the work that an asynchronous one hands back has already been done.
+Each group is a job of its own, since PyTorch tells only a subgroup's members of it.
 """
 
-import functools
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from symfuse import _core
-from symfuse._calls import collective
-from symfuse._errors import ClosedError, bad_argument
+from symfuse._calls import is_shared, refuse
+from symfuse._errors import ClosedError, Error, MismatchError
 from symfuse._init import join_through
 from symfuse._team import Team
 from symfuse._versions import private_names_of
+from symfuse.torch import _collectives, _short_forms
+from symfuse.torch._agreement import explained
+from symfuse.torch._messages import Messages, Transfer
+from symfuse.torch._reductions import name_of
+from symfuse.torch._untraced import untraced
+from symfuse.torch._work import Finished
 
 with private_names_of("torch"):
-    from torch._C._distributed_c10d import _create_work_from_future
+    from torch.distributed.distributed_c10d import _world
 
 NAME = "symfuse"
-_OPS = dist.ReduceOp.RedOpType
-_REDUCTIONS = {int(_OPS.SUM): "sum", int(_OPS.PRODUCT): "product", int(_OPS.MIN): "min", int(_OPS.MAX): "max"}
-# Reading a reduction's `op` takes a microsecond longer than hashing it.
-_BY_HASH = {hash(dist.ReduceOp(_OPS(code))): op for code, op in _REDUCTIONS.items()}
-_ON_BOOLEANS = {"sum": "max", "product": "min", "min": "min", "max": "max"}
-_BITWISE = {int(_OPS.BAND): torch.bitwise_and, int(_OPS.BOR): torch.bitwise_or, int(_OPS.BXOR): torch.bitwise_xor}
-_AVERAGE = int(_OPS.AVG)
-_NATIVE_TYPES = frozenset(
-    getattr(torch, name)
-    for name in ("float32", "float16", "bfloat16", "float64", "int8", "uint8", "int16", "int32", "int64")
-)
+_CPU = torch.device("cpu")
+_NO_TIMEOUT = timedelta()
 
 
 def register() -> None:
@@ -42,60 +38,133 @@ def register() -> None:
 
 
 def _create(options: Any, _backend_options: object) -> "ProcessGroupSymfuse":
-    # As with gloo, the threads and their cores stay PyTorch's.
-    settings = {"threads": 1, "bind": False, "timeout": options.timeout}
-    if options.global_ranks_in_group:
-        settings["trace"] = ""  # The file is the default group's.
-    return ProcessGroupSymfuse(join_through(options.store, options.group_rank, options.group_size, settings))
+    is_default = not options.global_ranks_in_group
+    return ProcessGroupSymfuse(options.store, options.group_rank, options.group_size, options.timeout, is_default)
 
 
-def _done(tensors: Sequence[Tensor], options: Any) -> Any:
-    if not getattr(options, "asyncOp", True):
-        return None
-    future = torch.futures.Future()
-    future.set_result(list(tensors))
-    return _create_work_from_future(future)
+def _collective(
+    name: str, long_form: Callable[..., Sequence[Tensor]], short_form: Callable[..., tuple[Any, ...]] | None = None
+) -> Callable[..., Finished]:
+    """A method with the overloads of both forms. Whatever fails in it on one rank fails on all."""
 
+    def method(group: "ProcessGroupSymfuse", *args: Any, **kwargs: Any) -> Finished:
+        opts = _collectives.DEFAULTS
+        with group._turn:
+            team = group._live()
+            try:
+                if hasattr(last := kwargs.get("opts", args[-1] if args else None), "asyncOp"):
+                    opts = last
+                elif short_form and _is_short(args, kwargs):
+                    args, kwargs = short_form(*args, **kwargs), {}
+                    opts = args[-1]
+                group._calls += 1
+                if opts.timeout <= _NO_TIMEOUT:
+                    return Finished(long_form(team, *args, **kwargs))
+                team.timeout = opts.timeout
+                try:
+                    return Finished(long_form(team, *args, **kwargs))
+                finally:
+                    team.timeout = group._timeout
+            except MismatchError as error:
+                call = f"{name}({name_of(opts.reduceOp)})" if "reduce" in name else name
+                raise explained(team, error, call) from None
+            except Exception as error:
+                if is_shared(error) or (agreed := refuse(team._native, name, error)) is None:
+                    raise
+                raise agreed from (None if isinstance(error, Error) else error)
 
-def _only(tensors: Sequence[Any]) -> Any:
-    if len(tensors) != 1:
-        raise bad_argument(f"the {NAME} backend takes one tensor from each rank, not {len(tensors)}")
-    return tensors[0]
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """Without autograd, which collectives bypass, and in a type that the library has."""
-    if tensor.layout is not torch.strided or not tensor.is_cpu:
-        raise bad_argument(f"the {NAME} backend takes dense CPU tensors, not a {tensor.layout} one on {tensor.device}")
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.dtype in _NATIVE_TYPES:
-        return tensor
-    if tensor.is_complex():
-        return torch.view_as_real(tensor)
-    return tensor.view(getattr(torch, f"uint{8 * tensor.itemsize}"))
-
-
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([_plain(tensor).reshape(-1) for tensor in tensors])
-
-
-def _counts(tensors: Sequence[Tensor]) -> list[int]:
-    return [_plain(tensor).numel() for tensor in tensors]
-
-
-def _lacks(what: str) -> Callable[..., NoReturn]:
-    def method(*_: object, **__: object) -> NoReturn:
-        raise NotImplementedError(f"the {NAME} backend has no {what}; use new_group(backend='gloo') for that")
-
+    method.__name__ = long_form.__name__
     return method
 
 
+def _is_short(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Without options, a long form has nothing but lists, or else means the same as the short form."""
+    return not all(isinstance(value, list | tuple) for value in (*args, *kwargs.values()))
+
+
+@untraced
 class ProcessGroupSymfuse(dist.ProcessGroup):  # type: ignore[misc]
-    def __init__(self, team: Team) -> None:
-        super().__init__(team.pe, team.size)
-        self._team: Team | None = team
+    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta, is_default: bool = False) -> None:
+        super().__init__(rank, size)
+        # As with gloo, the threads and their cores stay PyTorch's. A trace file is the default group's.
+        settings = {"threads": 1, "bind": False, "timeout": timeout, "trace": None if is_default else ""}
+        self._team: Team | None = join_through(store, rank, size, settings)
+        self._messages = Messages(self._team)
+        self._store, self._timeout = store, timeout
+        self._turn = threading.RLock()  # The collectives of several threads run one after another.
+        self._calls = 0
         self._name = self._description = ""
+
+    barrier = _collective("barrier", _collectives.barrier, _short_forms.barrier)
+    broadcast = _collective("broadcast", _collectives.broadcast, _short_forms.broadcast)
+    allreduce = _collective("all_reduce", _collectives.allreduce, _short_forms.allreduce)
+    allreduce_coalesced = _collective("all_reduce", _collectives.allreduce_coalesced)
+    reduce = _collective("reduce", _collectives.reduce, _short_forms.reduce)
+    reduce_scatter = _collective("reduce_scatter", _collectives.reduce_scatter, _short_forms.reduce_scatter)
+    reduce_scatter_single = _collective("reduce_scatter", _collectives.reduce_scatter_single)
+    reduce_scatter_single_coalesced = _collective("reduce_scatter", _collectives.reduce_scatter_single_coalesced)
+    allgather = _collective("all_gather", _collectives.allgather, _short_forms.allgather)
+    allgather_coalesced = _collective("all_gather", _collectives.allgather_coalesced)
+    all_gather_single = _collective("all_gather", _collectives.all_gather_single)
+    all_gather_single_coalesced = _collective("all_gather", _collectives.all_gather_single_coalesced)
+    alltoall = _collective("all_to_all", _collectives.alltoall, _short_forms.alltoall)
+    all_to_all_single = _collective("all_to_all", _collectives.all_to_all_single, _short_forms.all_to_all_single)
+    gather = _collective("gather", _collectives.gather, _short_forms.gather)
+    gather_single = _collective("gather", _collectives.gather_single)
+    scatter = _collective("scatter", _collectives.scatter, _short_forms.scatter)
+
+    def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Transfer:
+        return self._messages.post("send", tensors, dstRank, tag)
+
+    def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Transfer:
+        return self._messages.post("recv", tensors, srcRank, tag)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Transfer:
+        return self._messages.post("recv", tensors, None, tag)
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        self._messages.monitored_barrier(
+            (self._timeout if timeout is None else timeout).total_seconds(), wait_all_ranks
+        )
+
+    # Other names under which PyTorch's releases call the same.
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+    gather_into_tensor = gather_single
+    recvAnysource = recv_anysource
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> "ProcessGroupSymfuse | None":
+        if self.rank() not in (ranks := list(ranks)):
+            return None
+        store = dist.PrefixStore(f"split/{group_name}/{ranks}/", self._store)
+        part = ProcessGroupSymfuse(store, ranks.index(self.rank()), len(ranks), timeout or self._timeout)
+        part._name = group_name or f"{self._name}:split:{ranks}"
+        part._description = group_desc or f"{self._description}:split"
+        return part
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        with self._turn:
+            self._live().timeout = timeout
+            self._timeout, self._messages.timeout = timeout, timeout.total_seconds()
+
+    def shutdown(self) -> None:
+        """Leaves without waiting for the others, as gloo does."""
+        self._messages.close()
+        self._team = None
+
+    def abort(self) -> None:
+        self._live().abort("its process group was aborted")
 
     def getBackendName(self) -> str:
         return NAME
@@ -112,201 +181,40 @@ class ProcessGroupSymfuse(dist.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def set_timeout(self, timeout: timedelta) -> None:
-        self._live().timeout = timeout
+    def get_group_store(self) -> Any:
+        return self._store
 
-    def shutdown(self) -> None:
-        self._team = None  # Leaves without waiting for the others, as gloo does.
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
 
-    def abort(self) -> None:
-        self._live().abort("its process group was aborted")
+    # A native group has a backend for each type of device. This one is its own, and answers what PyTorch asks of that.
 
-    def barrier(self, opts: Any = None) -> Any:
-        team = self._live()
-        usual, limit = team.timeout, getattr(opts, "timeout", timedelta())
-        team.timeout = limit if limit > timedelta() else usual
-        try:
-            team.barrier()
-        finally:
-            team.timeout = usual
-        return _done([], opts)
+    supports_splitting = True
+    supports_coalescing = supports_reconfigure = supports_window = supports_abort_hooks = False
 
-    @collective("broadcast")
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Any:
-        for tensor in tensors:
-            _core.broadcast(self._live()._native, _plain(tensor), getattr(opts, "rootRank", 0))
-        return _done(tensors, opts)
+    @property
+    def _device_types(self) -> list[torch.device]:
+        # While PyTorch makes a group, it gives one with a device a flight recorder, which needs a native backend.
+        return [_CPU] if self in _world.pg_map else []
 
-    @collective("all_reduce")
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:
-        op = "sum" if opts is None else _BY_HASH.get(hash(opts.reduceOp))
-        for tensor in tensors:
-            if op and tensor.dtype in _NATIVE_TYPES:  # The call whose latency counts most takes the shortest way.
-                data = _plain(tensor)
-                _core.exchange(self._live()._native, "all_reduce", data, data, op, 0, None, None)
-            else:
-                self._reduce("all_reduce", tensor, tensor, opts)
-        return _done(tensors, opts)
+    @property
+    def options(self) -> SimpleNamespace:
+        return SimpleNamespace(backend=NAME, _timeout=self._timeout)
 
-    @collective("reduce")
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Any:
-        for tensor in tensors:
-            self._reduce("reduce", tensor, tensor, opts, root=opts.rootRank)
-        return _done(tensors, opts)
+    def get_backend(self, device: torch.device) -> "ProcessGroupSymfuse":
+        if torch.device(device).type != _CPU.type:
+            raise Error(f"the {NAME} backend is for CPU tensors, and has nothing for {device}")
+        return self
 
-    @collective("reduce_scatter")
-    def reduce_scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None) -> Any:
-        parts = self._one_each(_only(inputs))
-        whole = torch.cat([part.detach().reshape(-1) for part in parts])
-        self._reduce("reduce_scatter", _only(outputs), whole, opts, counts=[part.numel() for part in parts])
-        return _done(outputs, opts)
+    _get_backend = get_backend
 
-    @collective("reduce_scatter")
-    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Any:
-        for output, tensor in zip(outputs, inputs, strict=True):
-            self._reduce("reduce_scatter", output, tensor, opts)
-        return _done(outputs, opts)
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """The ranks have been connected since the group was made."""
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:
-        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
-
-    @collective("all_gather")
-    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Any:
-        parts = self._one_each(_only(outputs))
-        self._move("all_gather", parts, _joined([_only(inputs)]), _counts(parts), None)
-        return _done(parts, opts)
-
-    @collective("all_gather")
-    def allgather_coalesced(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Any:
-        for index, tensor in enumerate(inputs):
-            self.allgather([[of_rank[index] for of_rank in outputs]], [tensor], opts)
-        return _done([tensor for of_rank in outputs for tensor in of_rank], opts)
-
-    @collective("all_gather")
-    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Any:
-        for output, tensor in zip(outputs, inputs, strict=True):
-            _core.exchange(self._live()._native, "all_gather", _plain(output), _plain(tensor), "sum", 0, None, None)
-        return _done(outputs, opts)
-
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Any:
-        return self.all_gather_single_coalesced([output], [tensor], opts)
-
-    @collective("all_to_all")
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Any:
-        sent = self._one_each(inputs)
-        self._move("all_to_all", self._one_each(outputs), _joined(sent), _counts(sent), _counts(outputs))
-        return _done(outputs, opts)
-
-    @collective("all_to_all")
-    def all_to_all_single(
-        self, output: Tensor, tensor: Tensor, output_rows: list[int], input_rows: list[int], opts: Any = None
-    ) -> Any:
-        counts = (input_rows or None, output_rows or None)
-        _core.exchange(self._live()._native, "all_to_all", _plain(output), _plain(tensor), "sum", 0, *counts)
-        return _done([output], opts)
-
-    @collective("gather")
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Any:
-        is_root = opts.rootRank == self._live().pe
-        parts = self._one_each(_only(outputs)) if is_root else []
-        mine = _joined([_only(inputs)])
-        arriving = _counts(parts) if is_root else [0] * self._live().size
-        self._move("all_to_all", parts, mine, self._at_root(len(mine), opts), arriving)
-        return _done(parts, opts)
-
-    @collective("gather")
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Any:
-        team = self._live()
-        parts = list(output.view(team.size, tensor.numel())) if opts.rootRank == team.pe else []
-        return self.gather([parts], [tensor], opts)
-
-    @collective("scatter")
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Any:
-        mine = _plain(_only(outputs))
-        if opts.rootRank == self._live().pe:
-            parts = self._one_each(_only(inputs))
-            whole, leaving = _joined(parts), _counts(parts)
-        else:
-            whole, leaving = mine.new_empty(0), [0] * self._live().size
-        self._move("all_to_all", outputs, whole, leaving, self._at_root(mine.numel(), opts))
-        return _done(outputs, opts)
-
-    # Other names under which PyTorch's releases call the same.
-    allreduce_coalesced = allreduce
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    alltoall_base = all_to_all_single
-
-    send = recv = recv_anysource = recvAnysource = _lacks("send or recv")
-    _get_backend = get_backend = _lacks("batched send and recv, nor other features of native backends")
+    def _has_hooks(self) -> bool:
+        return False
 
     def _live(self) -> Team:
         if self._team is None:
             raise ClosedError("the process group has been destroyed")
         return self._team
-
-    def _one_each(self, tensors: list[Tensor]) -> list[Tensor]:
-        if len(tensors) != (ranks := self._live().size):
-            raise bad_argument(f"the list has {len(tensors)} tensors, expected one for each of {ranks} ranks")
-        return tensors
-
-    def _at_root(self, count: int, opts: Any) -> list[int]:
-        return [count if rank == opts.rootRank else 0 for rank in range(self._live().size)]
-
-    def _move(
-        self, name: str, parts: list[Tensor], flat: Tensor, counts: list[int], arriving: list[int] | None
-    ) -> None:
-        """An exchange whose result belongs in several tensors."""
-        targets = [_plain(part) for part in parts]
-        if odd := {target.dtype for target in targets} - {flat.dtype}:
-            raise bad_argument(f"an output is {odd.pop()}, and the input is {flat.dtype}")
-        sizes = [target.numel() for target in targets]
-        whole = flat.new_empty(sum(sizes))
-        _core.exchange(self._live()._native, name, whole, flat, "sum", 0, counts, arriving)
-        with torch.inference_mode():
-            for target, values in zip(targets, whole.split(sizes), strict=True):
-                target.copy_(values.view(target.shape))
-
-    def _reduce(
-        self, name: str, output: Tensor, tensor: Tensor, opts: Any, root: int = 0, counts: list[int] | None = None
-    ) -> None:
-        code = int(_OPS.SUM if opts is None else opts.reduceOp.op)
-        op = (
-            "sum" if code == _AVERAGE and (tensor.is_floating_point() or tensor.is_complex()) else _REDUCTIONS.get(code)
-        )
-        if op is None:
-            return self._reduce_bits(name, output, tensor, code, root, counts)
-        if tensor.dtype not in _NATIVE_TYPES:
-            op = _reduction_in_other_type(tensor.dtype, op)
-        team = self._live()
-        source = _plain(tensor)
-        result = source if output is tensor else _plain(output)
-        _core.exchange(team._native, name, result, source, op, root, counts, None)
-        if code == _AVERAGE and (name != "reduce" or root == team.pe):
-            with torch.inference_mode():
-                result.div_(team.size)
-
-    def _reduce_bits(
-        self, name: str, output: Tensor, tensor: Tensor, code: int, root: int, counts: list[int] | None
-    ) -> None:
-        """The library has no bitwise reductions, so each rank folds what all have."""
-        if code not in _BITWISE or tensor.is_floating_point() or tensor.is_complex():
-            raise bad_argument(f"the {NAME} backend has no {_OPS(code).name} of {tensor.dtype}")
-        team = self._live()
-        result = functools.reduce(_BITWISE[code], team.all_gather(_plain(tensor).reshape(1, -1)))
-        if name == "reduce_scatter":
-            result = result.split(counts or [output.numel()] * team.size)[team.pe]
-        if name != "reduce" or root == team.pe:
-            with torch.inference_mode():
-                _plain(output).copy_(result.view(output.shape))
-
-
-def _reduction_in_other_type(dtype: torch.dtype, op: str) -> str:
-    """The reduction to apply to the view that `_plain` makes."""
-    if dtype is torch.bool:
-        return _ON_BOOLEANS[op]
-    if (dtype.is_complex and op != "sum") or dtype.is_floating_point:
-        raise bad_argument(f"the {NAME} backend has no {op} of {dtype}")
-    return op
