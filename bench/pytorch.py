@@ -23,6 +23,8 @@ import symfuse
 import symfuse.transformers
 from turns import Call, header, pause, row, speedup, take_turns
 
+Communicate = Callable[[torch.Tensor, Any], None]
+
 FLOOR = Path(__file__).resolve().parents[1] / "build/lib/libbench_python_floor.so"
 HIDDEN, INTERMEDIATE, EXPERTS, SLOTS = 2048, 768, 128, 8
 # Dense layers take turns with copies of a 32 MiB weight, so that none is still in the cache when its turn comes.
@@ -117,7 +119,18 @@ def tune_for_gloo(rank: int) -> None:
         os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
 
 
-def all_reduce_on(world: symfuse.Team, folder: str, rounds: int) -> None:
+def reduce_once(x: torch.Tensor, group: Any) -> None:
+    dist.all_reduce(x, group=group)
+
+
+def round_trip(x: torch.Tensor, group: Any) -> None:
+    rank = group.rank()
+    for call in (dist.recv, dist.send) if rank else (dist.send, dist.recv):
+        call(x, 1 - rank, group)
+
+
+def against_gloo_on(world: symfuse.Team, folder: str, call: Communicate, steps: int, rounds: int) -> None:
+    """Prints the time of one of the `steps` in `call`."""
     import symfuse.torch  # noqa: F401
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -135,19 +148,28 @@ def all_reduce_on(world: symfuse.Team, folder: str, rounds: int) -> None:
             tune_for_gloo(world.pe)
         for kibibytes, calls in ((16, 100), (1024, 30), (16384, 3)):
             x = torch.zeros(256 * kibibytes)
-            contenders = {name: partial(dist.all_reduce, x, group=group) for name, group in groups.items()}
+            contenders = {name: partial(call, x, group) for name, group in groups.items()}
             mine = take_turns(contenders, rounds, calls, settle)
-            ours, theirs = world.all_reduce(np.array(list(mine.values())), op="max").tolist()
+            ours, theirs = world.all_reduce(np.array(list(mine.values())) / steps, op="max").tolist()
             if world.pe == 0:
                 times = (f"{1e6 * statistics.median(seconds):.0f} us" for seconds in (ours, theirs))
                 row(f"{kibibytes} KiB", threads, *times, speedup(ours, theirs))
     dist.destroy_process_group()
 
 
-def all_reduce(rounds: int) -> None:
+def against_gloo(call: Communicate, steps: int, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         # Unbound, so that gloo's threads may use both cores.
-        symfuse.spawn(all_reduce_on, pes=2, args=(folder, rounds), bind=False)
+        symfuse.spawn(against_gloo_on, pes=2, args=(folder, call, steps, rounds), bind=False)
+
+
+def all_reduce(rounds: int) -> None:
+    against_gloo(reduce_once, 1, rounds)
+
+
+def send(rounds: int) -> None:
+    """Half of a round trip, so that the time runs until the data has arrived."""
+    against_gloo(round_trip, 2, rounds)
 
 
 def smallest_calls(world: symfuse.Team, library: Any) -> dict[str, Call]:
@@ -192,7 +214,7 @@ def overhead(rounds: int) -> None:
 
 
 def main() -> None:
-    suites = {"layer": layer, "linear": linear, "all_reduce": all_reduce, "overhead": overhead}
+    suites = {"layer": layer, "linear": linear, "all_reduce": all_reduce, "send": send, "overhead": overhead}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(suites)}; all by default")
     parser.add_argument("--rounds", type=int, default=15, help="samples of each contender (15)")
