@@ -1,5 +1,6 @@
 // The module itself: scalar arguments, errors, signals, and facts about the machine.
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "binding.h"
@@ -117,7 +118,7 @@ Unlocked::~Unlocked() { is_unlocked = nested_; }
 
 bool interrupted() {
   // Only the main thread runs handlers. A wait in a destructor has the GIL, and nowhere to raise.
-  if (!is_unlocked || ::gettid() != ::getpid()) return false;
+  if (!is_unlocked || ::syscall(SYS_gettid) != ::getpid()) return false;
   const nb::gil_scoped_acquire lock;
   return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
 }

@@ -1,5 +1,6 @@
 #include "base/topology.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -143,13 +144,15 @@ void Topology::describe(MachineInfo& info) const {
   info.hardware_threads = hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PU);
 }
 
-ScopedBinding::ScopedBinding(const CpuSet& cpus) : thread_(::gettid()), before_(CpuSet::of_thread()) {
+ScopedBinding::ScopedBinding(const CpuSet& cpus)
+    : thread_(static_cast<pid_t>(::syscall(SYS_gettid))), before_(CpuSet::of_thread()) {
   cpus.bind();
   bound_ = CpuSet::of_thread();
 }
 
 ScopedBinding::~ScopedBinding() {
-  const bool still_ours = ::tgkill(::getpid(), thread_, 0) == 0;  // The thread may have ended, and its id been reused.
+  // The thread may have ended, and its id been reused.
+  const bool still_ours = ::syscall(SYS_tgkill, ::getpid(), thread_, 0) == 0;
   if (still_ours && CpuSet::of_thread(thread_) == bound_) before_.bind(thread_);
 }
 

@@ -1,6 +1,7 @@
 #include "base/trace.h"
 
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -27,7 +28,7 @@ std::string_view Trace::keep(const std::string& text) {
 }
 
 void Trace::record(Activity activity, std::string_view name, Subject subject, Clock::time_point start) {
-  const Event event{activity, ::gettid(), name, subject, start, Clock::now()};
+  const Event event{activity, static_cast<pid_t>(::syscall(SYS_gettid)), name, subject, start, Clock::now()};
   const std::lock_guard lock(mutex_);
   if (!thread_names_.contains(event.thread)) thread_names_[event.thread] = name_of_this_thread();
   events_.push_back(event);

@@ -2,7 +2,6 @@
 
 #include <poll.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 
 #include <bitset>
 #include <csignal>
@@ -42,7 +41,8 @@ Hosts::Hosts(Bootstrap& peers, bool keep_apart)
   peers.together([&] {
     for (int pe = 0; pe < pes(); ++pe) {
       if (!sees(pe)) continue;
-      pidfds_[pe] = FileDescriptor(static_cast<int>(::syscall(SYS_pidfd_open, cards_[pe].pid, 0)));
+      constexpr int kPidfdOpen = 434;  // On every architecture. The portable wheel's headers are too old to name it.
+      pidfds_[pe] = FileDescriptor(static_cast<int>(::syscall(kPidfdOpen, cards_[pe].pid, 0)));
       if (!pidfds_[pe] && errno == EMFILE) fail_system(fmt::format("watch {} PEs", pes()));
     }
   });
