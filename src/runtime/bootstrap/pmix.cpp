@@ -97,8 +97,12 @@ class Client {
     return info;
   }
 
+  /// Our keys hold only bytes. PMIX_VALUE_RELEASE would call a function that differs from one release to the next.
   struct Release {
-    void operator()(pmix_value_t* value) const { PMIX_VALUE_RELEASE(value); }
+    void operator()(pmix_value_t* value) const {
+      if (value->type == PMIX_BYTE_OBJECT) std::free(value->data.bo.bytes);
+      std::free(value);
+    }
   };
 
   /// Null unless this host's server has it already.
