@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <fstream>
 
 #include "base/errors.h"
 
@@ -17,6 +18,15 @@ const std::filesystem::path kOwnFolder = [] {
   return std::filesystem::canonical(library.dli_fname != nullptr ? library.dli_fname : "", ignored).parent_path();
 }();
 
+/// A portable wheel may link only what every Linux has, so its modules name their other libraries in a list.
+bool load_listed_libraries(const std::filesystem::path& module) {
+  std::ifstream list(module.string() + ".needs");
+  for (std::string library; list >> library;) {
+    if (::dlopen(library.c_str(), RTLD_LAZY | RTLD_GLOBAL) == nullptr) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void* module_symbol(std::string_view name, const char* symbol, std::string_view need) {
@@ -24,7 +34,7 @@ void* module_symbol(std::string_view name, const char* symbol, std::string_view 
   // The second place is for a library that has been linked into a program, or moved by a tool that bundles libraries.
   for (const std::filesystem::path& path : {kOwnFolder / file, kOwnFolder / ".." / "lib" / file}) {
     if (std::error_code ignored; !std::filesystem::exists(path, ignored)) continue;
-    void* const module = ::dlopen(path.c_str(), RTLD_NOW | RTLD_NODELETE);
+    void* const module = load_listed_libraries(path) ? ::dlopen(path.c_str(), RTLD_NOW | RTLD_NODELETE) : nullptr;
     if (void* const found = module != nullptr ? ::dlsym(module, symbol) : nullptr) return found;
     fail(ErrorCode::kSystem, "{}, which did not load: {}", need, ::dlerror());
   }
