@@ -46,4 +46,6 @@ endif()
 if(SYMFUSE_BUILD_BENCH)
   add_subdirectory(bench)
 endif()
-include(cmake/install.cmake)
+if(NOT SKBUILD)  # A wheel has python/wheel.cmake instead.
+  include(cmake/install.cmake)
+endif()

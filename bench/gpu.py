@@ -13,8 +13,9 @@ import json
 import statistics
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -24,6 +25,8 @@ Run = Callable[[], object]
 
 ROUNDS = 7
 SAMPLE_SECONDS = 0.02
+SLOTS = 8
+BATCHES = 8  # Taken in turn, or one token's experts would stay in the GPU's cache.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 8, torch.int64: 10}
 
 
@@ -70,6 +73,11 @@ def moe_by_every_expert(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor
     """With fewer experts than slots, this beats sorting."""
     rows = torch.bmm(swiglu(torch.bmm(x.expand(len(down), -1, -1), gate_up.mT)), down.mT)
     return (rows * share_of_each_expert(ids, weights, len(down)).T[..., None]).sum(0).to(x)
+
+
+def in_turn(runs: Iterable[Run]) -> Run:
+    turns = cycle(runs)
+    return lambda: next(turns)()
 
 
 def require_close(name: str, got: Tensor, want: Tensor, tolerance: float) -> None:
@@ -124,34 +132,45 @@ class Bench:
         return {name: statistics.median(times[name] for times in rounds) for name in runs}
 
     def moe(self) -> None:
-        self.moe_shape(64, 7168 // self.shrink, 2048 // self.shrink, 2)
-        self.moe_shape(512, 2048 // self.shrink, 768 // self.shrink, 128)
+        self.moe_layer(7168 // self.shrink, 2048 // self.shrink, experts=2, token_counts=[64])
+        self.moe_layer(2048 // self.shrink, 768 // self.shrink, experts=128, token_counts=[1, 32, 512])
 
-    def moe_shape(self, tokens: int, hidden: int, intermediate: int, experts: int, slots: int = 8) -> None:
-        x = self.normal(tokens, hidden, dtype=torch.bfloat16)
-        gate_up = self.normal(experts, 2 * intermediate, hidden, dtype=x.dtype, deviation=hidden**-0.5)
-        down = self.normal(experts, hidden, intermediate, dtype=x.dtype, deviation=intermediate**-0.5)
-        scores, ids = self.normal(tokens, max(experts, 2 * slots), dtype=torch.float32).topk(slots)
-        inputs = (x, ids % experts, scores.softmax(-1))
+    def moe_layer(self, hidden: int, intermediate: int, experts: int, token_counts: list[int]) -> None:
+        gate_up = self.normal(experts, 2 * intermediate, hidden, dtype=torch.bfloat16, deviation=hidden**-0.5)
+        down = self.normal(experts, hidden, intermediate, dtype=torch.bfloat16, deviation=intermediate**-0.5)
+        for int8 in (False, True):
+            self.bind("make_layer", gate_up, down, int8=int8)()
+        for tokens in token_counts:
+            self.moe_batches(tokens, gate_up, down)
+
+    def routed_tokens(self, tokens: int, hidden: int, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        scores, ids = self.normal(tokens, max(experts, 2 * SLOTS), dtype=torch.float32).topk(SLOTS)
+        return self.normal(tokens, hidden, dtype=torch.bfloat16), ids % experts, scores.softmax(-1)
+
+    def moe_batches(self, tokens: int, gate_up: Tensor, down: Tensor) -> None:
+        experts, hidden, intermediate = down.shape
+        batches = [self.routed_tokens(tokens, hidden, experts) for _ in range(BATCHES)]
+        want = moe_by_loop(*batches[0], gate_up, down)
+
         versions = {"a loop": moe_by_loop, "grouped matmul": moe_by_grouped_matmul}
-        if experts <= slots:
+        if experts <= SLOTS:
             versions["batched matmul"] = moe_by_every_expert
-        peers: dict[str, Run] = {name: partial(version, *inputs, gate_up, down) for name, version in versions.items()}
-        want = moe_by_loop(*inputs, gate_up, down)
-        for name, peer in peers.items():
-            require_close(name, peer(), want, 2e-2)
+        peers = {}
+        for name, version in versions.items():
+            peers[name] = in_turn([partial(version, *batch, gate_up, down) for batch in batches])
+            require_close(name, peers[name](), want, 2e-2)
 
-        out = torch.empty_like(x)
+        out = torch.empty_like(want)
         ours = {}
         for name, int8 in (("bf16", False), ("int8", True)):
-            self.bind("make_layer", gate_up, down, int8=int8)()
-            ours[name] = self.bind("run_layer", out, *inputs, int8=int8)
+            ours[name] = in_turn([self.bind("run_layer", out, *batch, int8=int8) for batch in batches])
             ours[name]()
             require_close(f"the {name} layer", out, want, 6e-2 if int8 else 2e-2)
+
         times = self.measure(ours | peers)
         best = min(peers, key=times.__getitem__)
+        shape = f"{tokens} token{'s' * (tokens > 1)}, {hidden} x {intermediate}, {experts} experts"
         for name in ours:
-            shape = f"{tokens} tokens, {hidden} x {intermediate}, {experts} experts"
             report(f"MoE, {name}, {shape}", times[name], f"{best} in bf16", times[best])
 
     def matmul(self) -> None:

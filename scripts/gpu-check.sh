@@ -6,19 +6,16 @@ source "$(dirname "$0")/setup.sh"
 
 usage() {
   cat <<'USAGE'
-usage: scripts/gpu-check.sh --pack [FOLDER]   where there is a compiler: builds the programs into FOLDER
-       scripts/gpu-check.sh [FOLDER]          where there is a GPU: runs them, for under 8 minutes
+usage: scripts/gpu-check.sh --pack [FOLDER]   where there are a compiler and micromamba: builds everything into FOLDER
+       scripts/gpu-check.sh [FOLDER]          where there is a GPU: runs it, for under 9 minutes
 
-FOLDER is build-gpu-check by default. The run needs NVIDIA's driver, cuBLASLt 13, compute-sanitizer, and PyTorch in
-$PYTHON (python3). It goes on after a failure and ends with a table. Its log is $LOG (FOLDER/log.txt). The exit status
-is 0 if nothing failed.
+FOLDER is build-gpu-check by default. The run needs NVIDIA's driver, cuBLASLt 13, compute-sanitizer, and PyTorch and
+NumPy in $PYTHON (python3), which is Python 3.12. It goes on after a failure and ends with a table. Its log is $LOG
+(FOLDER/log.txt). The exit status is 0 if nothing failed.
 USAGE
 }
 
-pack() {
-  set -e
-  need_test_packages
-  need_cuda
+pack_programs() {
   SYMFUSE_CUDA=ON build test symfuse_cli gpu_test bench_gpu
   mkdir -p "$folder/bin" "$folder/lib"
   cp "$root"/build/bin/{symfuse,gpu_test} "$folder/bin"
@@ -26,21 +23,37 @@ pack() {
   # Every Linux has the C and C++ libraries, and cuBLASLt is too large to carry.
   ldd "$folder"/bin/* | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|stdc\+\+|gcc_s)\.so/ { print $3 }' | sort -u |
     xargs cp --dereference --target-directory "$folder/lib"
+}
+
+# The portable wheel, and what tests/python/test_gpu.py imports beside PyTorch and NumPy.
+pack_python() {
+  local pip=("$root/build-wheel/python3.12/bin/python" -m pip install --quiet --root-user-action ignore --no-compile
+    --only-binary :all: --platform manylinux_2_28_x86_64 --target "$folder/python")
+  rm -rf "$folder/python"
+  SYMFUSE_CUDA=ON "$root/scripts/wheel.sh" --out "$scratch" 3.12
+  "${pip[@]}" --no-deps "$scratch"/*.whl cloudpickle ml_dtypes
+  "${pip[@]}" --upgrade pytest
+}
+
+pack() {
+  set -e
+  need_test_packages
+  need_cuda
+  pack_programs
+  pack_python
   say "Packed $(du -sh "$folder" | cut -f 1) into $folder"
 }
 
 # step SECONDS NAME COMMAND...: adds a row for the command, unless it succeeds and prints rows of its own.
+# A step has its own seconds and those that earlier steps left. So one that hangs takes none from those after it, and
+# the run lasts no longer than the sum of all.
 step() {
-  local limit=$1 name=$2 start=$SECONDS output=$scratch/output status=0
+  ((due += $1))
+  local limit=$((due > SECONDS ? due - SECONDS : 1)) name=$2 start=$SECONDS output=$scratch/output status=0
   shift 2
-  ((limit <= deadline - SECONDS)) || limit=$((deadline - SECONDS))
-  if ((limit <= 0)); then
-    rows+=($'FAIL\t'"$name"$'\tno time was left')
-    return
-  fi
   say "== $name"
   timeout --kill-after 3 "$limit" "$@" >"$output" 2>&1 </dev/null || status=$?
-  { echo "== $name: $*" && cat "$output"; } >>"$log"
+  { echo "== $name, within $limit s: $*" && cat "$output"; } >>"$log"
   local own
   mapfile -t own < <(grep -aP '^(pass|FAIL)\t' "$output")
   rows+=("${own[@]}")
@@ -72,54 +85,62 @@ run_workloads() {
   local pes type command
   for pes in 1 2 4; do
     for command in moe matmul-reduce-scatter matmul-all-reduce all-gather-matmul allgather; do
-      step 25 "$command --pes $pes" symfuse "$command" --device cuda --pes "$pes"
+      step 6 "$command --pes $pes" symfuse "$command" --device cuda --pes "$pes"
     done
   done
   for type in fp16 bf16 int8-bf16; do
-    step 25 "moe, $type, 64 experts" symfuse moe --device cuda --data-type "$type" -M 200 -K 1000 -N 600 --experts-per-pe 32
+    step 6 "moe, $type, 64 experts" symfuse moe --device cuda --data-type "$type" -M 200 -K 1000 -N 600 --experts-per-pe 32
   done
-  step 25 "matmul-reduce-scatter, int8, odd sizes" symfuse matmul-reduce-scatter --device cuda --type int8 -M 999 -K 777 -N 555
-  step 25 topk symfuse topk --device cuda
+  step 6 "matmul-reduce-scatter, int8, odd sizes" symfuse matmul-reduce-scatter --device cuda --type int8 -M 999 -K 777 -N 555
+  step 6 topk symfuse topk --device cuda
+}
+
+run_benchmarks() {
+  step 45 "benchmark, moe" "$python" "$root/bench/gpu.py" "$folder" moe
+  local group
+  for group in matmul topk allgather; do
+    step 15 "benchmark, $group" "$python" "$root/bench/gpu.py" "$folder" "$group"
+  done
+}
+
+run_tests() {
+  # The suite's conftest.py would prefer a package in the checkout's build folder.
+  step 35 "the Python package" env PYTHONPATH="$folder/python" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+    "$python" -m pytest -q --noconftest -p no:cacheprovider "$root/tests/python/test_gpu.py"
+  tests 45 "tests of the runtime, on 1 to 4 PEs" '^Gpu(Runtime|Faults)'
+  tests 50 "tests against the CPU, on 1 to 4 PEs" '^GpuOperators'
+  # Their tests of faults would count CUDA's start against the two seconds in which a loss must be reported.
+  tests 75 "the CPU's tests of the operators" '^(Collectives|Reductions|Matmul\.|Moe[.EP]|Route|Topk)'
 }
 
 run_sanitizers() {
   local sanitize=(env RC_PARAMS="seed=1 max_success=8" compute-sanitizer --error-exitcode 1 --report-api-errors no)
   local kernels='Moe\.(Takes|Quantizing|Int8IsExact)|Route\.Any|Topk\.(AnyShape|LongRows)'
-  tests 50 "compute-sanitizer, memcheck" "$kernels|Matmul\.Any|Collectives\.Any" "${sanitize[@]}" --tool memcheck
+  tests 40 "compute-sanitizer, memcheck" "$kernels|Matmul\.Any|Collectives\.Any" "${sanitize[@]}" --tool memcheck
   # Only our own kernels: cuBLASLt's would take minutes.
-  tests 30 "compute-sanitizer, racecheck" "$kernels" "${sanitize[@]}" --tool racecheck --kernel-name kns=symfuse
+  tests 25 "compute-sanitizer, racecheck" "$kernels" "${sanitize[@]}" --tool racecheck --kernel-name kns=symfuse
   tests 20 "compute-sanitizer, synccheck" "$kernels" "${sanitize[@]}" --tool synccheck --kernel-name kns=symfuse
 }
 
 run() {
   [[ -x $folder/bin/gpu_test ]] || { say "$folder has no programs; make them with --pack" && exit 2; }
-  local python=${PYTHON:-python3} wheels group
-  deadline=$((SECONDS + 465))
+  local wheels
+  python=${PYTHON:-python3}
+  due=0
   log=${LOG:-$folder/log.txt}
   rows=()
-  scratch=$(mktemp -d)
-  trap 'rm -r "$scratch"' EXIT
   : >"$log" || exit 2
   # PyTorch brings a cuBLASLt, and a process can have only one.
   wheels=$("$python" -c 'import site; print(":".join(f"{p}/nvidia/cu13/lib" for p in site.getsitepackages()))')
   export LD_LIBRARY_PATH=$folder/lib${wheels:+:$wheels}:/usr/local/cuda/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
   export PATH=$folder/bin:$PATH:/usr/local/cuda/bin SYMFUSE_TIMEOUT=20 RC_PARAMS="seed=1 max_success=40"
 
-  step 10 "the cards" nvidia-smi --list-gpus
-  tests 60 "tests of the runtime, on 1 to 4 PEs" '^Gpu(Runtime|Faults)'
-  tests 60 "tests against the CPU, on 1 to 4 PEs" '^GpuOperators'
-  for group in moe matmul topk allgather; do
-    step 40 "benchmark, $group" "$python" "$root/bench/gpu.py" "$folder" "$group"
-  done
-  if "$python" -c 'import symfuse' 2>/dev/null; then
-    step 40 "the Python package" "$python" -m pytest -q -p no:cacheprovider "$root/tests/python/test_gpu.py"
-  else
-    rows+=($'skip\tthe Python package\t'"it is not installed for $python")
-  fi
-  # Their tests of faults would count CUDA's start against the two seconds in which a loss must be reported.
-  tests 100 "the CPU's tests of the operators" '^(Collectives|Reductions|Matmul\.|Moe[.EP]|Route|Topk)'
-  run_sanitizers
+  # What this leaves is for the first workload, which reads CUDA's libraries from the disk.
+  step 25 "the cards" nvidia-smi --list-gpus
   run_workloads
+  run_benchmarks
+  run_tests
+  run_sanitizers
 
   printf '%s\n' "${rows[@]}" | awk -F '\t' '{ printf "%-5s %-58s %s\n", $1, $2, $3 }' | tee -a "$log"
   ! printf '%s\n' "${rows[@]}" | grep '^FAIL' >/dev/null
@@ -132,4 +153,6 @@ case ${1-} in
   -*) say "unknown argument: $1" && usage >&2 && exit 2 ;;
 esac
 folder=$(realpath -m "${1:-$root/build-gpu-check}")
+scratch=$(mktemp -d) || exit 2
+trap 'rm -r "$scratch"' EXIT
 "$action"

@@ -63,6 +63,22 @@ need_python() {
   cp "$1" "$installed"
 }
 
+# need_conda PREFIX PACKAGE...: makes an environment of conda-forge's packages, unless it was made of these already.
+need_conda() {
+  local prefix=$1
+  shift
+  [[ -e $prefix/installed && $(<"$prefix/installed") == "$*" ]] && return
+  if ! command -v micromamba >/dev/null; then
+    say "This needs micromamba, to install packages from conda-forge: https://mamba.readthedocs.io"
+    exit 1
+  fi
+  say "Installing from conda-forge into $prefix: $*"
+  rm -rf "$prefix"
+  # --quiet would hide its errors too.
+  micromamba create --yes --prefix "$prefix" --override-channels --channel conda-forge "$@" >/dev/null
+  echo "$*" >"$prefix/installed"
+}
+
 # Puts a CUDA 13 toolkit on the path: the machine's, or else one from NVIDIA's wheels, in the checkout.
 need_cuda() {
   local toolkit=$root/build-cuda/nvidia/cu13 nvcc
@@ -131,17 +147,12 @@ build_llama_backend() {
 
 # Installs conda-forge's llama.cpp into build-llama-conda, and sources that fit it into build-ggml-source-2.
 need_conda_llama() {
-  local prefix=$root/build-llama-conda
   unpack_llama 0.3.23 "$root/build-ggml-source-2" || true
-  [[ -e $prefix/installed ]] && return
   if ! command -v micromamba >/dev/null; then
     say "Going on without conda-forge's llama.cpp, which needs micromamba: https://mamba.readthedocs.io"
     return
   fi
-  say "Installing conda-forge's llama.cpp into $prefix"
-  rm -rf "$prefix"
-  micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge 'llama.cpp=9222=cpu*' >&2
-  touch "$prefix/installed"
+  need_conda "$root/build-llama-conda" 'llama.cpp=9222=cpu*'
 }
 
 # Builds ggml's libraries into build-ggml/ISA/bin, with llama.cpp's own settings. ISA is `native`, for all that this CPU

@@ -1,13 +1,12 @@
 #include "matmul/shapes.h"
 
-#include <iconv.h>
-
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cmath>
 #include <cstdlib>
 #include <fstream>
+#include <locale>
 #include <optional>
 #include <regex>
 #include <span>
@@ -27,20 +26,30 @@ using Columns = std::array<std::size_t, 3>;
 
 constexpr std::array<std::string_view, 3> kNames = {"M", "K", "N"};
 
+/// Not with iconv, whose header in a conda environment belongs to a library that we do not link.
+std::string from_utf16(std::string_view bytes) {
+  const std::size_t high = bytes[0] == '\xfe' ? 0 : 1;
+  const auto byte = [&](std::size_t at) { return static_cast<unsigned char>(bytes[at]); };
+  std::u16string units;
+  for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
+    units.push_back(static_cast<char16_t>(byte(at + high) << 8 | byte(at + 1 - high)));
+  }
+  std::u8string text(3 * units.size(), 0);
+  std::mbstate_t state{};
+  const char16_t* from = nullptr;
+  char8_t* to = nullptr;
+  std::use_facet<std::codecvt<char16_t, char8_t, std::mbstate_t>>(std::locale::classic())
+      .out(state, units.data(), units.data() + units.size(), from, text.data(), text.data() + text.size(), to);
+  const std::size_t read = 2 + 2 * (from - units.data());
+  if (read < bytes.size()) throw UsageError("the shapes are not valid UTF-16 at byte {}", read);
+  return {text.data(), to};
+}
+
 /// UTF-8 without its byte order mark. Other 8-bit encodings pass unchanged: all that matters in them is ASCII.
 std::string decode(std::string bytes) {
   if (bytes.starts_with("\xef\xbb\xbf")) return bytes.substr(3);
   if (!bytes.starts_with("\xff\xfe") && !bytes.starts_with("\xfe\xff")) return bytes;
-  std::string text(2 * bytes.size(), '\0');
-  char* from = bytes.data();
-  char* to = text.data();
-  std::size_t unread = bytes.size();
-  std::size_t room = text.size();
-  iconv_t converter = ::iconv_open("UTF-8", "UTF-16");
-  ::iconv(converter, &from, &unread, &to, &room);
-  ::iconv_close(converter);
-  if (unread > 0) throw UsageError("the shapes are not valid UTF-16 at byte {}", bytes.size() - unread);
-  return text.substr(0, text.size() - room);
+  return from_utf16(bytes);
 }
 
 std::string trim(std::string text) {

@@ -4,6 +4,7 @@ The task and the outcomes travel in anonymous files, so that nothing stays behin
 """
 
 import contextlib
+import ctypes
 import os
 import pickle
 import subprocess
@@ -39,7 +40,7 @@ def spawn(fn: Callable[..., Result], *, pes: int, args: Sequence[Any] = (), **op
         reject("pes", pes, f"1 to {_core.max_pes}")
     with contextlib.ExitStack() as stack:
         lifeline, held = os.pipe()
-        task, *outcomes = [os.memfd_create("symfuse-spawn") for _ in range(1 + pes)]
+        task, *outcomes = [_anonymous_file() for _ in range(1 + pes)]
         for descriptor in (lifeline, held, task, *outcomes):
             stack.callback(os.close, descriptor)
         _write(task, pickle.dumps((lifeline, outcomes, sys.argv, cloudpickle.dumps((fn, tuple(args), options)))))
@@ -90,6 +91,14 @@ def _results(outcomes: list[bytes], status: int) -> list[Any]:
     if status != 0:
         raise Error(f"spawn: the job's exit status is {status}")
     return [result for result, _ in known.values()]
+
+
+def _anonymous_file() -> int:
+    """A Python that was built for an old C library, as conda's is, has no `os.memfd_create`."""
+    close_on_exec = 1
+    if (descriptor := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"symfuse-spawn", close_on_exec))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _write(descriptor: int, data: bytes) -> None:

@@ -38,6 +38,15 @@ def test_spawn_runs_a_closure_and_returns_each_result():
     assert results == [30, 31, 32]
 
 
+def test_spawn_needs_nothing_that_condas_python_lacks(monkeypatch):
+    """It is built for glibc 2.17, and so without the later system calls and their flags."""
+    for name in dir(os):
+        if name.startswith(("memfd_", "MFD_", "pidfd_", "P_PIDFD", "RWF_", "copy_file_range")):
+            monkeypatch.delattr(os, name)
+    monkeypatch.delattr(signal, "pidfd_send_signal", raising=False)
+    assert symfuse.spawn(lambda world: world.pe, pes=2) == [0, 1]
+
+
 def test_spawn_raises_the_first_cause():
     def fail(world):
         world.barrier() if world.pe == 0 else {}["missing"]
