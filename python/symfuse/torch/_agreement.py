@@ -4,9 +4,11 @@ The library compares its own calls. Several of PyTorch's become the same one, as
 become a series. Those first `agree` on what they are.
 """
 
+import functools
 import hashlib
 
 import numpy as np
+from numpy.typing import NDArray
 
 from symfuse._errors import MismatchError
 from symfuse._team import Team
@@ -20,11 +22,10 @@ class _Disagreement(MismatchError):
 
 def agree(team: Team, call: str) -> None:
     """Collective. Raises a `MismatchError` on all ranks unless all are here with the same `call`."""
-    digest = np.frombuffer(hashlib.blake2b(call.encode(), digest_size=8).digest(), np.uint64)
-    mine = np.concatenate([digest, ~digest])  # Their maxima are one rank's own only if all digests are equal.
+    mine = _fingerprint(call)
     try:
         # A reduction of uint64 is not mistaken for the user's, which would have had to agree first.
-        if (team.all_reduce(mine, op="max") == mine).all():
+        if team.all_reduce(mine, op="max").tobytes() == mine.tobytes():
             return
     except MismatchError:
         pass
@@ -44,3 +45,10 @@ def explained(team: Team, error: MismatchError, call: str) -> MismatchError:
     return MismatchError(
         f"ranks disagree: rank 0 called {records[0][1:]}, and rank {odd} called {records[odd][1:]}", odd
     )
+
+
+@functools.lru_cache
+def _fingerprint(call: str) -> NDArray[np.uint64]:
+    """A digest and its complement, whose maxima over the ranks are one rank's own only if all digests are equal."""
+    digest = np.frombuffer(hashlib.blake2b(call.encode(), digest_size=8).digest(), np.uint64)
+    return np.concatenate([digest, ~digest])

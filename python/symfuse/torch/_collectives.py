@@ -33,18 +33,19 @@ def broadcast(team: Team, tensors: Tensors, opts: Any = DEFAULTS) -> Tensors:
     root, index = _root(team, opts), opts.rootTensor
     if not 0 <= index < len(listed(tensors)):
         raise bad_argument(f"the root tensor is {index}, and the list has {len(tensors)}")
-    is_source = [root == team.pe and each == index for each in range(len(tensors))]
-    data = [(flat if source else flat_output)(tensor) for tensor, source in zip(tensors, is_source, strict=True)]
-    check_alike(data)
-    _core.broadcast(team._native, native(data[index]), root)
-    for tensor, source in zip(tensors, is_source, strict=True):
-        if not source:
-            store(tensor, data[index])
+    source, is_root = tensors[index], root == team.pe
+    data = flat(source) if is_root else flat_output(source)
+    others = [*tensors[:index], *tensors[index + 1 :]]
+    if others:
+        check_alike(data, *map(flat_output, others))
+    _core.broadcast(team._native, native(data), root)
+    for tensor in others if is_root else tensors:
+        store(tensor, data)
     return tensors
 
 
 def allreduce(team: Team, tensors: Tensors, opts: Any = DEFAULTS) -> Tensors:
-    terms = [flat_output(tensor) for tensor in listed(tensors)]
+    terms = [*map(flat_output, listed(tensors))]
     reduce_into(team, EVERY_RANK, terms[0], terms, name_of(opts.reduceOp))
     for tensor in tensors:
         store(tensor, terms[0])
@@ -191,7 +192,7 @@ def _series(team: Team, call: str, tensors: Tensors) -> Tensors:
 
 
 def _counts(parts: Tensors) -> list[int]:
-    return [len(part) for part in parts]
+    return [part.numel() for part in parts]
 
 
 def _sizes(outputs: Tensors, like: Tensor) -> list[int]:

@@ -48,7 +48,7 @@ def reduce_into(team: Team, target: Target, out: Tensor, terms: Sequence[Tensor]
         return _exchange(team, target, out, x, _IN_LIBRARY[op])
     _check(team, target, out, terms, op)
     place = f" at rank {target.root}" if target.call == "reduce" else f" in {target.counts}" if target.counts else ""
-    agree(team, f"{target.call}({op} of {len(terms)} x {len(x)} {x.dtype}{place})")
+    agree(team, f"{target.call}({op} of {len(terms)} x {x.numel()} {x.dtype}{place})")
     with torch.inference_mode():  # The one mode in which every tensor may be written.
         if op == "AVG":
             _average(team, target, native(out), [native(term) for term in terms])
@@ -61,7 +61,7 @@ def reduce_into(team: Team, target: Target, out: Tensor, terms: Sequence[Tensor]
 
 def _check(team: Team, target: Target, out: Tensor, terms: Sequence[Tensor], op: str) -> None:
     x = terms[0]
-    check_alike(terms)
+    check_alike(*terms)
     check_types([out], x.dtype)
     if x.is_complex():
         possible = op in ("SUM", "AVG")
@@ -71,10 +71,10 @@ def _check(team: Team, target: Target, out: Tensor, terms: Sequence[Tensor], op:
         possible = op in _IN_LIBRARY or op in _BITWISE
     if not possible:
         raise bad_argument(f"the symfuse backend has no {op} of {x.dtype}")
-    if target.call == "reduce_scatter" and len(out) != (
-        part := target.counts[team.pe] if target.counts else len(x) / team.size
-    ):
-        raise bad_argument(f"the output has {len(out)} elements, and this rank's part of the input has {part:.15g}")
+    if target.call == "reduce_scatter":
+        part = target.counts[team.pe] if target.counts else len(x) / team.size
+        if len(out) != part:
+            raise bad_argument(f"the output has {len(out)} elements, and this rank's part of the input has {part:.15g}")
 
 
 def _exchange(team: Team, target: Target, out: Tensor, x: Tensor, op: str) -> None:

@@ -17,7 +17,7 @@ NATIVE_TYPES = frozenset(
 
 def listed(tensors: Any, count: int | None = None) -> Sequence[Any]:
     """Refuses a bare tensor, which would pass for a list of its rows."""
-    if not isinstance(tensors, list | tuple):
+    if not isinstance(tensors, (list, tuple)):
         reject("a list of tensors", tensors, "a list")
     if not tensors if count is None else len(tensors) != count:
         raise bad_argument(f"the list has {len(tensors)} entries, expected {'1 or more' if count is None else count}")
@@ -31,18 +31,18 @@ def only(tensors: Any) -> Any:
 def flat(tensor: Tensor) -> Tensor:
     """The elements in order: a view if `tensor` is contiguous, and else a copy."""
     tensor = _dense(tensor)
-    if not tensor.is_contiguous():
-        tensor = tensor.contiguous()
-    return tensor if tensor.ndim == 1 else tensor.view(-1)
+    return tensor if tensor.ndim == 1 and tensor.is_contiguous() else tensor.ravel()
 
 
 def flat_output(tensor: Tensor) -> Tensor:
     """`flat` for a tensor that `store` will write. What could fail there fails here, while the peers still listen."""
-    if isinstance(tensor, Tensor) and tensor.layout is torch.strided and not tensor.is_contiguous():
+    tensor = _dense(tensor)
+    if not tensor.is_contiguous():
         for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
             if stride == 0 and size > 1:
                 raise bad_argument(f"the output is expanded along axis {axis}, so it cannot be written")
-    return flat(tensor)
+        tensor = tensor.contiguous()
+    return tensor if tensor.ndim == 1 else tensor.ravel()
 
 
 def store(tensor: Tensor, values: Tensor) -> None:
@@ -73,14 +73,11 @@ def check_types(tensors: Sequence[Tensor], dtype: torch.dtype) -> None:
             raise bad_argument(f"one tensor is {dtype} and another is {tensor.dtype}, expected the same type")
 
 
-def check_alike(tensors: Sequence[Tensor]) -> None:
-    """For flat tensors."""
-    check_types(tensors, tensors[0].dtype)
-    for tensor in tensors:
-        if len(tensor) != len(tensors[0]):
-            raise bad_argument(
-                f"one tensor has {len(tensors[0])} elements and another {len(tensor)}, expected the same"
-            )
+def check_alike(first: Tensor, *others: Tensor) -> None:
+    check_types(others, first.dtype)
+    for other in others:
+        if other.numel() != first.numel():
+            raise bad_argument(f"one tensor has {first.numel()} elements and another {other.numel()}, expected as many")
 
 
 def _dense(tensor: Tensor) -> Tensor:
