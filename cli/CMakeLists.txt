@@ -1,11 +1,6 @@
 find_package(CLI11 2.1 REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
 
-# The back end for llama.cpp starts PEs too.
-add_library(symfuse_rendezvous STATIC private_rendezvous.cpp)
-target_include_directories(symfuse_rendezvous INTERFACE .)
-target_link_libraries(symfuse_rendezvous PRIVATE fmt::fmt)
-
 add_executable(symfuse_cli
   options.cpp
   allgather_command.cpp
@@ -33,7 +28,7 @@ add_executable(symfuse_cli
   moe/verify.cpp)
 set_target_properties(symfuse_cli PROPERTIES OUTPUT_NAME symfuse)
 target_include_directories(symfuse_cli PRIVATE .)
-target_link_libraries(symfuse_cli PRIVATE symfuse::symfuse symfuse_llama_job symfuse_rendezvous CLI11::CLI11 fmt::fmt
+target_link_libraries(symfuse_cli PRIVATE symfuse::symfuse symfuse_llama_job CLI11::CLI11 fmt::fmt
                                           nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 # Optimizing the parsers and the JSON writer would only lengthen the first build.
 set_source_files_properties(options.cpp info_command.cpp report.cpp matmul/shapes.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -15,8 +15,8 @@
 
 #include <fmt/core.h>
 
+#include "job/private_rendezvous.h"
 #include "obituary.h"
-#include "private_rendezvous.h"
 #include "report.h"
 #include "usage_error.h"
 
@@ -140,7 +140,7 @@ int count_local_pes(const MeetingFlags& flags, int pes) {
 Ending launch(const MeetingFlags& flags, int pes, const std::function<int(int)>& body) {
   const int count = count_local_pes(flags, pes);
   // A job that other commands join needs an address that they know, and can have only the environment's token.
-  std::optional<PrivateRendezvous> own;
+  std::optional<llama::PrivateRendezvous> own;
   if (!flags.rendezvous && count == pes) own.emplace();
   const std::string rendezvous = own ? own->url() : flags.rendezvous.value_or(kSharedRendezvous);
   Obituary obituary;

@@ -1,5 +1,5 @@
 # The workers are part of the symfuse program, and need no llama.cpp.
-add_library(symfuse_llama_job STATIC job/courier.cpp job/share.cpp job/worker.cpp)
+add_library(symfuse_llama_job STATIC job/courier.cpp job/private_rendezvous.cpp job/share.cpp job/worker.cpp)
 target_include_directories(symfuse_llama_job PUBLIC .)
 target_link_libraries(symfuse_llama_job PUBLIC symfuse::symfuse fmt::fmt)
 
@@ -9,7 +9,7 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(symfuse_llama_leader STATIC job/leader.cpp job/start.cpp)
-target_link_libraries(symfuse_llama_leader PUBLIC symfuse_llama_job PRIVATE symfuse_rendezvous OpenMP::OpenMP_CXX)
+target_link_libraries(symfuse_llama_leader PUBLIC symfuse_llama_job PRIVATE OpenMP::OpenMP_CXX)
 
 # Defines `target`, lib<target>.so, for the llama.cpp in `source`. It links no ggml, and finds the program's. `version`
 # is the one that it accepts, or empty for that of the sources.

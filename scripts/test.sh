@@ -20,9 +20,11 @@ usage: scripts/test.sh [--full] [STAGE...]
   neon      the kernels for aarch64, under qemu
   ucx       the tests of faults and of the MoE layer again, with SYMFUSE_TRANSPORT=ucx
   fuzz      the rendezvous's parsers under libFuzzer, for a few seconds
+  faults    1,000 seeded kills and stops, of which the release stage runs 32
+  apart     a build in which every file is compiled on its own, which finds a missing include
   llama     the back end for llama.cpp on small models, and in conda-forge's llama-server if micromamba is there
   --full    every stage, unless some are named, the whole suite under the sanitizers and over UCX, and for Python
-            also the wheel, an install from git, Inductor and a pretrained model
+            also the wheels, installs from git and into conda, PyTorch's distributed tests, Inductor and a pretrained model
 USAGE
 }
 
@@ -113,6 +115,19 @@ stage_fuzz() {
     -verbosity=0 -print_final_stats=1 -artifact_prefix=build-fuzz/
 }
 
+stage_faults() {
+  build test runtime_test
+  SYMFUSE_FAULT_TRIALS=1000 run_ctest build --tests-regex RandomFaults
+}
+
+stage_apart() {
+  need_cuda
+  # Without optimization, since it is never run.
+  cmake -G Ninja -B build-apart -DCMAKE_BUILD_TYPE=None -DSYMFUSE_UNITY=OFF -DSYMFUSE_BUILD_TESTS=ON -DSYMFUSE_CUDA=ON \
+    --log-level=WARNING >/dev/null
+  ninja -C build-apart -j "$(nproc)" symfuse_shmem emulated_cuda gpu_tests >&2
+}
+
 stage_llama() {
   need_python tests/llama/requirements.txt
   build_llama llama
@@ -127,14 +142,14 @@ stages=()
 for word in "$@"; do
   case $word in
     --full) full=true ;;
-    release | python | oldest | tsan | asan | cuda | neon | ucx | fuzz | llama) stages+=("$word") ;;
+    release | python | oldest | tsan | asan | cuda | neon | ucx | fuzz | faults | apart | llama) stages+=("$word") ;;
     -h | --help) usage && exit ;;
     *) say "unknown argument: $word" && usage >&2 && exit 2 ;;
   esac
 done
 if ((${#stages[@]} == 0)); then
   stages=(release python)
-  if $full; then stages+=(oldest tsan asan cuda neon ucx fuzz llama); fi
+  if $full; then stages+=(oldest tsan asan cuda neon ucx fuzz faults apart llama); fi
 fi
 
 cd "$root"

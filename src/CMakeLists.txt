@@ -86,7 +86,7 @@ set_source_files_properties(runtime/info.cpp PROPERTIES COMPILE_DEFINITIONS SYMF
 
 # Headers are most of the time that these small files take, so each folder compiles as one. Tests replace the two that
 # stay apart.
-set_target_properties(symfuse_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_target_properties(symfuse_core PROPERTIES UNITY_BUILD ${SYMFUSE_UNITY} UNITY_BUILD_MODE GROUP)
 get_target_property(sources symfuse_core SOURCES)
 list(REMOVE_ITEM sources ops/moe/exchange.cpp runtime/transport/shm_transport.cpp)
 foreach(source IN LISTS sources)

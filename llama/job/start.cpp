@@ -16,8 +16,8 @@
 
 #include <symfuse/init.h>
 
+#include "job/private_rendezvous.h"
 #include "job/worker.h"
-#include "private_rendezvous.h"
 
 namespace symfuse::llama {
 namespace {
@@ -80,7 +80,7 @@ Team start_job() {
   const int pes = std::stoi(variable(kPesVariable, "1"));
   const int local_pes = std::stoi(variable(kLocalPesVariable, "1"));
   InitOptions options{.pe = 0, .pes = pes};
-  std::optional<cli::PrivateRendezvous> own;
+  std::optional<PrivateRendezvous> own;
   if (pes > local_pes) {
     options.rendezvous = variable("SYMFUSE_RENDEZVOUS", "");
     fmt::print(stderr, "symfuse: waiting at {} for the PEs from {} on\n", *options.rendezvous, local_pes);

@@ -42,8 +42,7 @@ struct ExchangeApi {
   std::uint32_t major_version;
   std::uint32_t minor_version;
   const ExchangeApi* older;
-  int (*allocate)(nb::dlpack::dltensor* like, ManagedTensor** managed, void* context,
-                  void (*on_error)(void* context, const char* kind, const char* message));
+  void* allocate;
   void* from_object;
   int (*to_object)(ManagedTensor* managed, void** object);
   int (*describe)(void* object, nb::dlpack::dltensor* tensor);
@@ -116,15 +115,19 @@ Dims dims(const char* name, const int64_t* values, int rank) {
   return Dims(std::span(values, rank));
 }
 
+nb::list to_list(const Dims& shape) {
+  nb::list sizes;
+  for (const int64_t size : shape) sizes.append(size);
+  return sizes;
+}
+
 nb::object new_numpy(const TensorView& like) {
   static nb::handle empty;
   static nb::handle dtypes[kKinds.size()];
   const auto index = static_cast<std::size_t>(like.dtype());
   if (!empty.is_valid()) empty = keep(nb::module_::import_("numpy").attr("empty"));
   if (!dtypes[index].is_valid()) dtypes[index] = keep(helper("numpy_dtype")(kTypeNames.begin()[index]));
-  nb::list shape;
-  for (const int64_t size : like.shape()) shape.append(size);
-  return empty(shape, dtypes[index]);
+  return empty(to_list(like.shape()), dtypes[index]);
 }
 
 /// One block for the description and the elements, which are aligned as PyTorch's own are.
@@ -143,24 +146,25 @@ ManagedTensor* allocate_on_host(const nb::dlpack::dltensor& wanted) {
 }
 
 /// Through DLPack, in a fraction of the time that `new_empty` takes.
-nb::object new_torch(const TensorView& like) {
+nb::object new_torch_on_host(const TensorView& like) {
   Dims shape = like.shape();  // PyTorch copies both.
   Dims strides = like.strides();
   const auto code = static_cast<std::uint8_t>(kDlpackKinds.find(kind_of(like.dtype())));
-  nb::dlpack::dltensor wanted{
-      .device = {like.device().is_cpu() ? nb::device::cpu::value : nb::device::cuda::value, like.device().index},
-      .ndim = shape.rank(),
-      .dtype = {code, static_cast<std::uint8_t>(8 * size_of(like.dtype())), 1},
-      .shape = &shape[0],
-      .strides = &strides[0]};
-  const auto on_error = [](void* /*context*/, const char* /*kind*/, const char* message) {
-    PyErr_SetString(PyExc_MemoryError, message);
-  };
-  ManagedTensor* managed = like.device().is_cpu() ? allocate_on_host(wanted) : nullptr;
-  if (managed == nullptr && torch.api->allocate(&wanted, &managed, nullptr, on_error) != 0) throw nb::python_error();
+  ManagedTensor* managed = allocate_on_host({.device = {nb::device::cpu::value, 0},
+                                             .ndim = shape.rank(),
+                                             .dtype = {code, static_cast<std::uint8_t>(8 * size_of(like.dtype())), 1},
+                                             .shape = &shape[0],
+                                             .strides = &strides[0]});
   void* tensor = nullptr;
   if (torch.api->to_object(managed, &tensor) != 0) throw nb::python_error();
   return nb::steal(static_cast<PyObject*>(tensor));
+}
+
+/// From PyTorch's own allocator. `record_stream` ignores a tensor that came through DLPack, so its memory could be
+/// reused while another stream still reads it.
+nb::object new_torch_beside(nb::handle tensor, const TensorView& like) {
+  const nb::object type = nb::module_::import_("torch").attr(kTypeNames.begin()[static_cast<int>(like.dtype())]);
+  return tensor.attr("new_empty")(to_list(like.shape()), nb::arg("dtype") = type);
 }
 
 int64_t product(const int64_t* first, const int64_t* last) {
@@ -210,7 +214,7 @@ Array Array::result(nb::handle out, const std::optional<Dims>& shape, std::optio
     made.object_ = new_numpy(wanted);
     made.read_numpy();
   } else {
-    made.object_ = new_torch(wanted);
+    made.object_ = wanted.device().is_cpu() ? new_torch_on_host(wanted) : new_torch_beside(object_, wanted);
     made.describe_torch();
   }
   return made;
@@ -278,9 +282,11 @@ nb::object Array::finish() const {
 
 int64_t Array::count() const { return product(view_.shape().begin(), view_.shape().end()); }
 
-int64_t Array::count_per_row() const {
-  return product(view_.shape().begin() + std::min(view_.rank(), 1), view_.shape().end());
+std::span<const int64_t> Array::row_shape() const {
+  return {view_.shape().begin() + std::min(view_.rank(), 1), view_.shape().end()};
 }
+
+int64_t Array::count_per_row() const { return product(row_shape().data(), view_.shape().end()); }
 
 bool Array::is_contiguous() const { return merged_stride(view_, view_.rank()) == 1 || count() == 0; }
 

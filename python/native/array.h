@@ -30,6 +30,8 @@ class Array {
   int64_t count() const;
   /// The size of the first axis, or 1 for a scalar.
   int64_t length() const { return view_.rank() == 0 ? 1 : view_.size(0); }
+  /// The axes after the first.
+  std::span<const int64_t> row_shape() const;
   /// Elements for each index of the first axis.
   int64_t count_per_row() const;
   bool is_contiguous() const;

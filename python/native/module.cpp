@@ -61,6 +61,11 @@ nb::list list_settings() {
   return rows;
 }
 
+nb::object launcher() {
+  const std::optional<Launch> launch = current_launch();
+  return launch ? nb::object(nb::str(launch->launcher.c_str())) : nb::none();
+}
+
 nb::tuple describe_machine(nb::handle pes) {
   const MachineInfo info = machine_info(integer<int>("pes", pes));
   nb::list isas;
@@ -131,6 +136,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(translate);
   module.attr("version") = std::string(symfuse::version()).c_str();
   module.attr("max_pes") = symfuse::kMaxPes;
+  define(module, "launcher", launcher);
   define(module, "settings", list_settings);
   define(module, "machine_info", describe_machine);
   bind_teams(module);

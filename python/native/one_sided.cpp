@@ -57,8 +57,10 @@ nb::object view_of(const std::shared_ptr<Allocation>& allocation, void* data, in
   return wrap(data, bytes, allocation->bytes.device(), owner);
 }
 
-nb::object alloc(const TeamHandle& self, nb::handle count, nb::handle type, nb::handle gpu) {
-  const AllocOptions options{.device = gpu.is_none() ? Device() : Device::cuda(integer<int>("the GPU", gpu))};
+nb::object alloc(const TeamHandle& self, nb::handle count, nb::handle row_shape, nb::handle type, nb::handle gpu) {
+  const std::vector<int64_t> row = integers("shape", row_shape);
+  const AllocOptions options{.device = gpu.is_none() ? Device() : Device::cuda(integer<int>("the GPU", gpu)),
+                             .row_shape = row};
   const int64_t elements = integer("the number of elements", count);
   const auto allocation = with_type(dtype("dtype", type), [&]<class T>(T /*zero*/) {
     const auto array = std::make_shared<Symmetric<T>>(unlocked([&] { return self.team.alloc<T>(elements, options); }));

@@ -158,18 +158,21 @@ nb::object exchange(const TeamHandle& self, nb::handle name, nb::handle out, nb:
   const TensorView from = input.flat();
   const TensorView to = output.flat();
   const Stream stream = input.stream();
+  const std::span row = input.row_shape();
   unlocked([&] {
     switch (call) {
       case Collective::kAllReduce:
-        return self.team.all_reduce(to, from, {.op = reduction, .stream = stream});
+        return self.team.all_reduce(to, from, {.op = reduction, .stream = stream, .row_shape = row});
       case Collective::kAllGather:
-        return self.team.all_gather(to, from, {.counts = parts, .stream = stream});
+        return self.team.all_gather(to, from, {.counts = parts, .stream = stream, .row_shape = row});
       case Collective::kReduceScatter:
-        return self.team.reduce_scatter(to, from, {.op = reduction, .counts = parts, .stream = stream});
+        return self.team.reduce_scatter(to, from,
+                                        {.op = reduction, .counts = parts, .stream = stream, .row_shape = row});
       case Collective::kAllToAll:
-        return self.team.all_to_all(to, from, {.send_counts = parts, .receive_counts = arriving, .stream = stream});
+        return self.team.all_to_all(
+            to, from, {.send_counts = parts, .receive_counts = arriving, .stream = stream, .row_shape = row});
       case Collective::kReduce:
-        return self.team.reduce(to, from, root_pe, {.op = reduction, .stream = stream});
+        return self.team.reduce(to, from, root_pe, {.op = reduction, .stream = stream, .row_shape = row});
     }
   });
   return has_result ? output.finish() : nb::none();
@@ -179,7 +182,8 @@ void broadcast(const TeamHandle& self, nb::handle x, nb::handle root) {
   const int root_pe = integer<int>("root", root);
   Array array("x", x, root_pe == self.team.pe() ? Array::kInput : Array::kOutput);
   const TensorView data = array.flat();
-  unlocked([&, stream = array.stream()] { self.team.broadcast(data, root_pe, {.stream = stream}); });
+  const BroadcastOptions options{.stream = array.stream(), .row_shape = array.row_shape()};
+  unlocked([&] { self.team.broadcast(data, root_pe, options); });
   array.finish();
 }
 

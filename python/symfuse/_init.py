@@ -33,8 +33,8 @@ def init(
     """Joins a job and returns the team of all its PEs. A process can hold several jobs, at once or in turn.
 
     Without arguments the PEs are those of `symfuse run`, else of PyTorch's default process group, else of torchrun,
-    else of a launcher that the library knows; else this process is alone. An option that is left out comes from its
-    `SYMFUSE_*` variable, and then from the default.
+    else of a launcher that the library knows; else this process is alone. Of nested launchers only the inner one
+    counts. An option that is left out comes from its `SYMFUSE_*` variable, and then from the default.
 
     Args:
         group: A `torch.distributed` process group, of any backend, whose ranks become the PEs.
@@ -87,11 +87,14 @@ def _find_store(group: Any, timeout: object) -> tuple[Any, int, int] | None:
         if not (distributed and has_groups and isinstance(group, distributed.ProcessGroup)):
             reject("group", group, "a torch.distributed process group that this process is in")
         return _store.group_store(group)
-    if os.environ.get("SYMFUSE_PES", "").strip():
+    innermost = _core.launcher()
+    if innermost == "symfuse":
         return None
     if distributed and has_groups and distributed.is_initialized():
         return _store.group_store(distributed.group.WORLD)
-    return _store.launcher_store(_seconds(timeout)) if _store.launched_by_torchrun() else None
+    if innermost != "torchrun" and os.environ.get("TORCHELASTIC_RUN_ID"):
+        return None  # Its variables are those of an outer job.
+    return _store.launcher_store(_seconds(timeout)) if _store.has_torchruns_variables() else None
 
 
 def _seconds(timeout: Any) -> float:

@@ -44,7 +44,7 @@ class OneSided:
         if min(sizes, default=0) < 0:
             reject("shape", shape, "no negative size")
         dtype = dtype if is_torch_dtype(dtype) else numpy_dtype(dtype)
-        memory = _core.alloc(self._native, math.prod(sizes), dtype_name(dtype), gpu_index(device, dtype))
+        memory = _core.alloc(self._native, math.prod(sizes), sizes[1:], dtype_name(dtype), gpu_index(device, dtype))
         return from_bytes(memory, dtype, sizes)
 
     def put(self, dest: Array, source: Array, pe: int) -> None:

@@ -68,7 +68,7 @@ class StoreGather:
             time.sleep(min(0.0002 + waited / 8, 0.05))
 
 
-def launched_by_torchrun() -> bool:
+def has_torchruns_variables() -> bool:
     return all(os.environ.get(name) for name in _LAUNCHER_VARIABLES)
 
 

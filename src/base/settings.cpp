@@ -125,7 +125,6 @@ Tuning read_tuning(const InitOptions& options) {
   tuning.trace = options.trace.value_or(lookup(kTrace.name).value_or(""));
   tuning.workspace_bytes = options.workspace_bytes ? *options.workspace_bytes : byte_count(kWorkspace);
   check_workspace(tuning.workspace_bytes);
-  tuning.interrupted = options.interrupted;
   return tuning;
 }
 

@@ -34,8 +34,6 @@ struct Tuning {
   std::string transport;
   std::string trace;
   int64_t workspace_bytes = 0;
-  Seconds timeout{};
-  Interrupted interrupted;
 };
 
 /// Each takes a value from `options`, else from the environment, else the default, and checks it.

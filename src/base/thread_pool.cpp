@@ -4,34 +4,25 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <csignal>
 #include <system_error>
 #include <utility>
 
+#include "base/blocked_signals.h"
 #include "base/errors.h"
 #include "base/float_mode.h"
 
 namespace symfuse::detail {
 
 std::thread start_thread(const char* name, std::function<void()> body) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&all, fault);
-  pthread_sigmask(SIG_BLOCK, &all, &before);
-  std::thread thread;
-  int error = 0;
+  const BlockedSignals blocked;
   try {
-    thread = std::thread([name, body = std::move(body)] {
+    return std::thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
       body();
     });
   } catch (const std::system_error& refusal) {
-    error = refusal.code().value();
+    fail_system("start a thread", refusal.code().value());
   }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (error != 0) fail_system("start a thread", error);
-  return thread;
 }
 
 ThreadPool::ThreadPool(int threads, Spin spin, std::function<void(int)> on_start, Locality locality)

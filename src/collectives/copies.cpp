@@ -49,7 +49,11 @@ void Team::all_gather(const TensorView& out, const ConstTensorView& in, const Al
           .add("total", std::ssize(result) / size_of(in.dtype()))
           .add("counts", options.counts)
           .add("row_shape", options.row_shape);
-      mover.offer(signature, {input, result, input.data() == result.data() + mine.first, parts.longest()});
+      mover.offer(signature, {.input = input,
+                              .out = result,
+                              .in_place = input.data() == result.data() + mine.first,
+                              .longest = parts.longest(),
+                              .is_common = true});
     });
     mover.learn_offers();
     const auto whole = [&](int source, int /*reader*/) { return Range{0, parts[source].count}; };
@@ -94,7 +98,11 @@ void Team::broadcast(const TensorView& data, int root, const BroadcastOptions& o
           .add("count", std::ssize(bytes) / size_of(data.dtype()))
           .add("root", root)
           .add("row_shape", options.row_shape);
-      mover.offer(signature, {bytes.first(call.rank() == root ? bytes.size() : 0), bytes, true, std::ssize(bytes)});
+      mover.offer(signature, {.input = bytes.first(call.rank() == root ? bytes.size() : 0),
+                              .out = bytes,
+                              .in_place = true,
+                              .longest = std::ssize(bytes),
+                              .is_common = true});
     });
     mover.learn_offers();
     if (mover.crowds_the_root(std::ssize(bytes))) return mover.broadcast_in_shares(bytes, root);

@@ -22,11 +22,11 @@ class CpuMover final : public Mover {
     gatherer_.run(flow, Reducer{kernel(type, op), out, type});
   }
 
-  void reduce_shares(FunctionRef<Range(int)> share, int64_t longest, std::span<std::byte> out, DType type,
-                     ReduceOp op) override {
-    if (!gatherer_.is_staged()) return Mover::reduce_shares(share, longest, out, type, op);
-    const Range mine = share(call_.rank());
-    gatherer_.run_and_answer({[&](int /*source*/, int reader) { return share(reader); }, longest, false},
+  void reduce_shares(std::span<std::byte> out, DType type, ReduceOp op) override {
+    if (!gatherer_.is_staged()) return Mover::reduce_shares(out, type, op);
+    const Shares shares(std::ssize(out), call_.size());
+    const Range mine = shares[call_.rank()];
+    gatherer_.run_and_answer({shares, shares.longest, false},
                              Reducer{kernel(type, op), out.subspan(mine.first, mine.count), type}, out);
   }
 
@@ -67,7 +67,7 @@ class CpuMover final : public Mover {
       input = {copy.data(), input.size()};
     }
     gatherer_.offer(opening, input, offer.longest, offer.overwritten);
-    gatherer_.offer_output(offer.out);
+    if (offer.is_common) gatherer_.offer_output(offer.out);
   }
 
   void offer_next(std::span<const std::byte> input) override { gatherer_.offer_next(input); }

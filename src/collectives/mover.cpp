@@ -34,14 +34,13 @@ void Mover::offer(Signature& opening, const Offer& offer) {
   offer_first(opening, offer, overlaps && !offer.in_place);
 }
 
-void Mover::reduce_shares(FunctionRef<Range(int)> share, int64_t longest, std::span<std::byte> out, DType type,
-                          ReduceOp op) {
-  const std::span mine = out.subspan(share(call_.rank()).first, share(call_.rank()).count);
-  const auto readers_share = [&](int /*source*/, int reader) { return share(reader); };
-  reduce({readers_share, longest, false}, mine, type, op);
+void Mover::reduce_shares(std::span<std::byte> out, DType type, ReduceOp op) {
+  const Shares shares(std::ssize(out), call_.size());
+  const std::span mine = out.subspan(shares[call_.rank()].first, shares[call_.rank()].count);
+  reduce({shares, shares.longest, false}, mine, type, op);
   offer_next(mine);
-  const auto sources_share = [&](int source, int /*reader*/) { return Range{0, share(source).count}; };
-  copy({sources_share, longest, true}, out, [&](int source) { return share(source).first; });
+  const auto to_all = [&](int source, int /*reader*/) { return Range{0, shares[source].count}; };
+  copy({to_all, shares.longest, true}, out, [&](int source) { return shares[source].first; });
 }
 
 void Mover::broadcast_in_shares(std::span<std::byte> data, int root) {
@@ -58,15 +57,14 @@ void Mover::broadcast_in_shares(std::span<std::byte> data, int root) {
 }
 
 void Mover::reduce_in_shares(int64_t bytes, std::span<std::byte> out, int root, DType type, ReduceOp op) {
-  const int64_t longest = round_up(ceil_div(bytes, call_.size()), kCacheLine);
-  const auto share = [&](int rank) { return Range{0, bytes}.part(rank * longest, longest); };
+  const Shares shares(bytes, call_.size());
   Pages& memory = call_.state<ReducedShare>().memory;
-  memory.reserve(longest, "a share of a reduction");
-  const std::span mine(memory.data(), share(call_.rank()).count);
-  reduce({[&](int /*source*/, int reader) { return share(reader); }, longest, false}, mine, type, op);
+  memory.reserve(shares.longest, "a share of a reduction");
+  const std::span mine(memory.data(), shares[call_.rank()].count);
+  reduce({shares, shares.longest, false}, mine, type, op);
   offer_next(mine);
-  const auto to_root = [&](int source, int reader) { return Range{0, reader == root ? share(source).count : 0}; };
-  copy({to_root, longest, false}, out, [&](int source) { return share(source).first; });
+  const auto to_root = [&](int source, int reader) { return Range{0, reader == root ? shares[source].count : 0}; };
+  copy({to_root, shares.longest, false}, out, [&](int source) { return shares[source].first; });
 }
 
 }  // namespace symfuse::detail

@@ -19,6 +19,8 @@ class Mover {
     /// As in `Gatherer::offer`.
     int64_t longest = -1;
     bool overwritten = false;
+    /// Whether all PEs end up with the same `out`. Only then can a network write straight into it.
+    bool is_common = false;
   };
 
   // Inside `open`. A view must be contiguous, and `out` of `type`.
@@ -40,9 +42,8 @@ class Mover {
   /// Reduces this PE's pieces, which are as long as `out`, into it.
   virtual void reduce(const Flow& flow, std::span<std::byte> out, DType type, ReduceOp op) = 0;
 
-  /// Each PE reduces its `share` of `out`, none longer than `longest`, and all of them end up with every share.
-  virtual void reduce_shares(FunctionRef<Range(int rank)> share, int64_t longest, std::span<std::byte> out, DType type,
-                             ReduceOp op);
+  /// Each PE reduces a share of `out`, and all of them end up with every share.
+  virtual void reduce_shares(std::span<std::byte> out, DType type, ReduceOp op);
 
   /// Whether a call with a root, on `bytes`, would crowd the root's link. The next two then share out the work.
   virtual bool crowds_the_root(int64_t bytes) const = 0;
@@ -54,6 +55,17 @@ class Mover {
   void reduce_in_shares(int64_t bytes, std::span<std::byte> out, int root, DType type, ReduceOp op);
 
  protected:
+  /// Some bytes, cut into whole cache lines for each PE. It is also the flow's `piece` that gives each reader its own.
+  struct Shares {
+    Shares(int64_t bytes, int pes) : bytes(bytes), longest(round_up(ceil_div(bytes, pes), kCacheLine)) {}
+
+    Range operator[](int rank) const { return Range{0, bytes}.part(rank * longest, longest); }
+    Range operator()(int /*source*/, int reader) const { return (*this)[reader]; }
+
+    int64_t bytes;
+    int64_t longest;
+  };
+
   Mover(Collective& call, Device device) : call_(call), device_(device) {}
   ~Mover() = default;
 

@@ -54,7 +54,12 @@ void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const Re
       one_step =
           std::ssize(input) <= std::max(free_to_read ? mover.one_step_bytes() / call.size() : 0, Mailbox::kMaxPayload);
       const bool in_place = input.data() == result.data();
-      mover.offer(signature, {input, result, in_place, std::ssize(input), in_place && one_step});
+      mover.offer(signature, {.input = input,
+                              .out = result,
+                              .in_place = in_place,
+                              .longest = std::ssize(input),
+                              .overwritten = in_place && one_step,
+                              .is_common = true});
     });
     mover.learn_offers();
     const int64_t bytes = std::ssize(result);
@@ -64,9 +69,7 @@ void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const Re
     }
 
     // A reduce-scatter and then an all-gather, which together move what a ring would.
-    const int64_t longest = round_up(ceil_div(bytes, call.size()), kCacheLine);
-    const auto share = [&](int rank) { return Range{0, bytes}.part(rank * longest, longest); };
-    mover.reduce_shares(share, longest, result, in.dtype(), options.op);
+    mover.reduce_shares(result, in.dtype(), options.op);
   });
 }
 

@@ -64,7 +64,7 @@ void Relay::consume(Consume consume, std::span<std::span<const std::byte>> parts
 }
 
 void Relay::copy(std::span<std::byte> out, PlaceOf place) {
-  if (call_.job().board().hosts().are_all_apart(call_.group().pes())) {
+  if (call_.group().are_all_apart()) {
     chunk_ = flow_.longest;  // Nothing passes through the workspace.
     rounds_ = 1;
   } else {
@@ -87,12 +87,10 @@ void Relay::copy(std::span<std::byte> out, PlaceOf place) {
 
 void Relay::send_output(Channel channel, int64_t round, std::span<const std::byte> data, int64_t offset) {
   const Traced traced(call_.tracer(), Activity::kTransfer, "send");
-  for (int step = 1; step < call_.size(); ++step) {
-    const int rank = (call_.rank() + step) % call_.size();
-    const Address dest = lands_in_place(rank) ? window_->start() + offset : lane(Load::kOutput, round, call_.rank());
-    call_.send_and_signal(channel, rank, dest, data);
-  }
-  call_.send_and_signal(channel, call_.rank(), {}, {});
+  const auto dest = [&](int rank) {
+    return lands_in_place(rank) ? window_->start() + offset : lane(Load::kOutput, round, call_.rank());
+  };
+  call_.send_to_all(channel, dest, [&](int /*rank*/) { return data; });
 }
 
 void Relay::collect_output(Channel channel, int64_t round, std::span<std::byte> out, FunctionRef<Range(int)> range) {

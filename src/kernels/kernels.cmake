@@ -47,7 +47,7 @@ add_library(symfuse_kernels OBJECT
   ${format_sources}
   ${gemm_sources}
   ${isa_sources})
-set_target_properties(symfuse_kernels PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_target_properties(symfuse_kernels PROPERTIES UNITY_BUILD ${SYMFUSE_UNITY} UNITY_BUILD_MODE GROUP)
 target_include_directories(symfuse_kernels PUBLIC ${src} ${src}/../include)
 target_link_libraries(symfuse_kernels PUBLIC fmt::fmt Threads::Threads)
 

@@ -28,7 +28,7 @@ target_link_options(symfuse_shmem PRIVATE LINKER:-z,nodelete)  # Its handlers fo
 set_target_properties(symfuse_shmem PROPERTIES OUTPUT_NAME symfuse-shmem EXPORT_NAME shmem INSTALL_RPATH $ORIGIN
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 # Most of each file's time to compile and to lint goes to the same headers.
-set_target_properties(symfuse_shmem PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(symfuse_shmem PROPERTIES UNITY_BUILD ${SYMFUSE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 
 # scripts/run.sh builds only the program, and its build folder can be installed too.
 install(CODE "if(NOT EXISTS \"$<TARGET_FILE:symfuse_shmem>\")

@@ -105,11 +105,12 @@ void Collective::send(int rank, Address dest, std::span<const std::byte> source)
   if (!job().transport().start_put(pe, dest, source)) job().transport().put(pe, dest, source);
 }
 
-void Collective::send_to_all(Channel channel, Address dest, FunctionRef<std::span<const std::byte>(int)> part) {
+void Collective::send_to_all(Channel channel, FunctionRef<Address(int)> dest,
+                             FunctionRef<std::span<const std::byte>(int)> part) {
   // Each PE starts with the next one, so that they do not all write to the same peer at once.
   for (int step = 1; step < size(); ++step) {
     const int peer = (rank() + step) % size();
-    mailbox_.send_and_signal(channel, peer, dest, part(peer));
+    mailbox_.send_and_signal(channel, peer, dest(peer), part(peer));
   }
   mailbox_.signal(channel, rank());
 }

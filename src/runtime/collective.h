@@ -61,7 +61,12 @@ class Collective final : public Bootstrap {
   void finish_sends();
 
   /// `send`s each other rank its `part`, at `dest`, and then does as `signal_all`.
-  void send_to_all(Channel channel, Address dest, FunctionRef<std::span<const std::byte>(int rank)> part);
+  void send_to_all(Channel channel, Address dest, FunctionRef<std::span<const std::byte>(int rank)> part) {
+    send_to_all(
+        channel, [&](int /*rank*/) { return dest; }, part);
+  }
+  void send_to_all(Channel channel, FunctionRef<Address(int rank)> dest,
+                   FunctionRef<std::span<const std::byte>(int rank)> part);
   /// The same for one rank.
   void send_and_signal(Channel channel, int rank, Address dest, std::span<const std::byte> source) {
     mailbox_.send_and_signal(channel, rank, dest, source);

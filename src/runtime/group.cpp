@@ -21,6 +21,7 @@ Group::Group(std::shared_ptr<Job> job, std::vector<int> pes, std::unique_ptr<Seg
       rank_(static_cast<int>(std::find(pes_.begin(), pes_.end(), job_->pe()) - pes_.begin())),
       is_world_(is_world),
       on_one_host_(std::all_of(pes_.begin(), pes_.end(), [&](int pe) { return control->base(pe) != nullptr; })),
+      are_all_apart_(job_->board().hosts().are_all_apart(pes_)),
       is_mapped_(std::all_of(pes_.begin(), pes_.end(),
                              [&](int pe) { return job_->transport().peer_pointer(pe, {control.get()}) != nullptr; })),
       workspace_limit_(limits.workspace_bytes),

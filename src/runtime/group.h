@@ -39,6 +39,8 @@ class Group {
 
   /// Whether all members are neighbours: processes of one host that can share memory.
   bool on_one_host() const { return on_one_host_; }
+  /// Whether no two are.
+  bool are_all_apart() const { return are_all_apart_; }
   /// Whether every member has a `peer_pointer` to every other. If not, operators send few and large messages.
   bool is_mapped() const { return is_mapped_; }
 
@@ -77,6 +79,7 @@ class Group {
   const int rank_;
   const bool is_world_;
   const bool on_one_host_;
+  const bool are_all_apart_;
   const bool is_mapped_;
   const int64_t workspace_limit_;
   std::atomic<Seconds> timeout_;

@@ -31,11 +31,10 @@ Team init(const InitOptions& options, std::shared_ptr<Mapper> mapper) {
   const std::unique_ptr<Bootstrap> peers = make_bootstrap(identity, options);
   Tuning tuning;
   peers->together([&] { tuning = read_tuning(options); });
-  tuning.timeout = identity.timeout;
   agree_on(*peers, "the workspace's size", std::to_string(tuning.workspace_bytes));
   agree_on(*peers, "the transport", tuning.transport);
 
-  auto job = std::make_shared<Job>(*peers, tuning, std::move(mapper));
+  auto job = std::make_shared<Job>(*peers, identity, tuning, std::move(mapper));
   std::vector<int> pes(identity.pes);
   std::iota(pes.begin(), pes.end(), 0);
   std::unique_ptr<Segment> control;

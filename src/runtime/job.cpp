@@ -63,14 +63,14 @@ void place_worker(const Seat& seat, int index) {
   (pin && index > 0 ? seat.share.cores[index] : seat.share.cpus).bind();
 }
 
-std::unique_ptr<Network> open_network(Bootstrap& peers, Board& board, const Tuning& tuning, Spin spin) {
+std::unique_ptr<Network> open_network(Bootstrap& peers, Board& board, const Tuning& tuning, Network::Options options) {
   const Hosts& hosts = board.hosts();
-  if (std::ssize(hosts.neighbours()) == hosts.pes()) return nullptr;
+  if (hosts.others().empty()) return nullptr;
   peers.together([&] {
     require(tuning.transport == "auto" || tuning.transport == "ucx" || hosts.is_neighbour(0),
             "it cannot share memory with PE 0, which SYMFUSE_TRANSPORT={} needs", tuning.transport);
   });
-  return std::make_unique<Network>(peers, board, Network::Options{spin, tuning.timeout, tuning.interrupted});
+  return std::make_unique<Network>(peers, board, std::move(options));
 }
 
 std::unique_ptr<Transport> make_transport(const Tuning& tuning, Board& board, Network* network) {
@@ -95,16 +95,16 @@ PeSet still_awaited(const Wait& wait, int own_pe) {
 
 }  // namespace
 
-Job::Job(Bootstrap& peers, const Tuning& tuning, std::shared_ptr<Mapper> mapper)
+Job::Job(Bootstrap& peers, const Identity& identity, const Tuning& tuning, std::shared_ptr<Mapper> mapper)
     : mapper_(std::move(mapper)),
-      interrupted_(tuning.interrupted),
+      interrupted_(identity.interrupted),
       kernels_(select_kernels(tuning.isa)),
       trace_(open_trace(peers, tuning)),
       hosts_(peers, tuning.transport == "ucx"),
       seat_(take_seat(peers, hosts_, tuning)),
       binding_(seat_.bind ? std::make_optional<ScopedBinding>(seat_.share.cpus) : std::nullopt),
       board_(peers, hosts_, *mapper_),
-      network_(open_network(peers, board_, tuning, seat_.spin)),
+      network_(open_network(peers, board_, tuning, {seat_.spin, identity.timeout, identity.interrupted})),
       transport_(make_transport(tuning, board_, network_.get())),
       copy_engine_(*transport_, trace_.get(), [this] { place_worker(seat_, 0); }),
       pool_(

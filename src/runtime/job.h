@@ -60,7 +60,7 @@ class SideTransfers {
 class Job {
  public:
   /// Collective over `peers`.
-  Job(Bootstrap& peers, const Tuning& tuning, std::shared_ptr<Mapper> mapper);
+  Job(Bootstrap& peers, const Identity& identity, const Tuning& tuning, std::shared_ptr<Mapper> mapper);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
   /// Never waits for a peer, but gives what it has sent to other hosts a moment to arrive.

@@ -13,14 +13,14 @@ add_library(cuda_emulator SHARED emulator/cublaslt.cpp emulator/devices.cpp emul
                                  emulator/threads.cpp)
 target_include_directories(cuda_emulator PUBLIC emulator/include)
 target_include_directories(cuda_emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
-set_target_properties(cuda_emulator PROPERTIES CXX_VISIBILITY_PRESET default UNITY_BUILD ON)
+set_target_properties(cuda_emulator PROPERTIES CXX_VISIBILITY_PRESET default UNITY_BUILD ${SYMFUSE_UNITY})
 
 add_library(emulated_cuda MODULE ${cuda_kernels} ${PROJECT_SOURCE_DIR}/src/base/errors.cpp)
 set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX)
 target_compile_options(emulated_cuda PRIVATE -fno-strict-aliasing)
 target_link_libraries(emulated_cuda PRIVATE symfuse_cuda_host cuda_emulator)
 set_target_properties(emulated_cuda PROPERTIES OUTPUT_NAME symfuse-cuda LIBRARY_OUTPUT_DIRECTORY ${emulated}
-                                               UNITY_BUILD ON)
+                                               UNITY_BUILD ${SYMFUSE_UNITY})
 
 add_custom_target(emulated_gpu ALL DEPENDS symfuse emulated_cuda
                   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_SONAME_FILE:symfuse> ${emulated})
@@ -28,7 +28,7 @@ add_custom_target(emulated_gpu ALL DEPENDS symfuse emulated_cuda
 add_library(gpu_tests OBJECT gpu.cpp mirror.cpp operators_test.cpp runtime_test.cpp)
 target_link_libraries(gpu_tests PUBLIC test_support)
 target_include_directories(gpu_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-set_target_properties(gpu_tests PROPERTIES UNITY_BUILD ON)
+set_target_properties(gpu_tests PROPERTIES UNITY_BUILD ${SYMFUSE_UNITY})
 target_compile_options(gpu_tests PRIVATE -fno-inline)  # The mirror finds each operator by its return address.
 
 function(add_gpu_suite name runtime)

@@ -28,6 +28,14 @@ int64_t bytes_of(const ConstTensorView& view) {
 class MirrorTheCpusTests : public testing::EmptyTestEventListener {
   void OnTestStart(const testing::TestInfo& test) override {
     mirroring = !std::string_view(test.test_suite_name()).starts_with("Gpu");
+    mirrored_calls() = 0;
+  }
+
+  /// An operator that the mirror misses runs on the CPU, where its test would pass.
+  void OnTestEnd(const testing::TestInfo& test) override {
+    if (mirroring && !test.result()->Skipped()) {
+      EXPECT_GT(mirrored_calls(), 0) << "No call reached a GPU.";
+    }
   }
 };
 

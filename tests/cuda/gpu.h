@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -49,5 +50,8 @@ class Card {
 
 /// While it is set, operators that are called on host arrays run on a GPU instead.
 extern bool mirroring;
+
+/// How many calls have gone to a GPU that way, on any PE.
+std::atomic<int>& mirrored_calls();
 
 }  // namespace symfuse::test

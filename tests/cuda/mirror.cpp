@@ -3,6 +3,7 @@
 // misalignments, calls the library's operator there on a stream of its own, and copies the outputs back.
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <optional>
@@ -13,6 +14,14 @@ namespace symfuse {
 namespace test {
 
 bool mirroring = false;
+
+std::atomic<int>& mirrored_calls() {
+  // PEs may be forked.
+  static auto* const count =
+      new (::mmap(nullptr, sizeof(std::atomic<int>), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0))
+          std::atomic<int>;
+  return *count;
+}
 
 namespace {
 
@@ -56,6 +65,7 @@ class Mirror {
  public:
   Mirror(int pe, const std::vector<TensorView*>& outputs, const std::vector<ConstTensorView*>& inputs, Stream* stream) {
     if (!mirroring) return;
+    ++mirrored_calls();
     card_.emplace(pe);
     if (stream != nullptr) *stream = card_->stream();
     for (const TensorView* view : outputs) include(outputs_, *view);

@@ -8,7 +8,7 @@ import torch
 
 import symfuse
 
-from .jobs import on_pes, run
+from .jobs import forked, on_pes, run
 from .values import assert_same, both_kinds, make, plain
 
 TYPES = ["float32", "float16", "bfloat16", "float64", "int8", "uint8", "int16", "int32", "int64"]
@@ -194,3 +194,45 @@ def test_an_exception_that_leaves_a_with_block_aborts_the_job():
     first, second = run(2, body, close=False)
     assert first == "AbortedError: PE 1 aborted the job: ZeroDivisionError: division by zero"
     assert second == "ZeroDivisionError: division by zero"
+
+
+@on_pes(2)
+def test_shapes_that_differ_are_a_mismatch_though_the_sizes_agree(world):
+    calls = [
+        world.all_gather,
+        world.all_reduce,
+        world.all_to_all,
+        world.reduce_scatter,
+        lambda x: world.reduce(x, 0),
+        lambda x: world.broadcast(x, 0),
+        lambda x: world.alloc(x.shape),
+    ]
+    for call in calls:
+        for shapes in [(6, 2), (2, 6)], [(2, 2, 3), (2, 3, 2)], [(12,), (12, 1)]:
+            with pytest.raises(symfuse.MismatchError, match="row_shape"):
+                call(np.ones(shapes[world.pe]))
+    with pytest.raises(symfuse.MismatchError, match=r"row_shape=\[2\].*row_shape=\[3\]"):
+        world.all_gather(np.ones([(3, 2), (2, 3)][world.pe]))
+    assert world.all_gather(np.ones((1 + world.pe, 3)), counts=[1, 2]).shape == (3, 3)
+
+
+@on_pes(2)
+def test_flushing_denormals_on_one_pe_changes_no_bit(world):
+    units = [torch.ones(count, dtype=torch.int32) for count in (4, 1 << 18)]  # The smallest float, by its bits.
+    assert torch.set_flush_denormal(world.pe == 1)
+    for unit in units:
+        for call in world.all_reduce, world.reduce_scatter:
+            assert call(unit.view(torch.float32)).view(torch.int32).unique().tolist() == [2]
+
+
+@on_pes(2)
+def test_a_forked_child_cannot_speak_for_its_parent(world):
+    def child(_):
+        with pytest.raises(symfuse.ClosedError, match="forked from PE 0"):
+            world.all_reduce(np.array([100]))
+        with symfuse.init(pes=1) as own:
+            return own.all_reduce(np.array([100])).item()
+
+    if world.pe == 0:
+        assert forked(1, child) == [100]
+    assert world.all_reduce(np.array([1])).item() == 2

@@ -130,3 +130,12 @@ def test_a_compiled_call_refuses_a_gradient_on_every_pe(world):
     with pytest.raises(symfuse.InvalidArgumentError, match="PE 1: x requires a gradient"):
         compiled(torch.ones(2, requires_grad=world.pe == 1))
     assert compiled(torch.ones(2)).tolist() == [4, 4]
+
+
+def test_every_operator_is_kept_out_of_cuda_graphs():
+    import symfuse.torch._ops  # noqa: F401
+
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("symfuse::")]
+    assert "symfuse::barrier" in names
+    for name in names:
+        assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.symfuse, name.partition("::")[2]).default.tags

@@ -33,6 +33,7 @@ def test_results_stay_on_the_gpu_and_follow_the_current_stream():
             x, ids, weights = (torch.from_numpy(array).cuda() for array in inputs)
             torch.cuda._sleep(10**8)  # A call on another stream would overtake what follows.
             y = moe(x.clone(), ids, weights)
+            assert y.untyped_storage().resizable()  # It is PyTorch's own, so record_stream protects it.
             torch.testing.assert_close(y, expected.cuda(), rtol=1e-4, atol=1e-4)
             torch.testing.assert_close(world.all_reduce(y), 2 * y)
             torch.testing.assert_close(symfuse.topk(y, 3)[0], y.topk(3).values)

@@ -13,14 +13,15 @@ import symfuse
 
 from .jobs import PATIENCE, ROOT, command, forked, reserved_port, script, under_launcher
 
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
+
 
 def test_the_readmes_example_gives_the_same_sum_alone_and_under_launchers():
     example = ROOT / "examples/moe_layer.py"
     lines = sorted(under_launcher(3, example).splitlines())
     assert [line.partition(":")[0] for line in lines] == ["PE 0", "PE 1", "PE 2"]
     assert command(sys.executable, example) == f"{lines[0]}\n"
-    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "-n", "3"]
-    assert sorted(command(*mpirun, sys.executable, example).splitlines()) == lines
+    assert sorted(command(*MPIRUN, "-n", 3, sys.executable, example).splitlines()) == lines
     assert example.read_text().split("\n", 2)[2] in (ROOT / "README.md").read_text()
 
 
@@ -113,6 +114,24 @@ def test_torchrun_with_an_agent_for_each_node(tmp_path, capfd):
     words = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}", path]
     assert forked(2, lambda node: torchrun(f"--node-rank={node}", *words) or True) == [True, True]
     assert sorted(capfd.readouterr().out.splitlines()) == [f"0 {rank} [3, 21, 3, 21]" for rank in range(2)]
+
+
+@pytest.mark.parametrize("inner", ["symfuse", "mpirun", "torchrun"])
+def test_the_inner_of_two_launchers_starts_the_job(inner, tmp_path):
+    path = script(
+        tmp_path, "import os, symfuse; w = symfuse.init(); os.write(1, b'%d of %d,' % (w.pe, w.size)); w.close()"
+    )
+    with reserved_port() as port:
+        pass
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launchers = {
+        "symfuse": [sys.executable, "-m", "symfuse", "run", "-n"],
+        "mpirun": [*MPIRUN, "-n"],
+        "torchrun": [*torchrun, "--no-python", "--nproc-per-node"],
+    }
+    outer = "symfuse" if inner == "torchrun" else "torchrun"
+    printed = command(*launchers[outer], 1, *launchers[inner], 2, sys.executable, path)
+    assert sorted(printed.split(",")) == ["", "0 of 2", "1 of 2"]
 
 
 def test_a_rank_that_never_joins_is_named(tmp_path):

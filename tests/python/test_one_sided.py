@@ -170,6 +170,22 @@ def test_ctrl_c_ends_a_wait_and_the_job_goes_on(world):
     assert world.all_reduce(np.ones(1)) == 1
 
 
+@on_pes(1, isa="portable")
+def test_ctrl_c_ends_a_long_computation_and_the_layer_goes_on(world):
+    size, tokens, slots = 1024, 1024, 1024  # Minutes of work.
+    gate_up, down = np.ones((1, 2 * size, size), np.float32), np.ones((1, size, size), np.float32)
+    moe = symfuse.MoeLayer(world, gate_up, down, num_experts=1)
+    x, ids, weights = (
+        np.ones((tokens, size), np.float32),
+        np.zeros((tokens, slots), int),
+        np.ones((tokens, slots), np.float32),
+    )
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_soon()
+        moe(x, ids, weights)
+    assert (moe(x[:1], ids[:1, :1], weights[:1, :1]) == size**3).all()
+
+
 def test_ctrl_c_in_a_collective_ends_the_job_everywhere():
     def body(world):
         flag = world.alloc(1, "int64")

@@ -28,6 +28,9 @@ Counts = Sequence[int] | None
 
 _library = torch.library.Library("symfuse", "FRAGMENT")
 
+# A call may wait on the host, for other PEs or for its routing, and a replayed CUDA graph would skip that.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+
 # By dispatcher, between two steps of `dispatch`.
 _arrived: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
 
@@ -36,7 +39,7 @@ def operator(name: str, fake: Callable[..., Any], *, ordered: bool = True) -> Ca
     """`torch.library.custom_op` would add layers of Python to each call, of which a model makes a hundred a token."""
 
     def register(function: Callable[..., Any]) -> Any:
-        _library.define(name + torch.library.infer_schema(function, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
+        _library.define(name + torch.library.infer_schema(function, mutates_args=()), tags=_TAGS)
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"symfuse::{name}", fake, lib=_library)
         if ordered:

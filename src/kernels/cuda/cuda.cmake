@@ -13,7 +13,7 @@ add_library(symfuse_cuda_host OBJECT ${here}/context.cpp ${here}/gemm.cpp ${here
 target_include_directories(symfuse_cuda_host PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(symfuse_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(symfuse_cuda_host PUBLIC fmt::fmt)
-set_target_properties(symfuse_cuda_host PROPERTIES UNITY_BUILD ON)
+set_target_properties(symfuse_cuda_host PROPERTIES UNITY_BUILD ${SYMFUSE_UNITY})
 if(SYMFUSE_SANITIZE)
   return()  # NVIDIA's libraries have sanitizers of their own.
 endif()

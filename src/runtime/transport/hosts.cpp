@@ -38,6 +38,9 @@ Hosts::Hosts(Bootstrap& peers, bool keep_apart)
         firsts.try_emplace({card.machine, card.pid_namespace, card.network_namespace, card.user}, pe).first->second;
     host_of_.push_back(keep_apart ? pe : first);
   }
+  for (int pe = 0; pe < pes(); ++pe) {
+    if (!is_neighbour(pe)) others_.push_back(pe);
+  }
   peers.together([&] {
     for (int pe = 0; pe < pes(); ++pe) {
       if (!sees(pe)) continue;

@@ -27,6 +27,8 @@ class Hosts {
   /// Whether this PE shares memory with `pe`. It is its own neighbour.
   bool is_neighbour(int pe) const { return host_of_[pe] == host_of_[pe_]; }
   std::vector<int> neighbours() const;
+  /// The PEs that only a network reaches.
+  std::span<const int> others() const { return others_; }
 
   /// Whether no two of `pes` are each other's neighbours.
   bool are_all_apart(std::span<const int> pes) const;
@@ -51,7 +53,8 @@ class Hosts {
 
   int pe_;
   std::vector<Card> cards_;
-  std::vector<int> host_of_;            ///< For each PE, the first of its neighbours.
+  std::vector<int> host_of_;  ///< For each PE, the first of its neighbours.
+  std::vector<int> others_;
   std::vector<FileDescriptor> pidfds_;  ///< Unlike a socket, a forked child cannot keep one looking alive.
 };
 

@@ -54,12 +54,9 @@ Network::Network(Bootstrap& peers, Board& board, Options options)
 Network::~Network() { stop(); }
 
 void Network::connect(Bootstrap& peers) {
-  for (int pe = 0; pe < board_.pes(); ++pe) {
-    if (!board_.hosts().is_neighbour(pe)) others_.push_back(pe);
-  }
   std::vector<std::byte> mine;
   peers.together([&] {
-    check_descriptors("UCX", kDescriptorsToStart + std::ssize(others_));
+    check_descriptors("UCX", kDescriptorsToStart + std::ssize(board_.hosts().others()));
     wake_driver_ = FileDescriptor(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (!wake_driver_) fail_system("open an eventfd");
     wire_ = open_wire({board_.pes(), board_.hosts().all_on_loopback()}, inbox_);
@@ -73,18 +70,19 @@ void Network::connect(Bootstrap& peers) {
   peers.all_gather_bytes(all, mine);
 
   peers.together([&] {
-    for (const int pe : others_) wire_->connect(pe, std::span(all).subspan(pe * mine.size(), lengths[pe]));
+    for (const int pe : board_.hosts().others())
+      wire_->connect(pe, std::span(all).subspan(pe * mine.size(), lengths[pe]));
     driver_ = start_thread("symfuse-network", [this] { drive(); });
   });
   // A round trip to each, so that a wrong route shows now, and a connection exists to break when a PE dies.
   peers.together([&] {
     post([&](Outbox& outbox) {
-      for (const int pe : others_) outbox.mark_unconfirmed(pe);
+      for (const int pe : board_.hosts().others()) outbox.mark_unconfirmed(pe);
       outbox.ask_for_confirmation();
     });
     // Those that wait for a stopped PE here must give up before the rest take them for stopped too.
     wait_for_all({options_.timeout > 0s ? std::min(options_.timeout / 2, kTimeToConnect) : kTimeToConnect, true});
-    for (const int pe : others_) {
+    for (const int pe : board_.hosts().others()) {
       if (board_.presence(pe) != Presence::kPresent) board_.fail(peer_lost("UCX", pe, board_.presence(pe)));
     }
     if (!board_.failed()) return;
@@ -137,7 +135,7 @@ void Network::ask_for_waits() {
 void Network::leave(Presence how) {
   post([&](Outbox& outbox) {
     announce_failure();
-    for (const int pe : others_) {
+    for (const int pe : board_.hosts().others()) {
       // Without an answer we might close a socket that holds unread data, and the reset would discard ours.
       outbox.request(pe, {.kind = MessageKind::kGoodbye, .value = static_cast<std::uint64_t>(how)}, {.answered = true});
     }

@@ -83,7 +83,6 @@ class Network {
   Board& board_;
   const Options options_;
   std::atomic<Seconds> timeout_;
-  std::vector<int> others_;  ///< The PEs that it connects to.
 
   std::mutex mutex_;  ///< For the next six.
   Outbox outbox_;

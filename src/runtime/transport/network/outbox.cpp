@@ -30,9 +30,7 @@ void Outbox::answer(int pe, const MessageHead& head, Wire::Bytes data, std::shar
 }
 
 void Outbox::tell_all(const MessageHead& head, Wire::Bytes data) {
-  for (int pe = 0; pe < board_.pes(); ++pe) {
-    if (!board_.hosts().is_neighbour(pe)) send(begin(pe, head, {data}, next_ticket_++));
-  }
+  for (const int pe : board_.hosts().others()) send(begin(pe, head, {data}, next_ticket_++));
 }
 
 void Outbox::fence() {

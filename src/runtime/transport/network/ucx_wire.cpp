@@ -1,16 +1,15 @@
 // The module libsymfuse-ucx: a `Wire` on UCX's active messages.
 
-#include <pthread.h>
 #include <ucp/api/ucp.h>
 #include <ucs/debug/log_def.h>
 
 #include <algorithm>
-#include <csignal>
 #include <cstdlib>
 #include <mutex>
 #include <string>
 #include <utility>
 
+#include "base/blocked_signals.h"
 #include "base/deadline.h"
 #include "base/errors.h"
 #include "base/module.h"
@@ -33,22 +32,6 @@ struct Release {
 using Config = std::unique_ptr<ucp_config_t, Release<ucp_config_release>>;
 using Context = std::unique_ptr<ucp_context, Release<ucp_cleanup>>;
 using Worker = std::unique_ptr<ucp_worker, Release<ucp_worker_destroy>>;
-
-/// UCX starts a thread, which must not take the program's signals.
-class BlockedSignals {
- public:
-  BlockedSignals() {
-    sigset_t all;
-    sigfillset(&all);
-    ::pthread_sigmask(SIG_SETMASK, &all, &before_);
-  }
-  BlockedSignals(const BlockedSignals&) = delete;
-  BlockedSignals& operator=(const BlockedSignals&) = delete;
-  ~BlockedSignals() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
- private:
-  sigset_t before_{};
-};
 
 /// UCX warns of each setting that no transport has taken, if MPI has loaded it with its log on. Ours are only
 /// preferences, spelled for several releases.
@@ -96,7 +79,7 @@ Config configure(const Wire::Options& options) {
 class UcxWire final : public Wire {
  public:
   UcxWire(const Options& options, Listener& listener) : listener_(listener), endpoints_(options.pes) {
-    const BlockedSignals blocked;
+    const BlockedSignals blocked;  // UCX starts a thread.
     const WithoutSettingsWarning quiet;
     ucp_params_t features{};
     features.field_mask = UCP_PARAM_FIELD_FEATURES;

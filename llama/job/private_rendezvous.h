@@ -2,7 +2,7 @@
 
 #include <string>
 
-namespace symfuse::cli {
+namespace symfuse::llama {
 
 /// A free port on loopback and a random token, for a job that no other command joins.
 class PrivateRendezvous {
@@ -21,4 +21,4 @@ class PrivateRendezvous {
   std::string token_;
 };
 
-}  // namespace symfuse::cli
+}  // namespace symfuse::llama

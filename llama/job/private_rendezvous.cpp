@@ -1,4 +1,4 @@
-#include "private_rendezvous.h"
+#include "job/private_rendezvous.h"
 
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -9,7 +9,7 @@
 
 #include <fmt/core.h>
 
-namespace symfuse::cli {
+namespace symfuse::llama {
 
 PrivateRendezvous::PrivateRendezvous() : socket_(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
   // A bound socket that does not listen keeps the kernel from handing out its port, and SO_REUSEADDR lets PE 0 have it.
@@ -31,4 +31,4 @@ PrivateRendezvous::PrivateRendezvous() : socket_(::socket(AF_INET, SOCK_STREAM |
 
 PrivateRendezvous::~PrivateRendezvous() { ::close(socket_); }
 
-}  // namespace symfuse::cli
+}  // namespace symfuse::llama
