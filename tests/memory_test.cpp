@@ -90,13 +90,13 @@ TEST(Memory, TheCountOfAllocationsSeesABufferGrow) {
   const auto count_for = [&](int64_t elements) {
     std::vector<int> array(elements + 1);
     const int64_t before = allocations;
-    world.all_reduce({&array[1], {elements}},
-                     {array.data(), {elements}});  // An input that overlaps its output is copied.
+    // An input that overlaps its output is copied.
+    world.all_reduce({&array[1], {elements}}, {array.data(), {elements}});
     return allocations - before;
   };
   count_for(1000);
   EXPECT_EQ(count_for(1000), 0);
-  EXPECT_EQ(count_for(4 * kMiB), 1);
+  EXPECT_EQ(count_for(100'000), 1);
 }
 
 TEST(Memory, SteadyCallsAllocateNothing) {

@@ -15,8 +15,9 @@ namespace {
 /// dissemination barrier, and then room for a message.
 class Meeting {
  public:
-  Meeting(const Library& library, std::span<const int> pes, long* sync)
+  Meeting(const Library& library, std::string_view routine, std::span<const int> pes, long* sync)
       : library_(library),
+        routine_(routine),
         pes_(pes),
         rank_(std::find(pes.begin(), pes.end(), library.pe) - pes.begin()),
         sync_(library.memory.writable(sync, SHMEM_SYNC_SIZE * sizeof *sync)) {}
@@ -52,12 +53,13 @@ class Meeting {
       library_.port.put_signal({}, {}, word(index, 0).region(sizeof(Word)), 1, SignalOp::kAdd,
                                pes_[(rank_ + distance) % pes_.size()]);
       const auto arrived = [&] { return fetch<AtomicOp::kFetch, Word>(library_, counter) != 0; };
-      library_.port.await(arrived, pes_[(rank_ + pes_.size() - distance) % pes_.size()]);
+      library_.port.await(routine_, arrived, pes_[(rank_ + pes_.size() - distance) % pes_.size()]);
       fetch<AtomicOp::kAdd>(library_, counter, ~Word{0});
     }
   }
 
   const Library& library_;
+  std::string_view routine_;
   std::span<const int> pes_;
   std::size_t rank_;
   Place sync_;
@@ -79,11 +81,11 @@ int check(const Library& library, const Members::ActiveSet& set) {
 
 }  // namespace
 
-void with_team_for(Library& library, const Members::ActiveSet& set, detail::FunctionRef<void(const Team&)> body) {
+void with_team_for(Library& library, const char* routine, const Members::ActiveSet& set, detail::FunctionRef<void(const Team&)> body) {
   const int stride = check(library, set);
   if (set.size == library.pes && !library.threads_anywhere) return body(library.world);
   SetTeams& teams = library.teams.for_active_set({set.start, stride, set.size});
-  const Meeting meeting(library, teams.pes(), set.sync);
+  const Meeting meeting(library, unprofiled(routine), teams.pes(), set.sync);
   const auto all_gather = [&](std::span<std::byte> all, std::span<const std::byte> mine) {
     meeting.all_gather(all, mine);
   };

@@ -60,7 +60,8 @@ void report(std::string_view message) {
 
 void end_with(const char* routine, const std::exception& error) {
   claim_the_end();
-  const std::string message = fmt::format("{}: {}", routine + (routine[0] == 'p' ? 1 : 0), error.what());
+  const std::string prefix = fmt::format("{}: ", unprofiled(routine));
+  const std::string message = (std::string_view(error.what()).starts_with(prefix) ? "" : prefix) + error.what();
   report(message);
   if (running != nullptr) running->world.abort(message);
   leave();

@@ -62,6 +62,9 @@ template <class Body>
   }
 }
 
+/// A routine's name without the p of the profiling interface.
+inline const char* unprofiled(const char* routine) { return routine + (routine[0] == 'p' ? 1 : 0); }
+
 /// The size of an array, which the program may have given a negative length.
 inline std::size_t bytes_of(std::size_t count, std::size_t size) {
   std::ptrdiff_t bytes = 0;

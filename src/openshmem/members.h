@@ -22,14 +22,14 @@ struct Members {
 };
 
 /// Collective. Lends `body` a team of the set's PEs.
-void with_team_for(Library& library, const Members::ActiveSet& set, detail::FunctionRef<void(const Team&)> body);
+void with_team_for(Library& library, const char* routine, const Members::ActiveSet& set, detail::FunctionRef<void(const Team&)> body);
 
 /// Runs a collective routine's `body` on the runtime's team, and returns the routine's result.
 template <class Body>
 int collectively(Call call, const Members& members, const Body& body) {
   enter(call.routine, [&](Library& library) {
     if (!members.is_set) return body(library, *library.teams[members.team].team);
-    with_team_for(library, members.set, [&](const Team& team) { body(library, team); });
+    with_team_for(library, call.routine, members.set, [&](const Team& team) { body(library, team); });
   });
   return 0;
 }

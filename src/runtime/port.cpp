@@ -44,8 +44,8 @@ bool Port::wait(FunctionRef<bool()> ready, Seconds timeout) const {
   return job_.wait(ready, {"wait", Group::of(world_).pes(), [&](int /*rank*/) { return !ready(); }, timeout});
 }
 
-void Port::await(FunctionRef<bool()> ready, int pe) const {
-  job_.await(ready, {"wait", {&pe, 1}, [&](int /*index*/) { return !ready(); }, Group::of(world_).patience()});
+void Port::await(std::string_view call, FunctionRef<bool()> ready, int pe) const {
+  job_.await(ready, {call, {&pe, 1}, [&](int /*index*/) { return !ready(); }, Group::of(world_).patience()});
 }
 
 void Port::wake(int pe) const { job_.board().doorbell(pe).ring(); }

@@ -42,8 +42,8 @@ class SYMFUSE_API Port {
   /// job fails or a PE is lost.
   bool wait(FunctionRef<bool()> ready, Seconds timeout) const;
 
-  /// Returns once `ready` does, which is up to `pe`. The world's timeout fails the job.
-  void await(FunctionRef<bool()> ready, int pe) const;
+  /// Returns once `ready` does, which is up to `pe`. The world's timeout fails the job, in the name of `call`.
+  void await(std::string_view call, FunctionRef<bool()> ready, int pe) const;
 
   /// Makes the sleeping waits of a mapped PE look at their conditions.
   void wake(int pe) const;

@@ -10,7 +10,7 @@ from .jobs import ROOT, forked
 
 PRIVATE = [
     ("torch._library.effects", "EffectType", symfuse.torch._ops, "torch 2.11 to"),
-    ("torch._C._distributed_c10d", "_create_work_from_future", symfuse.torch._backend, "torch 2.11 to"),
+    ("torch.distributed.distributed_c10d", "_world", symfuse.torch._backend, "torch 2.11 to"),
     ("transformers.core_model_loading", "rename_source_key", symfuse.transformers._private, "transformers 5.17 to"),
 ]
 
