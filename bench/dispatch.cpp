@@ -10,9 +10,9 @@ namespace bench {
 namespace {
 
 constexpr int kExperts = 128;
-constexpr int kHidden = 2048;
+constexpr int64_t kHidden = 2048;
 constexpr int kTokens = 256;
-constexpr int kSlots = 8;
+constexpr int64_t kSlots = 8;
 constexpr int kRows = kTokens * kSlots;
 
 struct Batch {

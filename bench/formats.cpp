@@ -44,7 +44,8 @@ class Selection {
         activations_ = word;
       } else if (is_gguf(word) || word == "fp8" || word == "int4" || word == "bf16") {
         formats_.push_back(word);
-      } else if (word.find_first_not_of("0123456789") == std::string::npos && std::atoi(word.c_str()) > 0) {
+      } else if (word.find_first_not_of("0123456789") == std::string::npos &&
+                 std::strtol(word.c_str(), nullptr, 10) > 0) {
         tokens_.push_back(std::stoi(word));
       } else {
         throw std::invalid_argument(

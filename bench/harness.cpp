@@ -126,7 +126,7 @@ void Comparison::print() const {
                                  {"quartiles", {quantile(ratios, 0.25), quantile(ratios, 0.75)}}};
   if (!round_trips.empty())
     line.update({{"round_trip_ns", 1e9 * quantile(round_trips, 0.5)}, {"rounds", ratios.size()}});
-  std::cout << line << std::endl;
+  std::cout << line << '\n' << std::flush;
 }
 
 void measure(const symfuse::Team& world, const Case& contest) {

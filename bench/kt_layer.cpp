@@ -37,7 +37,8 @@ KtLayer::KtLayer(const symfuse::Team& world, const MoeShape& shape, const Expert
   }
   const std::string command = words.str();
   int ends[2];
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0 || (process_ = ::fork()) < 0) {
+  process_ = ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0 ? ::fork() : -1;
+  if (process_ < 0) {
     throw std::system_error(errno, std::generic_category(), "cannot start kt-kernel");
   }
   if (process_ == 0) {

@@ -68,6 +68,7 @@ class SlowLink {
 
  private:
   int shape(const std::string& words) const {
+    // NOLINTNEXTLINE(bugprone-command-processor): the words are this program's own.
     return world_.pe() == 0 ? std::system(("tc qdisc " + words).c_str()) : 0;
   }
 

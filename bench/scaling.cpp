@@ -32,7 +32,7 @@ void measure_rate(const symfuse::Team& world, const Sampler& sampler, int64_t to
                                        {"threads", threads},
                                        {"tokens_per_second", quantile(token_rates, 0.5)},
                                        {"bytes_per_second", quantile(byte_rates, 0.5)}};
-  std::cout << line << std::endl;
+  std::cout << line << '\n' << std::flush;
 }
 
 }  // namespace

@@ -27,7 +27,8 @@ struct Cases {
         operators.push_back(word);
       } else if (const std::optional<Format> format = format_named(word)) {
         formats.push_back(*format);
-      } else if (word.find_first_not_of("0123456789") == std::string::npos && std::atoi(word.c_str()) > 0) {
+      } else if (word.find_first_not_of("0123456789") == std::string::npos &&
+                 std::strtol(word.c_str(), nullptr, 10) > 0) {
         tokens.push_back(std::stoi(word));
       } else {
         throw std::invalid_argument(word + " is none of: moe, linear, int8, q4_k, a number of tokens");

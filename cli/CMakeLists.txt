@@ -29,6 +29,6 @@ add_executable(symfuse_cli
 set_target_properties(symfuse_cli PROPERTIES OUTPUT_NAME symfuse)
 target_include_directories(symfuse_cli PRIVATE .)
 target_link_libraries(symfuse_cli PRIVATE symfuse::symfuse symfuse_llama_job CLI11::CLI11 fmt::fmt
-                                          nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+                                          nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 # Optimizing the parsers and the JSON writer would only lengthen the first build.
 set_source_files_properties(options.cpp info_command.cpp report.cpp matmul/shapes.cpp PROPERTIES COMPILE_OPTIONS -O0)

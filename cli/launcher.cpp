@@ -45,7 +45,7 @@ class Supervisor {
       ::sigaction(signal, nullptr, &action);
       if (action.sa_handler != SIG_IGN || signal == SIGINT) sigaddset(&watched_, signal);  // Respects nohup.
     }
-    ::sigprocmask(SIG_BLOCK, &watched_, &before_);
+    ::pthread_sigmask(SIG_BLOCK, &watched_, &before_);
   }
 
   Supervisor(const Supervisor&) = delete;
@@ -54,7 +54,7 @@ class Supervisor {
   ~Supervisor() {
     send_all(SIGKILL);
     for (const auto& [pid, pe] : running_) ::waitpid(pid, nullptr, 0);
-    ::sigprocmask(SIG_SETMASK, &before_, nullptr);
+    ::pthread_sigmask(SIG_SETMASK, &before_, nullptr);
   }
 
   void start(int pe, const std::function<int(int)>& body) {
@@ -68,7 +68,8 @@ class Supervisor {
     }
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (::getppid() != parent) ::_exit(1);
-    ::sigprocmask(SIG_SETMASK, &before_, nullptr);
+    ::pthread_sigmask(SIG_SETMASK, &before_, nullptr);
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): the body has ended its threads.
     std::exit([&]() noexcept { return body(pe); }());
   }
 
@@ -114,7 +115,7 @@ class Supervisor {
       escalate_at_ = Clock::now() + kTimeToReport;
       if (signal != 0 && !first_failure_.interrupted) {
         fmt::print(stderr, "symfuse: PE {} was killed by signal {} ({})\n", child.mapped(), signal,
-                   ::strsignal(signal));
+                   ::strsignal(signal));  // NOLINT(concurrency-mt-unsafe): the launcher has one thread.
       }
     }
   }
@@ -137,6 +138,10 @@ int count_local_pes(const MeetingFlags& flags, int pes) {
   return std::min(flags.local_pes.value_or(pes), pes - flags.first_pe);
 }
 
+void set_variable(const char* name, const std::string& value) {
+  ::setenv(name, value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
+}
+
 Ending launch(const MeetingFlags& flags, int pes, const std::function<int(int)>& body) {
   const int count = count_local_pes(flags, pes);
   // A job that other commands join needs an address that they know, and can have only the environment's token.
@@ -145,11 +150,11 @@ Ending launch(const MeetingFlags& flags, int pes, const std::function<int(int)>&
   const std::string rendezvous = own ? own->url() : flags.rendezvous.value_or(kSharedRendezvous);
   Obituary obituary;
   const auto run_pe = [&](int pe) {
-    ::setenv("SYMFUSE_PE", std::to_string(pe).c_str(), 1);
-    ::setenv("SYMFUSE_PES", std::to_string(pes).c_str(), 1);
-    ::setenv("SYMFUSE_RENDEZVOUS", rendezvous.c_str(), 1);
-    ::setenv("SYMFUSE_RUN", fmt::format("{}@{}", obituary.name(), rendezvous).c_str(), 1);
-    if (own) ::setenv("SYMFUSE_TOKEN", own->token().c_str(), 1);
+    set_variable("SYMFUSE_PE", std::to_string(pe));
+    set_variable("SYMFUSE_PES", std::to_string(pes));
+    set_variable("SYMFUSE_RENDEZVOUS", rendezvous);
+    set_variable("SYMFUSE_RUN", fmt::format("{}@{}", obituary.name(), rendezvous));
+    if (own) set_variable("SYMFUSE_TOKEN", own->token());
     return body(pe);
   };
   Supervisor supervisor(obituary);

@@ -28,4 +28,7 @@ Ending launch(const MeetingFlags& flags, int pes, const std::function<int(int pe
 /// it.
 int become(std::vector<std::string> command, bool quiet = false);
 
+/// For the programs that this one starts. It has one thread then.
+void set_variable(const char* name, const std::string& value);
+
 }  // namespace symfuse::cli

@@ -16,11 +16,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void set(const char* variable, const std::string& value) { ::setenv(variable, value.c_str(), 1); }
-
 void append(const char* variable, const std::string& value) {
   const char* const before = std::getenv(variable);
-  set(variable, before != nullptr && *before != '\0' ? fmt::format("{}:{}", before, value) : value);
+  set_variable(variable, before != nullptr && *before != '\0' ? fmt::format("{}:{}", before, value) : value);
 }
 
 fs::path library_folder() {
@@ -38,7 +36,7 @@ void have_program_load_back_end(const LlamaFlags& flags) {
     throw UsageError("{} has a colon in its path, which LD_PRELOAD cannot hold", preload.native());
   const fs::path backend = flags.backend.value_or(preload.parent_path() / "libggml-symfuse.so");
   if (!fs::is_regular_file(backend)) throw UsageError("the back end {} is not a file", backend.native());
-  set("GGML_BACKEND_PATH", fs::absolute(backend));
+  set_variable("GGML_BACKEND_PATH", fs::absolute(backend));
   const bool has_blank = preload.native().find(' ') != std::string::npos;  // Only LD_PRELOAD would split it there.
   if (has_blank) append("LD_LIBRARY_PATH", preload.parent_path());
   append("LD_PRELOAD", has_blank ? preload.filename() : preload);
@@ -64,12 +62,12 @@ void describe_job(const LlamaFlags& flags, int pes) {
     throw UsageError("--rendezvous is for PEs that other commands start, and without --local-pes there are none");
   if (const std::optional<std::string> flag = placing_flag(flags); flag && local_pes > 1)
     throw UsageError("{} would move threads onto the workers' cores: drop it, or run one PE on this host", *flag);
-  set(llama::kPesVariable, std::to_string(pes));
-  set(llama::kLocalPesVariable, std::to_string(local_pes));
-  set(llama::kProgramVariable, fs::read_symlink("/proc/self/exe"));
-  if (flags.rendezvous) set("SYMFUSE_RENDEZVOUS", *flags.rendezvous);
+  set_variable(llama::kPesVariable, std::to_string(pes));
+  set_variable(llama::kLocalPesVariable, std::to_string(local_pes));
+  set_variable(llama::kProgramVariable, fs::read_symlink("/proc/self/exe"));
+  if (flags.rendezvous) set_variable("SYMFUSE_RENDEZVOUS", *flags.rendezvous);
   // Whatever -t says: threads beyond PE 0's cores would wait for each other at every node of the graph.
-  if (local_pes > 1) set("OMP_THREAD_LIMIT", std::to_string(machine_info(local_pes).shares[0].threads));
+  if (local_pes > 1) set_variable("OMP_THREAD_LIMIT", std::to_string(machine_info(local_pes).shares[0].threads));
 }
 
 int run_workers(const LlamaFlags& flags) {

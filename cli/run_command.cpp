@@ -10,7 +10,8 @@ namespace symfuse::cli {
 int execute(const RunFlags& flags) {
   if (flags.command.empty()) throw UsageError("run needs a program, as in: symfuse run -n 2 ./a.out");
   const Ending ending = launch(flags, flags.pes, [&](int pe) {
-    if (pe != 0) ::dup2(::open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);  // The input is PE 0's.
+    const int nothing = pe != 0 ? ::open("/dev/null", O_RDONLY | O_CLOEXEC) : -1;  // The input is PE 0's.
+    if (nothing >= 0) ::dup2(nothing, STDIN_FILENO);
     return become(flags.command, pe != flags.first_pe);
   });
   if (ending.status != 0 && ending.signal == 0) {

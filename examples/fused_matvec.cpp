@@ -14,8 +14,8 @@
 #include <symfuse/openshmem.h>
 #include <symfuse/symfuse.h>
 
-constexpr int kRows = 64;      // Of y, on each PE.
-constexpr int kColumns = 256;  // Of W, on each PE.
+constexpr int kRows = 64;       // Of y, on each PE.
+constexpr long kColumns = 256;  // Of W, on each PE.
 
 // Symmetric, like all globals: a slot and a signal for each sender.
 float inbox[symfuse::kMaxPes][kRows];

@@ -8,7 +8,7 @@ cd "$root"
 
 need_bench_packages
 need_test_packages
-need_packages git clang-format-14 clang-tidy-22 libomp-14-dev shellcheck g++-aarch64-linux-gnu
+need_packages git clang-format-14 clang-tidy-22 shellcheck g++-aarch64-linux-gnu
 need_python scripts/requirements.txt
 need_cuda
 need_llama_source
@@ -31,8 +31,7 @@ cmake -G Ninja -B build-lint -DSYMFUSE_UNITY=OFF -DSYMFUSE_BUILD_TESTS=ON -DSYMF
   -DSYMFUSE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" -DSYMFUSE_LLAMA_SOURCE="$llama_source" \
   --log-level=WARNING >/dev/null
 sed -i 's/ -fira-region=one//' build-lint/compile_commands.json # Clang does not know it.
-# Debian allows one release of LLVM's OpenMP at a time, and other packages want 14.
-ln -sf /usr/lib/llvm-14/lib/clang/14*/include/omp.h build-lint/
+ln -sf "$(g++ -print-file-name=include)"/{omp.h,sanitizer} build-lint/ # Clang has its own in other packages.
 
 mode=shallow
 if [[ ${1-} == --deep ]]; then mode=deep; fi

@@ -154,7 +154,7 @@ TEST(Memory, SteadySlicedCallsAllocateNothing) {
       Values out(DType::kFloat32, {100, 300});
       for (int call = 0; call < 12; ++call) {
         Tokens tokens = model.tokens(100, 4, call);
-        for (int64_t& id : tokens.ids) id = call % 3 == 0 ? id : id / (call % 3 * 4);
+        for (int64_t& id : tokens.ids) id = call % 3 == 0 ? id : id / (call % 3 * int64_t{4});
         const int64_t before = allocations;
         for (const bool same : {true, false}) {
           layer.forward(tokens.x.view(), tokens.x.view(), tokens.id_view(), tokens.weights.view(),

@@ -45,7 +45,7 @@ MatmulInputs random_inputs(const MatmulFlags& flags, const MatmulShape& shape, i
                       {flags.type, stored_shape(shape.k, shape.n, flags.trans_b)},
                       int8 ? Array(DType::kFloat32, {shape.m}) : Array(),
                       int8 ? Array(DType::kFloat32, {shape.n}) : Array()};
-  inputs.a.randomize(flags.job.seed, 4 * pe);
+  inputs.a.randomize(flags.job.seed, int64_t{4} * pe);
   inputs.b.randomize(flags.job.seed, 4 * pe + 1);
   inputs.a_scales.randomize(flags.job.seed, 4 * pe + 2, 0.01F);
   inputs.b_scales.randomize(flags.job.seed, 4 * pe + 3, 0.01F);

@@ -63,16 +63,16 @@ class BasicTensorView {
 
   /// One axis over a vector, a span, a symmetric array or the like.
   template <class Range, class T = std::remove_pointer_t<decltype(std::declval<Range&>().data())>,
-            DType kType = dtype_of<std::remove_const_t<T>>(),
-            class = std::enable_if_t<std::is_convertible_v<T*, Void*>>>
-  BasicTensorView(Range&& range)  // NOLINT(bugprone-forwarding-reference-overload): a view's data() has no type.
+            DType kType = dtype_of<std::remove_const_t<T>>()>
+  requires std::is_convertible_v<T*, Void*> BasicTensorView(
+      Range&& range)  // NOLINT(bugprone-forwarding-reference-overload): a view's data() has no type.
       : BasicTensorView(range.data(), kType, {static_cast<std::int64_t>(range.size())}) {
     if constexpr (requires { device_ = range.device(); }) device_ = range.device();
   }
 
   /// A writable view converts to a read-only one.
-  template <class Other, class = std::enable_if_t<std::is_convertible_v<Other*, Void*>>>
-  BasicTensorView(const BasicTensorView<Other>& view)
+  template <class Other>
+  requires std::is_convertible_v<Other*, Void*> BasicTensorView(const BasicTensorView<Other>& view)
       : BasicTensorView(view.data(), view.dtype(), view.shape(), view.strides()) {
     device_ = view.device();
   }

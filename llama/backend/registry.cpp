@@ -55,8 +55,8 @@ void say_what_runs_where() {
   if (!model || (model->taken_bytes > 0 && !take_news_of_weights())) return;
   const std::string job = model->taken_bytes > 0 ? describe_job(Leader::Turn()) : "";
   const char* const local_pes = std::getenv(kLocalPesVariable);
-  const bool is_cramped =
-      local_pes != nullptr && std::atoi(local_pes) > 1 && 4 * model->multiplied_by_ggml > model->taken_bytes;
+  const bool is_cramped = local_pes != nullptr && std::strtol(local_pes, nullptr, 10) > 1 &&
+                          4 * model->multiplied_by_ggml > model->taken_bytes;
   fmt::print(stderr, "symfuse: {} of weights run on symfuse{}. {}.{}\n", in_mebibytes(model->taken_bytes), job,
              model->left, is_cramped ? " ggml has only PE 0's cores, so one PE on this host may be faster." : "");
 }

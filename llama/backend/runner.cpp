@@ -53,7 +53,7 @@ const PackedTensor* weights_of(const ggml_tensor& node, ggml_op product) {
 void check_reads_nothing_packed(const ggml_tensor& node) {
   for (const ggml_tensor* source : node.src) {
     if (source != nullptr && source->view_src != nullptr) source = source->view_src;
-    if (packed(source) == nullptr) continue;
+    if (source == nullptr || packed(source) == nullptr) continue;
     throw std::runtime_error(fmt::format("this model applies {} to {}, which is packed; list it in SYMFUSE_LLAMA_SKIP",
                                          ggml_op_desc(&node), source->name));
   }

@@ -19,7 +19,7 @@ PrivateRendezvous::PrivateRendezvous() : socket_(::socket(AF_INET, SOCK_STREAM |
   address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
   socklen_t length = sizeof address;
   const int on = 1;
-  if (::setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+  if (socket_ < 0 || ::setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
       ::bind(socket_, reinterpret_cast<sockaddr*>(&address), length) != 0 ||
       ::getsockname(socket_, reinterpret_cast<sockaddr*>(&address), &length) != 0) {
     throw std::system_error(errno, std::generic_category(), "cannot find a free port on loopback");

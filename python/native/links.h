@@ -28,7 +28,7 @@ class Links {
     const std::byte* payload;
   };
 
-  static constexpr int kSlots = 8;
+  static constexpr std::int64_t kSlots = 8;
 
   /// Collective.
   explicit Links(const Team& team);

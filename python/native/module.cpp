@@ -34,7 +34,8 @@ const char* name_of(ErrorCode code) {
 
 void set_error(const char* maker, std::string_view message, std::optional<int> pe) {
   // A message that was cut to fit an exchange may end inside a character.
-  const auto words = nb::steal(PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"));
+  const auto words =
+      nb::steal(PyUnicode_DecodeUTF8(message.data(), static_cast<Py_ssize_t>(message.size()), "replace"));
   const nb::object make = nb::module_::import_("symfuse._errors").attr(maker);
   const nb::object error = pe ? make(words, *pe) : make(words);
   PyErr_SetObject(error.type().ptr(), error.ptr());
@@ -98,7 +99,8 @@ bool boolean(std::string_view name, nb::handle value) {
 
 std::string text(std::string_view name, nb::handle value) {
   PyObject* encoded = nullptr;
-  if (PyUnicode_FSConverter(value.ptr(), &encoded) != 0) return nb::steal<nb::bytes>(encoded).c_str();
+  if (PyUnicode_FSConverter(value.ptr(), static_cast<void*>(&encoded)) != 0)
+    return nb::steal<nb::bytes>(encoded).c_str();
   PyErr_Clear();
   reject(name, value, "a string");
 }

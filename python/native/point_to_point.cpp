@@ -74,12 +74,8 @@ TransferHandle post(const MessengerHandle& self, nb::handle name, nb::handle arr
   }
   Array local = Array::optional("the tensor", array, receives ? Array::kOutput : Array::kInput);
   const std::span<std::byte> bytes = array.is_none() ? std::span<std::byte>() : local.bytes();
-  const std::shared_ptr<Transfer> transfer(
-      new Transfer{.direction = direction,
-                   .peer = other,
-                   .tag = integer("the tag", tag),
-                   .data = bytes.data(),
-                   .bytes = array.is_none() ? Transfer::kRefused : std::ssize(bytes)});
+  const int64_t size = array.is_none() ? Transfer::kRefused : std::ssize(bytes);
+  const auto transfer = std::make_shared<Transfer>(direction, other, integer("the tag", tag), bytes.data(), size);
   const std::shared_ptr<Messenger> messenger = self.room->open();
   self.room->drop_ended_orphans();
   TransferHandle handle(self.room, {transfer, std::move(local)});

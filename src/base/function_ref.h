@@ -12,8 +12,9 @@ class FunctionRef;
 template <class Result, class... Args>
 class FunctionRef<Result(Args...)> {
  public:
-  template <class Callable, class = std::enable_if_t<std::is_invocable_r_v<Result, const Callable&, Args...>>>
-  FunctionRef(const Callable& callable)
+  template <class Callable>
+  requires std::is_invocable_r_v<Result, const Callable&, Args...> FunctionRef(const Callable& callable)
+      // NOLINTNEXTLINE(performance-unnecessary-value-param): they are forwarded.
       : callable_(&callable), call_([](const void* target, Args... args) -> Result {
           return (*static_cast<const Callable*>(target))(std::forward<Args>(args)...);
         }) {}

@@ -76,8 +76,8 @@ bool is_taken(const std::string& name) {
   sockaddr_un address{AF_UNIX, {}};
   const std::size_t length = name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
   const FileDescriptor socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  return ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address),
-                   offsetof(sockaddr_un, sun_path) + 1 + length) == 0;
+  return socket && ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address),
+                             offsetof(sockaddr_un, sun_path) + 1 + length) == 0;
 }
 
 }  // namespace

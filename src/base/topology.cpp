@@ -48,7 +48,7 @@ Bitmap cpus_of_part(hwloc_topology_t topology, int index, int parts) {
   hwloc_distrib(topology, &root, 1, sets.data(), parts, core_depth(topology), 0);
   Bitmap cpus = own(hwloc_bitmap_dup(sets[index]));
   std::for_each(sets.begin(), sets.end(), hwloc_bitmap_free);
-  if (parts > static_cast<int>(hwloc_get_nbobjs_by_depth(topology, core_depth(topology)))) {
+  if (std::cmp_greater(parts, hwloc_get_nbobjs_by_depth(topology, core_depth(topology)))) {
     const Bitmap nodes = own(hwloc_bitmap_alloc());
     hwloc_cpuset_to_nodeset(topology, cpus.get(), nodes.get());
     hwloc_cpuset_from_nodeset(topology, cpus.get(), nodes.get());
@@ -119,7 +119,7 @@ Share Topology::share(int index, int parts, int pes) const {
     add_core(share.locality, core);
   }
   share.locality.caches = caches_of(topology, cpus.get(), std::ssize(share.cores));
-  if (parts <= static_cast<int>(hwloc_get_nbobjs_by_depth(topology, depth))) {
+  if (std::cmp_less_equal(parts, hwloc_get_nbobjs_by_depth(topology, depth))) {
     const double quota = cpu_quota().value_or(INT_MAX) / pes;
     share.threads = std::max(1, static_cast<int>(std::min(quota, static_cast<double>(share.cores.size()))));
   }

@@ -39,13 +39,14 @@ void claim_the_end() {
 
 [[noreturn]] void leave() {
   if (std::exchange(in_exit, true)) flush_and_stop();
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): only the thread that has claimed the end gets here.
   std::exit(exit_status);
 }
 
 bool take_status(std::string_view message, std::string_view reason) {
   const std::size_t found = message.find(reason);
   if (found == std::string_view::npos) return false;
-  exit_status = std::atoi(std::string(message.substr(found + reason.size())).c_str());
+  exit_status = static_cast<int>(std::strtol(std::string(message.substr(found + reason.size())).c_str(), nullptr, 10));
   return true;
 }
 

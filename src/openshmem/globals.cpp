@@ -67,7 +67,8 @@ class Fork {
     if (shared == nullptr) return;
     std::size_t bytes = 0;
     for (const Pages pages : *shared) bytes += pages.size();
-    void* const start = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* const start =
+        bytes == 0 ? MAP_FAILED : ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     copy_ = start == MAP_FAILED ? Pages() : Pages(static_cast<std::byte*>(start), bytes);
     for_each_copy([](std::byte* copy, Pages pages) { copy_over_zeros(copy, pages); });
   }

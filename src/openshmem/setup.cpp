@@ -120,6 +120,7 @@ SYMFUSE_IMPLEMENT(void, shmem_finalize, ()) {
 }
 
 SYMFUSE_IMPLEMENT(void, shmem_global_exit, (int status)) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the program has asked for it.
   if (running == nullptr) std::exit(status);
   exit_globally(running->world, status);
 }

@@ -178,7 +178,7 @@ template <class Ready>
   await(call, verb, set, [&] {
     if (found > 0) return true;
     require(indices != nullptr || set.empty(), "indices is a null pointer");
-    for (std::size_t i = 0; i < set.count; ++i) {
+    for (std::size_t i = 0; indices != nullptr && i < set.count; ++i) {
       if (set.includes(i) && set.holds(i)) indices[found++] = i;
     }
     return found > 0;

@@ -23,23 +23,24 @@ class Signature {
  public:
   explicit Signature(std::string_view call) : call_(call) { mix(call); }
 
-  Signature& add(std::string_view label, int64_t value) {
+  Signature& add(const char* label, int64_t value) {
     mix(value);
-    arguments_.at(count_++) = {label.data(), nullptr, value, nullptr};
+    arguments_.at(count_++) = {label, nullptr, value, nullptr};
     return *this;
   }
 
-  /// Labels and texts end in a zero, and live until the call is open.
-  Signature& add(std::string_view label, std::string_view text) {
+  /// Texts end in a zero. They and the labels live until the call is open.
+  Signature& add(const char* label, std::string_view text) {
     mix(text);
-    arguments_.at(count_++) = {label.data(), text.data(), 0, nullptr};
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): see above.
+    arguments_.at(count_++) = {label, text.data(), 0, nullptr};
     return *this;
   }
 
-  Signature& add(std::string_view label, std::span<const int64_t> list) {
+  Signature& add(const char* label, std::span<const int64_t> list) {
     if (list.empty()) return *this;
     for (const int64_t value : list) mix(value);
-    arguments_.at(count_++) = {label.data(), nullptr, std::ssize(list), list.data()};
+    arguments_.at(count_++) = {label, nullptr, std::ssize(list), list.data()};
     return *this;
   }
 

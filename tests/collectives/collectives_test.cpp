@@ -36,7 +36,7 @@ struct Call {
     for (int pe = 0; pe < pes; ++pe) {
       const int64_t size = kind == Kind::kAllGather ? sent[0][pe] : sum_of(sent[kind == Kind::kAllToAll ? pe : 0], pes);
       Ints& input = inputs.emplace_back(size);
-      for (int64_t i = 0; i < size; ++i) input[i] = static_cast<int>((i * 7919 + pe * 104729) % 1000003);
+      for (int64_t i = 0; i < size; ++i) input[i] = static_cast<int>((i * 7919 + int64_t{pe} * 104729) % 1000003);
     }
   }
 

@@ -131,6 +131,7 @@ void collective(void* function, const Team* team, TensorView out, ConstTensorVie
 }
 
 template <class B, class Options>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the mirror moves b, if it is a view.
 void matmul(void* function, const Team& team, TensorView out, ConstTensorView a, B b, Options options) {
   std::vector<TensorView*> outputs{&out};
   std::vector<ConstTensorView*> inputs{&a, &options.a_scales, &options.b_scales};

@@ -116,18 +116,18 @@ void run_mixed_calls(int pes, int64_t workspace_bytes) {
 }
 
 TEST(GpuOperators, CallsWithNoWaitBetweenThemGiveTheCpusResultsOnOneTwoAndFourPes) {
-  ::setenv("EMULATOR_CHECK_FREES", "1", 1);
+  set_variable("EMULATOR_CHECK_FREES", "1");
   for (const int pes : {1, 2, 4}) run_mixed_calls(pes, 1 << 26);
 }
 
 TEST(GpuOperators, SoTheyDoInManyRoundsWithoutPeerAccessOrBatchedGemms) {
-  ::setenv("EMULATOR_NO_PEER_ACCESS", "1", 1);
-  ::setenv("EMULATOR_NO_BATCHES", "1", 1);
+  set_variable("EMULATOR_NO_PEER_ACCESS", "1");
+  set_variable("EMULATOR_NO_BATCHES", "1");
   for (const int pes : {1, 3}) run_mixed_calls(pes, 12000);
 }
 
 TEST(GpuOperators, SymmetricArraysAreReadInPlaceAndTheWorkspaceGrows) {
-  ::setenv("EMULATOR_CHECK_FREES", "1", 1);
+  set_variable("EMULATOR_CHECK_FREES", "1");
   run_job(3, [](Team& world) {
     const Card card(world);
     for (const int64_t count : {5, 400000}) {

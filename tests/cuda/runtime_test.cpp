@@ -30,7 +30,7 @@ Ints fetch(const Card& card, const ConstTensorView& view) {
 
 /// Every way to move data around a ring, each of which must follow the stream and be complete when it says so.
 void pass_around(Team& world) {
-  constexpr int kCount = 1000;
+  constexpr int64_t kCount = 1000;
   Card card(world);
   const int next = (world.pe() + 1) % world.size();
   const int previous = (world.pe() + world.size() - 1) % world.size();
@@ -70,20 +70,20 @@ void pass_around(Team& world) {
 }
 
 TEST(GpuRuntime, TransfersFollowTheStreamOnOneTwoAndFourPes) {
-  ::setenv("EMULATOR_CHECK_FREES", "1", 1);
+  set_variable("EMULATOR_CHECK_FREES", "1");
   for (const int pes : {1, 2, 4}) run_job(pes, pass_around);
 }
 
 TEST(GpuRuntime, PesCanShareOneGpu) {
-  if (std::getenv("CUDA_VISIBLE_DEVICES") == nullptr) ::setenv("CUDA_VISIBLE_DEVICES", "0", 1);
+  if (std::getenv("CUDA_VISIBLE_DEVICES") == nullptr) set_variable("CUDA_VISIBLE_DEVICES", "0");
   run_job(3, pass_around);
 }
 
 TEST(GpuRuntime, PesCanBeThreads) { run_threads(3, pass_around); }
 
 TEST(GpuRuntime, WorksWithoutPeerAccess) {
-  ::setenv("EMULATOR_NO_PEER_ACCESS", "1", 1);
-  ::setenv("EMULATOR_CHECK_FREES", "1", 1);
+  set_variable("EMULATOR_NO_PEER_ACCESS", "1");
+  set_variable("EMULATOR_CHECK_FREES", "1");
   run_job(3, [](Team& world) {
     pass_around(world);
     const auto array = world.alloc<int>(1, {Card(world).device()});
@@ -96,7 +96,7 @@ TEST(GpuRuntime, WorksWithoutPeerAccess) {
 TEST(GpuEmulator, ProcessesMayNumberAndHideGpusAsTheyLike) {
   const auto run = [](const std::vector<const char*>& visible, const std::function<void(Team&)>& body) {
     const auto join = [&](const InitOptions& options) {
-      ::setenv("CUDA_VISIBLE_DEVICES", visible[*options.pe], 1);
+      set_variable("CUDA_VISIBLE_DEVICES", visible[*options.pe]);
       Team world = init(options);
       body(world);
       world.close();
@@ -104,7 +104,7 @@ TEST(GpuEmulator, ProcessesMayNumberAndHideGpusAsTheyLike) {
     EXPECT_THAT(run_processes(2, join), Each(0));
   };
   run({"2", "3"}, pass_around);
-  ::setenv("EMULATOR_NO_PEER_ACCESS", "1", 1);
+  set_variable("EMULATOR_NO_PEER_ACCESS", "1");
   run({"1,0", "1,0"}, pass_around);
   run({"2,3", "0,3,2"}, pass_around);
   run({"2", "3"}, [](Team& world) {
@@ -122,7 +122,7 @@ TEST(GpuEmulator, PutsWorkOffAndHidesItsMemoryFromTheHost) {
 }
 
 TEST(GpuRuntime, DroppedArraysComeBackZeroedAndOutliveTheTeam) {
-  ::setenv("EMULATOR_CHECK_FREES", "1", 1);
+  set_variable("EMULATOR_CHECK_FREES", "1");
   run_job(2, [](Team& world) {
     const Card card(world);
     const Team team = *world.split(0, -world.pe());
@@ -187,7 +187,7 @@ TEST(GpuRuntime, CallsLeaveTheThreadsDeviceAlone) {
 }
 
 TEST(GpuRuntime, NoCardIsOneSentenceAndTheCpuWorksOn) {
-  ::setenv("CUDA_VISIBLE_DEVICES", "", 1);
+  set_variable("CUDA_VISIBLE_DEVICES", "");
   run_job(2, [](Team& world) {
     expect_error([&] { world.alloc<int>(1, {Device::cuda()}); }, ErrorCode::kSystem, 0, {"shows this process no GPU"});
     Ints one(1, 1);

@@ -77,7 +77,7 @@ std::vector<llama_token> read_tokens() {
   return tokens;
 }
 
-void say(const char* word) { std::cout << word << std::endl; }
+void say(const char* word) { std::cout << word << '\n' << std::flush; }
 
 /// Attention stays in fp32, so that only the products with weights round anything.
 llama_context_ptr make_context(llama_model* model, llama_adapter_lora* lora, const Options& options) {

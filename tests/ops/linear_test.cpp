@@ -89,6 +89,7 @@ TEST_P(SlicedLinear, LayersTogetherOnAnyTeamGiveTheBitsOfEachAlone) {
         outs.emplace_back(type, Dims{mine.size(0), layers.emplace_back(world, matrix, own).shape()[0]});
       }
       std::vector<LinearOutput> outputs;
+      outputs.reserve(layers.size());
       for (std::size_t i = 0; i < layers.size(); ++i) outputs.push_back({layers[i], outs[i].view()});
       Linear::forward_together(outputs, mine.view(), {sources.same});
       for (std::size_t i = 0; i < layers.size(); ++i)

@@ -23,7 +23,7 @@ struct Matrix {
   void randomize(std::mt19937_64& random) {
     const int limit = storage.type() == DType::kInt8 ? 128 : 8;
     for (int64_t i = 0; i < storage.count(); ++i)
-      storage.set(i, static_cast<float>(static_cast<int>(random() % (2 * limit)) - limit));
+      storage.set(i, static_cast<float>(static_cast<int>(random() % (2UL * limit)) - limit));
   }
 
   float operator()(int64_t row, int64_t column) const { return storage[row * strides[0] + column * strides[1]]; }

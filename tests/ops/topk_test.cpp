@@ -107,6 +107,7 @@ class Topk : public testing::Test {
     const int64_t rows = scores.view().size(0);
     const int64_t cols = scores.view().size(1);
     std::vector<std::vector<int64_t>> rankings;
+    rankings.reserve(rows);
     for (int64_t row = 0; row < rows; ++row) rankings.push_back(ranking(scores, row, largest));
     Matrix labels(outputs.index_type, 1, cols, 0, 1 + outputs.gap);
     for (int64_t col = 0; col < cols; ++col) labels.set_bits(0, col, outputs.labelled ? col * 0x9e3779b97f4a7c15 : col);

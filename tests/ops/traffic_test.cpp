@@ -91,12 +91,13 @@ TEST_P(Traffic, ATokenCrossesToAPeOnce) {
   constexpr int64_t kTokens = 32;
   constexpr int64_t kHidden = 64;
   const int pes = GetParam();
-  const Model model({4 * pes, kHidden, 16, DType::kBFloat16}, false);
+  const Model model({int64_t{4} * pes, kHidden, 16, DType::kBFloat16}, false);
   run([&](Team& world) {
     MoeLayer layer = model.layer(world);
     // Each token names three experts of the next PE, and one of its own.
     Tokens tokens = model.tokens(kTokens, 4);
-    for (int64_t i = 0; i < 4 * kTokens; ++i) tokens.ids[i] = 4 * ((world.pe() + (i % 4 < 3 ? 1 : 0)) % pes) + i % 4;
+    for (int64_t i = 0; i < 4 * kTokens; ++i)
+      tokens.ids[i] = int64_t{4} * ((world.pe() + (i % 4 < 3 ? 1 : 0)) % pes) + i % 4;
     const int64_t rows = 3 * kTokens;
     expect(world, "moe", {kTokens * 2 * kHidden + rows * (2 * kHidden + 8), 4, true}, [&] { forward(layer, tokens); });
   });

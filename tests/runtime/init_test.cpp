@@ -33,6 +33,7 @@ int connect_to(const std::string& rendezvous) {
   address.sin_port = htons(std::stoi(rendezvous.substr(rendezvous.rfind(':') + 1)));
   for (;; std::this_thread::sleep_for(5ms)) {
     const int socket = ::socket(AF_INET, SOCK_STREAM, 0);
+    if (socket < 0) continue;
     if (::connect(socket, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0) return socket;
     ::close(socket);
   }
@@ -213,9 +214,9 @@ TEST(Init, AMistakeOnOnePeIsAnErrorOnAll) {
   expect_on_all([](InitOptions& options) { options.transport = "delayed"; }, ErrorCode::kMismatch,
                 {"the transport is", "delayed on PE 1"});
   expect_on_all([](InitOptions& options) { options.trace = "/dev/null/t"; }, ErrorCode::kSystem, {"/dev/null/t"});
-  expect_on_all([](auto&) { ::setenv("SYMFUSE_ISA", "sse9", 1); }, ErrorCode::kInvalidArgument,
+  expect_on_all([](auto&) { set_variable("SYMFUSE_ISA", "sse9"); }, ErrorCode::kInvalidArgument,
                 {"SYMFUSE_ISA", "sse9"});
-  expect_on_all([](auto&) { ::setenv("SYMFUSE_THREADS", "2x", 1); }, ErrorCode::kInvalidArgument,
+  expect_on_all([](auto&) { set_variable("SYMFUSE_THREADS", "2x"); }, ErrorCode::kInvalidArgument,
                 {"SYMFUSE_THREADS", "2x"});
 }
 
@@ -235,11 +236,11 @@ TEST(Init, BadIdentitiesAreNamed) {
 
 TEST(Init, SettingsReadAsPeopleWriteThem) {
   const auto body = [](const InitOptions& options) {
-    ::setenv("SYMFUSE_WORKSPACE", std::array{"1572864", "1.5M", "1536 KiB\r", " 1.5mb"}[*options.pe], 1);
-    ::setenv("SYMFUSE_TIMEOUT", "12.5\r\n", 1);
-    ::setenv("SYMFUSE_ISA", "Portable", 1);
-    ::setenv("SYMFUSE_THREADS", "3", 1);
-    ::setenv("SYMFUSE_BIND", "", 1);
+    set_variable("SYMFUSE_WORKSPACE", std::array{"1572864", "1.5M", "1536 KiB\r", " 1.5mb"}[*options.pe]);
+    set_variable("SYMFUSE_TIMEOUT", "12.5\r\n");
+    set_variable("SYMFUSE_ISA", "Portable");
+    set_variable("SYMFUSE_THREADS", "3");
+    set_variable("SYMFUSE_BIND", "");
     const Team world = init(options);  // Unequal workspaces would be an error.
     EXPECT_EQ(world.timeout().count(), 12.5);
     EXPECT_EQ(world.isa(), "portable");

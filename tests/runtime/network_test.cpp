@@ -159,7 +159,7 @@ TEST(Network, UcxLeavesSignalsAndTheEnvironmentAsTheyWere) {
       return all;
     };
     const auto before = handlers();
-    ::setenv("UCX_VFS_ENABLE", "no", 1);
+    set_variable("UCX_VFS_ENABLE", "no");
     join_over_ucx(options).close();
     EXPECT_EQ(handlers(), before);
     EXPECT_STREQ(std::getenv("UCX_VFS_ENABLE"), "no");

@@ -9,12 +9,18 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <system_error>
 #include <thread>
 
 namespace symfuse::test {
 
+void set_variable(const char* name, const char* value) {
+  value != nullptr ? ::setenv(name, value, 1) : ::unsetenv(name);  // NOLINT(concurrency-mt-unsafe)
+}
+
 std::string free_rendezvous() {
   const int socket = ::socket(AF_INET, SOCK_STREAM, 0);
+  if (socket < 0) throw std::system_error(errno, std::generic_category());
   sockaddr_in address{};
   address.sin_family = AF_INET;
   address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);

@@ -17,6 +17,9 @@ namespace symfuse::test {
 using std::int64_t;
 using namespace std::chrono_literals;
 
+/// Null unsets it. No other thread may be running.
+void set_variable(const char* name, const char* value);
+
 /// `tcp://127.0.0.1:port`, with a port that was free a moment ago.
 std::string free_rendezvous();
 

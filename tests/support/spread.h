@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "support/jobs.h"
 #include "support/properties.h"
 #include "support/weights.h"
 
@@ -56,10 +57,10 @@ inline Weight only_rows(Weight matrix, RowRange rows) {
 /// While it lives, new jobs believe that they run on the machine that this describes, in hwloc's words.
 class PretendedMachine {
  public:
-  explicit PretendedMachine(const char* description) { ::setenv("HWLOC_SYNTHETIC", description, 1); }
+  explicit PretendedMachine(const char* description) { set_variable("HWLOC_SYNTHETIC", description); }
   PretendedMachine(const PretendedMachine&) = delete;
   PretendedMachine& operator=(const PretendedMachine&) = delete;
-  ~PretendedMachine() { ::unsetenv("HWLOC_SYNTHETIC"); }
+  ~PretendedMachine() { set_variable("HWLOC_SYNTHETIC", nullptr); }
 };
 
 }  // namespace symfuse::test

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <numbers>
+
 // The experts' activations. Those with an exponential work in fp64, so that the fp32 result is correctly rounded all
 // but once in thousands: quantizing it magnifies a last-place error to a whole int8 step, and the GEMMs around it cost
 // a hundred times more. All instruction sets give the same bits.
@@ -33,8 +35,8 @@ struct Gates {
   SYMFUSE_INLINE static Fraction exp(F64 x) {
     using U64 = Vector<std::uint64_t, Isa::kLanes>;
     constexpr double kRounder = 0x1.8p52;
-    const F64 rounded = x * 1.4426950408889634 + kRounder;
-    const F64 r = x - (rounded - kRounder) * 0.6931471805599453;
+    const F64 rounded = x * std::numbers::log2e + kRounder;
+    const F64 r = x - (rounded - kRounder) * std::numbers::ln2;
     const F64 two_to_n = __builtin_bit_cast(F64, (__builtin_bit_cast(U64, rounded) + 1023) << 52);
     const F64 square = r * r;
     const F64 even = (square * 30 + 3360) * square + 30240;

@@ -74,7 +74,7 @@ std::uintptr_t multiply_half_panel(const TileArgs& args, int64_t left, std::uint
   }
   const std::byte* a = args.a;
   const std::byte* b = args.b + left;
-  for (int64_t k = 0; k < args.depth; k += Tiles::kDepth, a += kTileBytes, b += kTileRows * kStepBytes) {
+  for (int64_t k = 0; k < args.depth; k += Tiles::kDepth, a += kTileBytes, b += int64_t{kTileRows} * kStepBytes) {
     for (int line = 0; line < 2 * kTileRows; ++line, prefetch += args.prefetch_step)
       __builtin_prefetch(reinterpret_cast<const void*>(prefetch), 0, 2);
     _tile_loadd(4, a, args.a_stride);

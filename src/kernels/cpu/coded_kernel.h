@@ -69,7 +69,7 @@ class BlockProduct {
     for_each_held(held, args, [](const std::byte* place, F32& sum) { sum = load<F32>(place); });
     for (; args.blocks > 0; --args.blocks) {
       if constexpr (kIsExpanded) {
-        for (int64_t line = 0; line < args.prefetch_lines; ++line) prefetch(args.prefetch + 64 * line);
+        for (int64_t line = 0; line < args.prefetch_lines; ++line) prefetch(args.prefetch + int64_t{64} * line);
         for (int half = 0; half < kBlockSteps / kSteps; ++half) run_group<kSteps>(held, args, half);
       } else {
         SYMFUSE_UNROLL for (int half = 0; half < kBlockSteps / kSteps; ++half) run_group<kSteps>(held, args, half);
@@ -124,7 +124,7 @@ class BlockProduct {
       constexpr int kLines = (Decoder::kBlockBytes + kColumns * 4 + 63) / 64;
       SYMFUSE_UNROLL for (int line = step * kLines / kBlockSteps; line < (step + 1) * kLines / kBlockSteps; ++line) {
         SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel)
-            prefetch(args.prefetch + 64 * line + panel * args.panel_stride);
+            prefetch(args.prefetch + int64_t{64} * line + panel * args.panel_stride);
       }
     }
     // Vectors share each word of A. But decoding a vector yields all its parts, which must not wait in registers.

@@ -159,7 +159,7 @@ SYMFUSE_INLINE typename Isa::F32 own_factor(const std::byte* stored, int group, 
     return bits_as<I32>(load_line<Isa>(stored, group / per_line, vector) >> (group % per_line * bits)) &
            ((1 << bits) - 1);
   };
-  const int element = (group * Isa::kPanelVectors + vector) * Isa::kLanes;
+  const int64_t element = int64_t{group * Isa::kPanelVectors + vector} * Isa::kLanes;
   if constexpr (kType == Factor::kFp32) return Fp32<Isa>::read(stored + 4 * element);
   if constexpr (kType == Factor::kFp16) return Fp16<Isa>::read(stored + 2 * element);
   if constexpr (kType == Factor::kBf16) return Bf16<Isa>::read(stored + 2 * element);
@@ -184,7 +184,7 @@ enum class Role { kScale, kOffset };
 template <class Isa, Factor kType, Role kRole>
 void decode_factors(float* __restrict out, const FactorArgs& args) {
   using F32 = typename Isa::F32;
-  constexpr int kColumns = Isa::kPanelVectors * Isa::kLanes;
+  constexpr int64_t kColumns = int64_t{Isa::kPanelVectors} * Isa::kLanes;
   constexpr bool kShares = kType == Factor::kScaledBytes || kType == Factor::kScaledNibbles;
   const auto [stored, groups, copies, middle, scales] = args;
   F32 shared[Isa::kPanelVectors] = {};
@@ -193,11 +193,11 @@ void decode_factors(float* __restrict out, const FactorArgs& args) {
   SYMFUSE_UNROLL for (int group = 0; group < kStageFactors; ++group) {
     if (group == groups) break;
     SYMFUSE_UNROLL for (int v = 0; v < Isa::kPanelVectors; ++v) {
-      const int place = group * kColumns + v * Isa::kLanes;
+      const int64_t place = group * kColumns + int64_t{v} * Isa::kLanes;
       F32 factor = own_factor<Isa, kType>(stored + (kShares ? 2 * kColumns : 0), group, v);
       if constexpr (kShares) factor *= shared[v];
       if constexpr (kRole == Role::kOffset) {
-        const F32 scale = load<F32>(scales + group * copies * kColumns + v * Isa::kLanes);
+        const F32 scale = load<F32>(scales + kColumns * group * copies + int64_t{v} * Isa::kLanes);
         factor = kType == Factor::kZeroPoints ? (middle - factor) * scale
                                               : Isa::multiply_add(splat<F32>(middle), scale, factor);
       }

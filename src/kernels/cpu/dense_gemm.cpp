@@ -45,7 +45,7 @@ struct Pass {
       const TileKernel& chosen = left >= wide.panels ? wide : tile(args.rows);
       args.prefetch = as_number(args.b) + kAhead;
       // The kernel's own prefetches leave out the start of the panels that come next.
-      for (int64_t next = chosen.panels; next < 2 * chosen.panels; ++next)
+      for (int64_t next = chosen.panels; next < int64_t{2} * chosen.panels; ++next)
         prefetch(as_number(args.b) + next * args.panel_stride, kAhead);
       chosen.run(args);
       next_panels(args, chosen.panels);

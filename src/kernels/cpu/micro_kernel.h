@@ -92,7 +92,7 @@ void multiply_tile(const TileArgs& args) {
   const std::byte* a = args.a;
   const std::byte* const end = args.b + args.depth / Product::kDepthPerStep * kStepBytes;
   std::uintptr_t prefetch = args.prefetch;
-  for (const std::byte* b = args.b; b != end; b += 2 * kStepBytes, a += 2 * Product::kParts * 4) {
+  for (const std::byte* b = args.b; b != end; b += 2 * kStepBytes, a += int64_t{2} * Product::kParts * 4) {
     SYMFUSE_UNROLL for (int line = 0; line < kLines; ++line) {
       if (line == 1 && one_prefetch_suffices) break;
       SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
@@ -108,7 +108,8 @@ void multiply_tile(const TileArgs& args) {
         SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] =
             Product::weights(step, word % Product::kParts, v);
         SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Sum value = bits_as<Sum>(splat<typename Isa::U32>(load<std::uint32_t>(a + row * a_stride + 4 * word)));
+          const Sum value =
+              bits_as<Sum>(splat<typename Isa::U32>(load<std::uint32_t>(a + row * a_stride + int64_t{4} * word)));
           SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
             Product::accumulate(sums[row][panel * kVectors + v], value, weights[v]);
           }

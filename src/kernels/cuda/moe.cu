@@ -18,7 +18,7 @@ using Floats = Quad<float>;
 /// Calls `body` with the first of each four columns that are this thread's.
 template <class Body>
 __device__ void for_each_quad(int64_t width, Body body) {
-  for (int64_t column = kLanes * threadIdx.x; column < width; column += kLanes * kThreads) body(column);
+  for (int64_t column = int64_t{kLanes} * threadIdx.x; column < width; column += kLanes * kThreads) body(column);
 }
 
 template <class T, class Lane>
@@ -174,7 +174,7 @@ __global__ void combine(task::Combine task) {
   const int64_t stretches = ceil_div(task.width, kStretch);
   for (int64_t item = blockIdx.x; item < task.tokens * stretches; item += gridDim.x) {
     const int64_t token = item / stretches;
-    const int64_t column = item % stretches * kStretch + kLanes * threadIdx.x;
+    const int64_t column = item % stretches * kStretch + int64_t{kLanes} * threadIdx.x;
     if (column >= task.width) continue;
     Floats sum{};
     for (int64_t slot = 0; slot < task.slots; ++slot) {

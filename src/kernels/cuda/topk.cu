@@ -65,13 +65,13 @@ __global__ void __launch_bounds__(kBlockThreads) sort_tiles(task::Topk task, Lis
   __shared__ typename Sort::TempStorage storage;
   for (int64_t tile = blockIdx.x; tile < lists.rows * lists.count; tile += gridDim.x) {
     const int64_t row = lists.first_row + tile / lists.count;
-    constexpr int64_t kTile = kBlockThreads * kKeysPerThread;
+    constexpr int64_t kTile = int64_t{kBlockThreads} * kKeysPerThread;
     const Range columns = Range{0, task.columns}.part(tile % lists.count * kTile, kTile);
     uint32_t keys[kKeysPerThread];
     uint32_t places[kKeysPerThread];
     for (int i = 0; i < kKeysPerThread; ++i) {
       places[i] = threadIdx.x * kKeysPerThread + i;
-      keys[i] = places[i] < columns.count ? key_at(task, row, columns.first + places[i]) : UINT32_MAX;
+      keys[i] = int64_t{places[i]} < columns.count ? key_at(task, row, columns.first + places[i]) : UINT32_MAX;
     }
     Sort(storage).SortBlockedToStriped(keys, places, 0, key_bits(task));
     for (int i = 0; i < kKeysPerThread; ++i) {

@@ -7,14 +7,14 @@ namespace {
 
 void read_mxfp4_block(Bytes block, int index, Stage& stage) {
   stage.scales.bits[index] = block[0];
-  unpack_halves<16>(stage.codes + 32 * index, block + 1);
+  unpack_halves<16>(stage.codes + int64_t{32} * index, block + 1);
 }
 
 /// GGUF's scales have no sign, and there 127 is zero.
 void read_nvfp4_block(Bytes block, int index, Stage& stage) {
   for (int64_t group = 0; group < 4; ++group) {
-    stage.scales.bits[4 * index + group] = block[group] == 127 ? 0 : block[group] & 127;
-    unpack_halves<8>(stage.codes + 64 * index + 16 * group, block + 4 + 8 * group);
+    stage.scales.bits[int64_t{4} * index + group] = block[group] == 127 ? 0 : block[group] & 127;
+    unpack_halves<8>(stage.codes + int64_t{64} * index + 16 * group, block + 4 + 8 * group);
   }
 }
 

@@ -12,7 +12,7 @@ void read_small_block(Bytes block, int index, Stage& stage) {
   stage.scales.bits[index] = load_half(block);
   if (kHasOffset) stage.offsets.bits[index] = load_half(block + 2);
   const Bytes rest = block + (kHasOffset ? 4 : 2);
-  std::uint8_t* const codes = stage.codes + 32 * index;
+  std::uint8_t* const codes = stage.codes + int64_t{32} * index;
   if constexpr (kBits == 8) {
     for (int i = 0; i < 32; ++i) codes[i] = rest[i] ^ 128;
   } else if constexpr (kBits == 5) {

@@ -9,7 +9,7 @@ namespace {
 std::uint16_t negated_half(Bytes from) { return load_half(from) ^ 0x8000; }
 
 /// Adds `kBits` bits to each code, at `position`. Each run of `kRun` bytes holds those of as many runs of codes as fit.
-template <int kBits, int kRun = 32>
+template <int kBits, int64_t kRun = 32>
 void add_bits(Stage& stage, Bytes bytes, int position) {
   constexpr int kRunsPerByte = 8 / kBits;
   for (int run = 0; run < kStageInputs / kRun; ++run) {

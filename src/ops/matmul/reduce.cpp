@@ -49,7 +49,7 @@ class MatmulReduce {
   /// a pass of their own, during which the others' travel and after which they are reduced while still in the cache.
   bool own_pass() const { return height_ >= kBlockRows / 2; }
 
-  int64_t float_lanes() const { return call_.size() * (mapped_ ? 1 : 2); }
+  int64_t float_lanes() const { return int64_t{call_.size()} * (mapped_ ? 1 : 2); }
   Address terms_of(const Slab& slab, int source) const { return slab.buffer + source * height_ * width_ * 4; }
   Address sums_of(const Slab& slab, int owner) const {
     return slab.buffer + (float_lanes() * 4 + owner * out_size()) * height_ * width_;

@@ -8,8 +8,8 @@ namespace symfuse::detail {
 namespace {
 
 struct Prefix {
-  FrameKind kind;
-  std::uint32_t length;
+  FrameKind kind = FrameKind::kHello;
+  std::uint32_t length = 0;
 };
 
 }  // namespace
@@ -25,7 +25,7 @@ std::optional<Frame> FrameStream::receive(std::size_t longest) {
     std::size_t wanted = sizeof(Prefix);
     if (have >= sizeof(Prefix)) {
       Prefix prefix{};
-      std::memcpy(&prefix, pending_.data(), sizeof prefix);
+      std::memcpy(static_cast<void*>(&prefix), pending_.data(), sizeof prefix);
       if (prefix.kind < FrameKind::kHello || prefix.kind > FrameKind::kError || prefix.length > longest) break;
       wanted += prefix.length;
       if (have == wanted) {

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <future>
 #include <memory>
+#include <tuple>
 
 #include "base/errors.h"
 #include "base/module.h"
@@ -74,7 +75,7 @@ class Client {
     const pmix_status_t started = PMIx_Fence_nb(nullptr, 0, &collect, 1, on_done, outcome.get());
     if (started == PMIX_OPERATION_SUCCEEDED) return;
     check(started, "start a fence");
-    static_cast<void>(outcome.release());
+    std::ignore = outcome.release();
     for (const Deadline deadline = identity_.deadline();
          status.wait_for(deadline.nap()) != std::future_status::ready;) {
       if (deadline.passed()) throw_for_the_missing(ErrorCode::kTimeout, "timed out waiting for", key);

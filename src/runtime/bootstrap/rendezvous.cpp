@@ -55,7 +55,7 @@ Error late(const std::vector<int>& pes, const Identity& identity) {
 /// Only until all have joined: later a PE may end because its work is done.
 void check_none_ended(const Identity& identity) {
   const std::optional<int> pe = identity.run ? identity.run->first_to_end(identity.pes) : std::nullopt;
-  if (pe) throw Error(ErrorCode::kPeerLost, fmt::format("init: PE {} ended before it had joined", *pe), *pe);
+  if (pe) throw Error(ErrorCode::kPeerLost, fmt::format("init: PE {} ended before it had joined", *pe), pe);
 }
 
 void send_error(FrameStream& stream, const Error& error) {

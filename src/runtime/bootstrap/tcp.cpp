@@ -22,8 +22,11 @@ void enable(const FileDescriptor& socket, int level, int option) {
   ::setsockopt(socket.get(), level, option, &on, sizeof on);
 }
 
+/// None for a family that this host lacks.
 FileDescriptor open_socket(int family) {
   FileDescriptor socket(::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!socket && errno == EAFNOSUPPORT) return socket;
+  if (!socket) fail_system("open a socket");
   enable(socket, SOL_SOCKET, SO_REUSEADDR);  // So that the same command can run again at once.
   enable(socket, IPPROTO_TCP, TCP_NODELAY);
   return socket;
@@ -86,7 +89,7 @@ FileDescriptor Endpoint::listen(bool for_other_hosts) const {
     if (for_other_hosts && by_name_ && address.storage.ss_family == AF_INET && ntohl(ipv4) == kOwnName)
       ipv4 = INADDR_ANY;
     FileDescriptor socket = open_socket(address.storage.ss_family);
-    if (::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address.storage), address.length) == 0 &&
+    if (socket && ::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address.storage), address.length) == 0 &&
         ::listen(socket.get(), SOMAXCONN) == 0) {
       return socket;
     }
@@ -99,6 +102,7 @@ FileDescriptor Endpoint::listen(bool for_other_hosts) const {
 FileDescriptor Endpoint::connect(const Deadline& deadline) const {
   for (const Address& address : addresses_) {
     FileDescriptor socket = open_socket(address.storage.ss_family);
+    if (!socket) continue;
     const int status = ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address.storage), address.length);
     if (status != 0 && errno != EINPROGRESS) continue;
     if (await(socket, POLLOUT, deadline.within(5s)) && has_peer(socket)) return socket;

@@ -52,7 +52,7 @@ bool same_user(const FileDescriptor& socket) {
 
 FileDescriptor create_file(int64_t bytes) {
   // Past this limit the kernel would raise SIGXFSZ.
-  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && static_cast<rlim_t>(bytes) > limit.rlim_cur) {
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(bytes, limit.rlim_cur)) {
     fail(ErrorCode::kOutOfMemory, "{} bytes of shared memory exceed the file size limit (ulimit -f) of {}", bytes,
          limit.rlim_cur);
   }

@@ -2,6 +2,9 @@
 
 // Stands in for the compiler's header, so that the AVX-512 and AMX kernels compile, unchanged, for any CPU.
 
+#include <emmintrin.h>
+#define __m128bh simde_alias_m128bh  // NOLINT(bugprone-reserved-identifier): Clang's SSE2 header has taken the name.
+
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>

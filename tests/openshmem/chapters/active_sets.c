@@ -6,25 +6,25 @@ static long sync_array[SHMEM_SYNC_SIZE];
 
 #define SET start, log_stride, size, sync_array
 
-#define COPIES(T, bits)                                                    \
-  static void copies_##bits(int start, int log_stride, int size) {         \
-    static T source[2 * kMostPes], dest[3 * kMostPes];                     \
-    const int rank = (me - start) >> log_stride;                           \
-    const int last = start + ((size - 1) << log_stride);                   \
-    for (int i = 0; i < 2 * size; ++i) source[i] = 100 * me + i;           \
-    dest[1] = -1;                                                          \
-    shmem_broadcast##bits(dest, source, 2, size - 1, SET);                 \
-    CHECK(dest[1] == (me == last ? -1 : 100 * last + 1));                  \
-    shmem_collect##bits(dest, source, me == last ? 2 : 1, SET);            \
-    CHECK(dest[0] == 100 * start && dest[size] == 100 * last + 1);         \
-    shmem_fcollect##bits(dest, source, 2, SET);                            \
-    CHECK(dest[1] == 100 * start + 1 && dest[2 * size - 2] == 100 * last); \
-    shmem_alltoall##bits(dest, source, 2, SET);                            \
-    CHECK(dest[2 * size - 1] == 100 * last + 2 * rank + 1);                \
-    shmem_alltoalls##bits(dest, source, 3, 2, 1, SET);                     \
-    CHECK(dest[3 * size - 3] == 100 * last + 2 * rank);                    \
-    shmem_broadcast##bits(NULL, NULL, 0, 0, SET);                          \
-    shmem_collect##bits(NULL, NULL, 0, SET);                               \
+#define COPIES(T, bits)                                                     \
+  static void copies_##bits(int start, int log_stride, int size) {          \
+    static T source[2 * kMostPes], dest[3 * kMostPes];                      \
+    const int rank = (me - start) >> log_stride;                            \
+    const int last = start + ((size - 1) << log_stride);                    \
+    for (int i = 0; i < 2 * kMostPes; ++i) source[i] = 100 * me + i;        \
+    dest[1] = -1;                                                           \
+    shmem_broadcast##bits(dest, source, 2, size - 1, SET);                  \
+    CHECK(dest[1] == (me == last ? -1 : 100 * last + 1));                   \
+    shmem_collect##bits(dest, source, me == last ? 2 : 1, SET);             \
+    CHECK(dest[0] == 100L * start && dest[size] == 100 * last + 1);         \
+    shmem_fcollect##bits(dest, source, 2, SET);                             \
+    CHECK(dest[1] == 100 * start + 1 && dest[2 * size - 2] == 100L * last); \
+    shmem_alltoall##bits(dest, source, 2, SET);                             \
+    CHECK(dest[2 * size - 1] == 100 * last + 2 * rank + 1);                 \
+    shmem_alltoalls##bits(dest, source, 3, 2, 1, SET);                      \
+    CHECK(dest[3 * size - 3] == 100 * last + 2 * rank);                     \
+    shmem_broadcast##bits(NULL, NULL, 0, 0, SET);                           \
+    shmem_collect##bits(NULL, NULL, 0, SET);                                \
   }
 COPIES(int32_t, 32)
 COPIES(int64_t, 64)

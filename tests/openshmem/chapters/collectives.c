@@ -3,7 +3,7 @@
 #define TYPED(T, N)                                                                                          \
   static void typed_##N(void) {                                                                              \
     static T source[2 * kMostPes], dest[3 * kMostPes + 1];                                                   \
-    for (int pe = 0; pe < pes; ++pe) source[2 * pe] = source[2 * pe + 1] = (T)(me + 8 * pe + 1);             \
+    for (int pe = 0; pe < pes; ++pe) source[2L * pe] = source[2 * pe + 1] = (T)(me + 8 * pe + 1);            \
     CHECK(shmem_##N##_broadcast(SHMEM_TEAM_WORLD, dest, source, 2, pes - 1) == 0 && dest[1] == (T)pes &&     \
           dest[2] == 0);                                                                                     \
     CHECK(shmem_collect(SHMEM_TEAM_WORLD, dest, source, 1) == 0 && dest[0] == 1 && dest[pes - 1] == (T)pes); \

@@ -95,7 +95,7 @@ static void pointers_reach_the_shared_team(int* word) {
     CHECK(theirs == NULL || *theirs == 100 + pe);
   }
   const char* expected = getenv("EXPECTED_SHARED_PES");
-  CHECK(shmem_team_n_pes(SHMEM_TEAM_SHARED) == (expected != NULL ? atoi(expected) : pes));
+  CHECK(shmem_team_n_pes(SHMEM_TEAM_SHARED) == (expected != NULL ? strtol(expected, NULL, 10) : pes));
 }
 
 void test_memory(void) {

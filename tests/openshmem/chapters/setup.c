@@ -32,7 +32,10 @@ void test_setup(void) {
   shmem_info_get_name(name);
   CHECK(strcmp(name, SHMEM_VENDOR_STRING) == 0);
 
-  CHECK(me == atoi(getenv("SYMFUSE_PE")) && pes == atoi(getenv("SYMFUSE_PES")));
+  const char* const pe_given = getenv("SYMFUSE_PE");
+  const char* const pes_given = getenv("SYMFUSE_PES");
+  CHECK(pe_given != NULL && me == strtol(pe_given, NULL, 10));
+  CHECK(pes_given != NULL && pes == strtol(pes_given, NULL, 10));
   CHECK(_my_pe() == me && _num_pes() == pes);
   CHECK(shmem_pe_accessible(0) && shmem_pe_accessible(pes - 1) && !shmem_pe_accessible(pes) &&
         !shmem_pe_accessible(-1));

@@ -45,5 +45,5 @@ void test_threads(void) {
     shmem_free(shmem_malloc(size));  // The heap changes meanwhile.
   for (int i = 0; i < kThreads; ++i) pthread_join(threads[i], NULL);
   shmem_barrier_all();
-  CHECK(me != 0 || (guarded == pes * kThreads * kRounds && counted == guarded));
+  CHECK(me != 0 || (guarded == (long)pes * kThreads * kRounds && counted == guarded));
 }

@@ -84,7 +84,9 @@ static void sleepers_see_late_updates(void) {
   shmem_wait_until_all(flags[0], pes, NULL, SHMEM_CMP_EQ, 1);
   int done[kMostPes] = {0};
   for (int i = 0; i < pes; ++i) done[shmem_wait_until_any(flags[1], pes, done, SHMEM_CMP_NE, 0)] = 1;
+  // NOLINTNEXTLINE(readability-redundant-parentheses): the function, not the macro.
   (shmem_wait_until)(&flags[2][pes - 1], SHMEM_CMP_GT, 0);
+  // NOLINTNEXTLINE(readability-redundant-parentheses): the function, not the macro.
   (shmem_wait)(&flags[3][pes - 1], 0);
   shmem_short_wait(&small, 0);
   for (int pe = 0; pe < pes; ++pe) CHECK(flags[0][pe] == 1 && flags[1][pe] == 1 && done[pe]);

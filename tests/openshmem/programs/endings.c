@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 static const char* scenario;
@@ -44,10 +45,10 @@ static void misuse(int me, int pes, long* block, shmem_team_t destroyed_team, sh
 }
 
 static void leave(const char* how) {
-  if (is("late")) sleep(4), shmem_long_p(&flag, 1, 0);
+  if (is("late")) nanosleep(&(struct timespec){4, 0}, NULL), shmem_long_p(&flag, 1, 0);
   if (is("kill")) raise(SIGKILL);
-  if (is("exit")) exit(atoi(how));
-  if (is("global-exit")) shmem_global_exit(atoi(how));
+  if (is("exit")) exit((int)strtol(how, NULL, 10));  // NOLINT(concurrency-mt-unsafe): it is what is tested.
+  if (is("global-exit")) shmem_global_exit((int)strtol(how, NULL, 10));
   if (is("stall")) pause();
 }
 

@@ -99,7 +99,7 @@ SYMFUSE_INLINE void sort_registers(V* v) {
 template <class V>
 class Network {
  public:
-  static constexpr int kLanes = kLanesOf<V>;
+  static constexpr int64_t kLanes = kLanesOf<V>;
   static constexpr int kMinVectors = 16;
 
   /// Sorts `count` integers from `data`, which it overwrites, into `out`. They fill at least `kMinVectors` vectors, and

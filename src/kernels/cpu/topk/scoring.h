@@ -1,5 +1,7 @@
 #pragma once
 
+#include <numbers>
+
 // The scoring functions of a gate. None uses a fused multiply-add, so all instruction sets give the same bits.
 
 #include "kernels/cpu/simd.h"
@@ -13,10 +15,11 @@ SYMFUSE_INLINE typename Isa::F32 exp_of_negative(typename Isa::F32 x) {
   using F32 = typename Isa::F32;
   constexpr float kRounder = 0x1.8p23F;
   // ln(2) in two parts, the first short enough that its product with n is exact.
+  // NOLINTNEXTLINE(modernize-use-std-numbers): its low bits are zero, so that products are exact.
   constexpr float kLn2High = 0x1.62e4p-1F;
   constexpr float kLn2Low = 0x1.7f7d1cp-20F;
   // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where the series up to r^7 is within 1e-8.
-  const F32 rounded = x * 1.44269504F + kRounder;
+  const F32 rounded = x * std::numbers::log2e_v<float> + kRounder;
   const F32 n = rounded - kRounder;
   const F32 r = x - n * kLn2High - n * kLn2Low;
   const F32 tail = ((r * (1.F / 5040) + 1.F / 720) * r + 1.F / 120) * r + 1.F / 24;

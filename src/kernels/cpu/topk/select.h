@@ -49,7 +49,7 @@ inline constexpr int64_t kStripDepth = 8;
 template <class Isa>
 int32_t bound_of_kth(const SelectArrays& arrays, int count, int k, int groups) {
   using I32 = typename Isa::I32;
-  constexpr int kLanes = Isa::kLanes;
+  constexpr int64_t kLanes = Isa::kLanes;
   constexpr int kVectors = kMinGroups / kLanes;
   const int32_t* const keys = arrays.keys;
   int32_t* const minima = arrays.candidate_keys;

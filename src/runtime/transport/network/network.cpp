@@ -228,7 +228,8 @@ void Network::hand_over() {
 void Network::watch_processes() {
   for (int pe = 0; pe < board_.pes(); ++pe) {
     int& ticks = ticks_since_death_[pe];
-    if (ticks > 1 || (ticks == 0 && !board_.hosts().has_ended(pe)) || ++ticks == 1) continue;
+    if (ticks > 1 || (ticks == 0 && !board_.hosts().has_ended(pe))) continue;
+    if (++ticks == 1) continue;
     inbox_.on_obituary(pe);
     if (board_.presence(pe) != Presence::kDied) continue;
     outbox_.tell_all({.kind = MessageKind::kObituary, .value = static_cast<std::uint64_t>(pe)});

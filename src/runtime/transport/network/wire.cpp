@@ -23,12 +23,14 @@ class Manners {
  public:
   Manners() {
     for (const auto& [name, value] : kManners) {
+      // NOLINTNEXTLINE(concurrency-mt-unsafe): UCX reads these as it loads, and has no other way to take them.
       if (std::getenv(name) == nullptr && ::setenv(name, value, 0) == 0) ours_.push_back(name);
     }
   }
   Manners(const Manners&) = delete;
   Manners& operator=(const Manners&) = delete;
   ~Manners() {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): as above.
     for (const char* name : ours_) ::unsetenv(name);
   }
 

@@ -22,7 +22,7 @@ class BlockRadixSort {
   explicit BlockRadixSort(TempStorage& storage) : pairs_(storage.pairs) {}
 
   void SortBlockedToStriped(Key (&keys)[kItems], Value (&values)[kItems], int begin_bit, int end_bit) {
-    if (blockDim.x != kThreads) emulator::violation("a BlockRadixSort is for another size of block");
+    if (blockDim.x != unsigned{kThreads}) emulator::violation("a BlockRadixSort is for another size of block");
     for (int i = 0; i < kItems; ++i) pairs_[threadIdx.x * kItems + i] = {keys[i], values[i]};
     __syncthreads();
     if (threadIdx.x == 0) {

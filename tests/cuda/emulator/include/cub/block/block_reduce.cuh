@@ -16,7 +16,7 @@ class BlockReduce {
 
   template <class Operation>
   T Reduce(T value, Operation operation) {
-    if (blockDim.x != kThreads) emulator::violation("a BlockReduce is for another size of block");
+    if (blockDim.x != unsigned{kThreads}) emulator::violation("a BlockReduce is for another size of block");
     storage_.values[threadIdx.x] = value;
     __syncthreads();
     if (threadIdx.x != 0) return T{};
