@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(symfuse VERSION 0.1.0 LANGUAGES CXX
+project(symfuse VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "A symmetric-memory runtime with fused compute and communication operators")
 
 option(SYMFUSE_BUILD_CLI "Build the symfuse program" ON)

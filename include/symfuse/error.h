@@ -18,7 +18,7 @@ enum class ErrorCode {
   kAborted,      ///< A PE called `Team::abort`, or an exception ended its part of a collective.
   kClosed,       ///< The team has been closed.
   kSystem,       ///< The operating system refused something.
-  kInterrupted,  ///< `InitOptions::interrupted` ended a wait.
+  kInterrupted,  ///< A callback of `InitOptions` ended a wait or a computation.
 };
 
 /// What the library throws. It never prints, exits or installs a signal handler.

@@ -44,9 +44,12 @@ struct InitOptions {
   std::optional<std::int64_t> workspace_bytes{};
   std::optional<Seconds> timeout{};
 
-  /// A calling thread that has been waiting or computing for a while calls this every 100 ms or sooner. True ends the
-  /// call with `kInterrupted`. In a collective call of several PEs, that fails the job.
+  /// A thread that has been waiting for a while calls this every 50 ms or sooner. True ends the wait with
+  /// `kInterrupted`; in a collective call, that fails the job.
   std::function<bool()> interrupted{};
+  /// The same for a calling thread that has been computing for a while, about every 100 ms. It holds the job's threads
+  /// then, so this must neither call the library nor wait for a thread that does. A team of one PE stays usable.
+  std::function<bool()> interrupted_computing{};
 };
 
 /// Joins a job and returns the team of all its PEs. A process can hold several jobs, at once or in turn.

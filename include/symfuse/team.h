@@ -46,6 +46,9 @@ struct TransferOptions {
 struct WaitOptions {
   /// Without one the wait has no deadline. A wait that times out throws and leaves the job usable.
   std::optional<Seconds> timeout{};
+  /// If it is not empty, the timeout fails the job instead, as in a collective call. The error has these words, and
+  /// then "waiting for" and the PEs that are silent.
+  std::string_view failure{};
 };
 
 struct TeamOptions {

@@ -122,5 +122,8 @@ decltype(auto) unlocked(const Call& call) {
 
 /// For `InitOptions::interrupted`.
 bool interrupted();
+/// For `InitOptions::interrupted_computing`. It answers only a Ctrl-C that would raise KeyboardInterrupt: a handler of
+/// the program's own may do anything, and so runs after the call.
+bool interrupted_computing();
 
 }  // namespace symfuse::python

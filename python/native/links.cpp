@@ -96,14 +96,14 @@ uint64_t Links::bell() const { return load(bell_); }
 
 void Links::ring(int peer) const { team_.signal(bell_, 1, SignalOp::kAdd, peer); }
 
-void Links::await_bell(uint64_t seen, std::optional<int> watched, std::optional<Seconds> longest) const {
+void Links::await_bell(uint64_t seen, std::optional<int> watched, const WaitOptions& limit) const {
   // A wait looks for lost PEs only once it sleeps, which other peers' packets may keep it from.
   check(seen, watched);
   try {
-    team_of(watched).wait_until(bell_, Compare::kNotEqual, seen, {.timeout = longest});
+    team_of(watched).wait_until(bell_, Compare::kNotEqual, seen, limit);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kTimeout) throw;
-    check(seen, watched);  // Throws if the deadline was a collective's, which has failed the job.
+    check(seen, watched);  // Throws if a timeout has failed the job.
   }
 }
 

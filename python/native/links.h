@@ -53,9 +53,9 @@ class Links {
   /// Rings this PE's own bell.
   void ring() const { ring(pe()); }
 
-  /// Returns once the bell has moved on from `seen`, or after `longest`. Throws if the job has failed, and fails it if
+  /// Returns once the bell has moved on from `seen`, or at the `limit`. Throws if the job has failed, and fails it if
   /// `watched` is lost before the bell moves. Without `watched`, any lost PE does that.
-  void await_bell(std::uint64_t seen, std::optional<int> watched, std::optional<Seconds> longest) const;
+  void await_bell(std::uint64_t seen, std::optional<int> watched, const WaitOptions& limit) const;
   /// `await_bell` without the wait.
   void check(std::uint64_t seen, std::optional<int> watched) const;
 

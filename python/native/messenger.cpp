@@ -74,7 +74,7 @@ void Messenger::post(const Posted& transfer) {
   call_stand_in();
 }
 
-bool Messenger::wait(const Transfer& transfer, std::optional<Seconds> timeout) {
+bool Messenger::wait(const Transfer& transfer, const WaitOptions& limit) {
   const Clock::time_point start = Clock::now();
   std::unique_lock lock(mutex_);
   const Waiter waiter(*this);
@@ -86,22 +86,23 @@ bool Messenger::wait(const Transfer& transfer, std::optional<Seconds> timeout) {
     advance();
     if (transfer.ended) break;
 
-    std::optional<Seconds> longest = timeout ? std::optional(*timeout - (Clock::now() - start)) : std::nullopt;
-    const bool is_late = longest && *longest <= 0s;
+    WaitOptions step = limit;
+    if (limit.timeout) step.timeout = std::max<Seconds>(*limit.timeout - (Clock::now() - start), 0s);
     std::optional<int> watched;
     if (transfer.peer != Transfer::kAnyPeer) {
       watched = transfer.peer;
     } else if (std::ssize(senders) < links_.size() - 1) {  // Watching the whole team would blame those that left.
       if (senders.empty()) throw Error(ErrorCode::kPeerLost, "all other PEs have left the job");
       watched = senders[turn % senders.size()];
-      longest = std::min(longest.value_or(kWatchCycle), kWatchCycle / std::ssize(senders));
+      const Seconds share = kWatchCycle / std::ssize(senders);
+      if (!step.timeout || share < *step.timeout) step = {.timeout = share};
     }
     const Released released(lock);
-    if (is_late) {
+    if (step.timeout == 0s && step.failure.empty()) {
       links_.check(seen, watched);
       return false;
     }
-    links_.await_bell(seen, watched, longest);
+    links_.await_bell(seen, watched, step);
   }
   return true;
 }
@@ -234,7 +235,7 @@ void Messenger::stand_in() try {
       advance();
       if (!is_unattended()) break;
       const Released released(lock);
-      links_.await_bell(seen, links_.pe(), std::nullopt);
+      links_.await_bell(seen, links_.pe(), {});
     }
   }
 } catch (const Error&) {  // The job has failed, as every later wait will say.

@@ -47,8 +47,8 @@ class Messenger {
 
   void post(const std::shared_ptr<Transfer>& transfer);
 
-  /// Whether `transfer` ended within `timeout`. Throws if the job fails, or a PE that the transfer needs is lost.
-  bool wait(const Transfer& transfer, std::optional<Seconds> timeout);
+  /// Whether `transfer` ended within the `limit`. Throws if the job fails, or a PE that the transfer needs is lost.
+  bool wait(const Transfer& transfer, const WaitOptions& limit);
 
   /// Drops the transfers that have not ended, and waits for no peer. After a `farewell`, a peer that receives from any
   /// PE does not take this one's leaving for a fault.

@@ -3,12 +3,18 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <csignal>
+
 #include "binding.h"
 
 namespace symfuse::python {
 namespace {
 
 thread_local bool is_unlocked = false;
+nb::handle signal_module;
+
+/// Only the main thread runs handlers. A wait in a destructor has the GIL, and nowhere to raise.
+bool may_take_signals() { return is_unlocked && ::syscall(SYS_gettid) == ::getpid(); }
 
 const char* name_of(ErrorCode code) {
   switch (code) {
@@ -124,10 +130,20 @@ Unlocked::Unlocked() : nested_(std::exchange(is_unlocked, true)) {}
 Unlocked::~Unlocked() { is_unlocked = nested_; }
 
 bool interrupted() {
-  // Only the main thread runs handlers. A wait in a destructor has the GIL, and nowhere to raise.
-  if (!is_unlocked || ::syscall(SYS_gettid) != ::getpid()) return false;
+  if (!may_take_signals()) return false;
   const nb::gil_scoped_acquire lock;
   return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+}
+
+bool interrupted_computing() {
+  if (!may_take_signals()) return false;
+  const nb::gil_scoped_acquire lock;
+  if (PyErr_Occurred() != nullptr) return true;
+  // Not through `signal`, whose Python code would run every pending handler.
+  const nb::object handler = signal_module.attr("getsignal")(SIGINT);
+  if (!handler.is(signal_module.attr("default_int_handler")) || PyOS_InterruptOccurred() == 0) return false;
+  PyErr_SetNone(PyExc_KeyboardInterrupt);
+  return true;
 }
 
 }  // namespace symfuse::python
@@ -136,6 +152,7 @@ NB_MODULE(_core, module) {
   using namespace symfuse::python;
   nb::set_leak_warnings(false);  // A team that a global holds at exit is no leak.
   nb::register_exception_translator(translate);
+  signal_module = nb::module_::import_("_signal").release();
   module.attr("version") = std::string(symfuse::version()).c_str();
   module.attr("max_pes") = symfuse::kMaxPes;
   define(module, "launcher", launcher);

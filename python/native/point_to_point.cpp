@@ -83,11 +83,12 @@ TransferHandle post(const MessengerHandle& self, nb::handle name, nb::handle arr
   return handle;
 }
 
-/// The peer, this end's bytes and the other's; or None at the timeout.
-nb::object await_transfer(const TransferHandle& self, nb::handle timeout) {
+/// The peer, this end's bytes and the other's; or None at the timeout, unless there is a `failure` for that.
+nb::object await_transfer(const TransferHandle& self, nb::handle timeout, nb::handle failure) {
   const Transfer& transfer = *self.loan.transfer;
   if (!transfer.ended) {
-    const std::optional<Seconds> limit = unless_none(seconds, "timeout", timeout);
+    const std::string words = text("failure", failure);
+    const WaitOptions limit{.timeout = unless_none(seconds, "timeout", timeout), .failure = words};
     const std::shared_ptr<Messenger> messenger = self.room->open();
     if (!unlocked([&] { return messenger->wait(transfer, limit); })) return nb::none();
   }

@@ -47,6 +47,7 @@ TeamHandle join(const nb::dict& given) {
   options.workspace_bytes = option(integer<int64_t>, "workspace_bytes");
   options.timeout = option(seconds, "timeout");
   options.interrupted = interrupted;
+  options.interrupted_computing = interrupted_computing;
   if (const nb::handle gather = PyDict_GetItemString(given.ptr(), "all_gather"); gather && !gather.is_none()) {
     options.all_gather = [gather](auto all, auto mine) { gather_through(gather, all, mine); };
   }

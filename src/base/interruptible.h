@@ -7,8 +7,7 @@ namespace symfuse::detail {
 /// While it lives, the user can interrupt what this thread computes, as they can a wait.
 class Interruptible {
  public:
-  /// `interrupted` is a job's, or null. Throws if that is what has called: its job's threads are busy.
-  explicit Interruptible(const Interrupted* interrupted);
+  explicit Interruptible(const Interrupted& interrupted);
   Interruptible(const Interruptible&) = delete;
   Interruptible& operator=(const Interruptible&) = delete;
   ~Interruptible();
@@ -18,10 +17,9 @@ class Interruptible {
   static void poll();
 
  private:
-  const Interrupted* const interrupted_;
+  const Interrupted& interrupted_;
   Interruptible* const outer_;
   Clock::time_point next_question_{};
-  bool asking_ = false;
 };
 
 }  // namespace symfuse::detail

@@ -125,6 +125,7 @@ Tuning read_tuning(const InitOptions& options) {
   tuning.trace = options.trace.value_or(lookup(kTrace.name).value_or(""));
   tuning.workspace_bytes = options.workspace_bytes ? *options.workspace_bytes : byte_count(kWorkspace);
   check_workspace(tuning.workspace_bytes);
+  tuning.interrupted_computing = options.interrupted_computing;
   return tuning;
 }
 

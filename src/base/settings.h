@@ -34,6 +34,7 @@ struct Tuning {
   std::string transport;
   std::string trace;
   int64_t workspace_bytes = 0;
+  Interrupted interrupted_computing;
 };
 
 /// Each takes a value from `options`, else from the environment, else the default, and checks it.

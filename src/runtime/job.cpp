@@ -98,6 +98,7 @@ PeSet still_awaited(const Wait& wait, int own_pe) {
 Job::Job(Bootstrap& peers, const Identity& identity, const Tuning& tuning, std::shared_ptr<Mapper> mapper)
     : mapper_(std::move(mapper)),
       interrupted_(identity.interrupted),
+      interrupted_computing_(tuning.interrupted_computing),
       kernels_(select_kernels(tuning.isa)),
       trace_(open_trace(peers, tuning)),
       hosts_(peers, tuning.transport == "ucx"),
@@ -173,9 +174,10 @@ bool Job::blame(FunctionRef<bool()> ready, const Wait& wait, Sleepers::Entry& sl
   const PeSet missing = still_awaited(wait, pe());
   if (ready()) return true;
   const Inquiry::Findings findings = inquiry.follow(missing);
-  fail({ErrorCode::kTimeout,
-        fmt::format("{}: timed out after {} s waiting for {}", wait.call, wait.timeout.count(), findings.describe()),
-        findings.first()});
+  const std::string words = wait.failure.empty()
+                                ? fmt::format("{}: timed out after {} s", wait.call, wait.timeout.count())
+                                : std::string(wait.failure);
+  fail({ErrorCode::kTimeout, fmt::format("{} waiting for {}", words, findings.describe()), findings.first()});
 }
 
 void Job::check_presence(const Wait& wait) {

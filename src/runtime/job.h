@@ -45,6 +45,7 @@ struct Wait {
   /// Counts from when the wait begins to sleep.
   Seconds timeout = Deadline::kNever;
   Subject subject{};
+  std::string_view failure{};  ///< As in `WaitOptions`. By default it says which call timed out after how long.
 };
 
 /// Transfers that bypass the transport, as a GPU's do.
@@ -76,7 +77,7 @@ class Job {
   const KernelTable& kernels() const { return kernels_; }
   Multiplier& multiplier() { return *multiplier_; }
   const Seat& seat() const { return seat_; }
-  Interruptible interruptible() const { return Interruptible(&interrupted_); }
+  Interruptible interruptible() const { return Interruptible(interrupted_computing_); }
 
   /// A layer's name, for a `Subject`.
   std::string_view traced_name(const std::string& name) const { return trace_ ? trace_->keep(name) : ""; }
@@ -158,6 +159,7 @@ class Job {
   const Birthplace birthplace_;
   const std::shared_ptr<Mapper> mapper_;
   const Interrupted interrupted_;
+  const Interrupted interrupted_computing_;
   const KernelTable& kernels_;
   const std::unique_ptr<Trace> trace_;
   const Hosts hosts_;

@@ -251,7 +251,13 @@ std::uint64_t Team::wait_for(const Region& flag, const detail::Condition& condit
   std::uint64_t value = 0;
   const auto ready = [&] { return satisfies(value = read_flag(flag, condition), condition); };
   // Any member may be the one that was to set the flag.
-  if (access.job().wait(ready, {"wait_until", group_->pes(), [&](int) { return !ready(); }, timeout})) return value;
+  const auto awaited = [&](int /*rank*/) { return !ready(); };
+  const detail::Wait wait{"wait_until", group_->pes(), awaited, timeout, {}, options.failure};
+  if (!options.failure.empty()) {
+    access.job().await(ready, wait);
+    return value;
+  }
+  if (access.job().wait(ready, wait)) return value;
   access.job().quiet();
   detail::fail(ErrorCode::kTimeout, "wait_until: timed out after {} s; the flag is {}", timeout.count(),
                condition.is_signed ? std::to_string(static_cast<std::int64_t>(value)) : std::to_string(value));

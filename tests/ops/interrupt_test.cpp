@@ -20,7 +20,7 @@ ConstTensorView ones(const Dims& shape) {
 class Interrupts : public testing::Test {
  protected:
   InitOptions options(int threads) {
-    return {.threads = threads, .isa = "portable", .interrupted = [this] { return pressed_; }};
+    return {.threads = threads, .isa = "portable", .interrupted_computing = [this] { return pressed_; }};
   }
 
   void interrupt(const std::function<void()>& call, std::optional<int> pe = {}) {
@@ -92,16 +92,6 @@ TEST_F(Interrupts, EveryOtherLongCallEnds) {
   });
   interrupt([&] { GroupedMatmul(world, {ones({256, kWidth, kWidth})}, {.quantize = Quantization::kInt8}); });
   world.barrier();
-}
-
-TEST_F(Interrupts, AHandlerThatCallsIntoTheBusyJobGetsAnErrorAndNoDeadlock) {
-  std::function<void()> handler;
-  const Team world = init({.isa = "portable", .interrupted = [&] { return handler && (handler(), true); }});
-  MoeLayer layer = layer_of(world);
-  handler = [&] {
-    expect_error([&] { PackedMatrix(world, ones({8, 8})); }, ErrorCode::kInvalidArgument, {}, {"signal handler"});
-  };
-  expect_error([&] { forward(layer, tokens(kTokens, 2)); }, ErrorCode::kInterrupted, {}, {});
 }
 
 }  // namespace

@@ -238,3 +238,24 @@ def test_a_group_splits():
         return part.group_name, part.rank(), part.size(), x.item()
 
     assert ranks(3, body) == [("ends", 1, 2, 2), None, ("ends", 0, 2, 2)]
+
+
+def test_an_average_has_the_same_bits_on_a_rank_that_flushes_subnormals():
+    def body(rank):
+        x = torch.full((100_000,), 3e-38 if rank == 0 else 0.0)
+        torch.set_flush_denormal(rank == 1)
+        dist.all_reduce(x, dist.ReduceOp.AVG)
+        assert (torch.tensor(1, dtype=torch.int32).view(torch.float32) == 0) == (rank == 1)  # The setting stands.
+        return x.view(torch.int32).unique().tolist()
+
+    first, *others = ranks(3, body)
+    assert others == [first, first]
+    assert torch.tensor(first, dtype=torch.int32).view(torch.float32).tolist() == [pytest.approx(1e-38, 1e-5, 0)]
+
+
+def test_a_bitwise_reduction_takes_one_element_of_any_stride():
+    def body(rank):
+        dist.all_reduce(x := torch.full((4, 4), 1 << rank)[:1, 0], dist.ReduceOp.BOR)
+        return x.tolist()
+
+    assert ranks(2, body) == [[3], [3]]

@@ -300,13 +300,13 @@ def test_a_silent_peer_is_named_at_the_groups_timeout_to_all(call):
 
     def body(rank):
         dist.barrier()
-        message = rf"{call} \w+ rank 1 with tag 0: timed out after 0\.1 s"
+        message = rf"{call} \w+ rank 1 with tag 0: timed out after 0\.1 s waiting for PE 1"
         if rank == 1:
             return over.wait(PATIENCE)
         if rank == 0:
             dist.group.WORLD.set_timeout(MOMENT)
         try:
-            with pytest.raises(symfuse.AbortedError if rank else symfuse.TimeoutError, match=message):
+            with pytest.raises(symfuse.TimeoutError, match=message):
                 dist.recv(torch.ones(1), 0) if rank else WAITS_FOR_RANK_1[call]()
         finally:
             if rank == 2:
@@ -315,7 +315,35 @@ def test_a_silent_peer_is_named_at_the_groups_timeout_to_all(call):
     ranks(3, body)
 
 
-def test_a_wait_that_times_out_or_is_interrupted_may_be_repeated():
+def test_a_pipeline_names_the_stage_that_stalled():
+    blamed = multiprocessing.Barrier(4)
+
+    def body(rank):
+        dist.barrier()
+        dist.group.WORLD.set_timeout(timedelta(seconds=1))
+        if rank < 3:
+            with pytest.raises(symfuse.TimeoutError, match="waiting for PE 3") as caught:
+                dist.recv(torch.ones(1), rank + 1)
+            assert caught.value.pe == 3
+        blamed.wait(PATIENCE)
+
+    ranks(4, body)
+
+
+def test_an_interrupted_receive_cannot_be_repeated_for_the_next_message():
+    def body(rank):
+        if rank == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+                dist.recv(torch.ones(1), 1)
+        with pytest.raises(symfuse.AbortedError, match="recv from rank 1 with tag 0: interrupted"):
+            dist.recv(torch.ones(1), 1 - rank)
+
+    ranks(2, body)
+
+
+def test_a_wait_that_times_out_may_be_repeated():
     def body(rank):
         if rank == 1:
             dist.barrier()
@@ -323,10 +351,6 @@ def test_a_wait_that_times_out_or_is_interrupted_may_be_repeated():
         work = dist.irecv(x := torch.tensor(0), 1)
         with pytest.raises(symfuse.TimeoutError, match=r"recv from rank 1 with tag 0: timed out after 0\.1 s"):
             work.wait(MOMENT)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-            work.wait()
         assert not work.is_completed()
         dist.barrier()
         assert work.wait(timedelta(minutes=1)) and x == 3

@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -184,6 +185,18 @@ def test_ctrl_c_ends_a_long_computation_and_the_layer_goes_on(world):
         interrupt_soon()
         moe(x, ids, weights)
     assert (moe(x[:1], ids[:1, :1], weights[:1, :1]) == size**3).all()
+
+
+@on_pes(1, isa="portable")
+def test_a_programs_own_handler_waits_for_the_computation_and_may_then_call_the_job(world):
+    linear, x, sums = symfuse.Linear(world, np.ones((2048, 2048), np.float32)), np.ones((2048, 2048), np.float32), []
+    for number in signal.SIGINT, signal.SIGALRM:
+        signal.signal(number, lambda *_: sums.append(linear(x[:1])[0, 0]))
+        threading.Timer(0.05, os.kill, (os.getpid(), number)).start()
+    assert (linear(x) == 2048).all()
+    while len(sums) < 2:
+        time.sleep(0.01)
+    assert sums == [2048, 2048]
 
 
 def test_ctrl_c_in_a_collective_ends_the_job_everywhere():

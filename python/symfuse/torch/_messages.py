@@ -66,8 +66,11 @@ class Messages:
 
     def give_up(self, reason: str, rank: int | None) -> NoReturn:
         """A silent rank fails the group, as it does in a collective, so that no other is left waiting."""
-        self._live().abort(reason)
+        self.abort(reason)
         raise TimeoutError(reason, rank)
+
+    def abort(self, reason: str) -> None:
+        self._live().abort(reason)
 
     def _live(self) -> Team:
         if self._team is None:
@@ -82,7 +85,7 @@ def _leave(messenger: _core.Messenger) -> None:
 
 @untraced
 class Transfer(dist.Work):  # type: ignore[misc]
-    """A send or a receive. It goes on if it is dropped."""
+    """A send or a receive. It goes on if it is dropped, but only a wait stores into a tensor that is not contiguous."""
 
     def __init__(self, messages: Messages, direction: str, tensor: Tensor, peer: int | None, tag: int) -> None:
         super().__init__()
@@ -95,23 +98,26 @@ class Transfer(dist.Work):  # type: ignore[misc]
     def wait(self, timeout: timedelta | None = None) -> bool:
         """After a `timeout` of its own the transfer goes on, and may be waited for again."""
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        own = seconds is not None and seconds > 0
-        limit = seconds if own else self._messages.timeout or None
-        if self.ends_within(limit):
+        if seconds is not None and seconds > 0:
+            if not self.ends_within(seconds):
+                raise TimeoutError(f"{self._describe()}: timed out after {seconds:g} s", self._peer)
             return True
-        reason = f"{self._describe()}: timed out after {limit:g} s"
-        if own:
-            raise TimeoutError(reason, self._peer)
-        self._messages.give_up(reason, self._peer)
+        limit = self._messages.timeout
+        return self.ends_within(limit or None, f"{self._describe()}: timed out after {limit:g} s")
 
-    def ends_within(self, seconds: float | None) -> bool:
-        """Raises if the transfer has failed."""
+    def ends_within(self, seconds: float | None, failure: str = "") -> bool:
+        """Raises if the transfer has failed. With a `failure`, running out of time fails the group with those words."""
         if not self._ended:
             try:
-                outcome = _core.await_transfer(self._native, seconds)
+                outcome = _core.await_transfer(self._native, seconds, failure)
             except PeerLostError as error:
                 # The library's message begins with the call in which it noticed.
                 raise PeerLostError(f"{self._describe()}: {str(error).split(': ')[-1]}", error.pe) from None
+            except BaseException as error:
+                # The caller of a blocking call has no handle, and a second try would take the next message for this.
+                if not isinstance(error, Error):
+                    self._messages.abort(f"{self._describe()}: interrupted")
+                raise
             if outcome is None:
                 return False
             self._end(*outcome)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,6 +15,7 @@ from symfuse._team import Team
 from symfuse.torch._agreement import agree
 from symfuse.torch._tensors import NATIVE_TYPES, check_alike, check_types, native
 
+_SUBNORMAL = 1e-320
 _OPS = dist.ReduceOp.RedOpType
 _IN_LIBRARY = {"SUM": "sum", "PRODUCT": "product", "MIN": "min", "MAX": "max"}
 _ON_BOOLEANS = {"SUM": "max", "PRODUCT": "min", "MIN": "min", "MAX": "max"}
@@ -82,19 +84,30 @@ def _exchange(team: Team, target: Target, out: Tensor, x: Tensor, op: str) -> No
 
 
 def _average(team: Team, target: Target, out: Tensor, terms: Sequence[Tensor]) -> None:
-    """The sum has at least 32 bits. Its terms shrink by a power of two, which is exact, so that it cannot overflow."""
+    """The sum has at least 32 bits. Its terms shrink by a power of two, so that it cannot overflow."""
     wide = torch.promote_types(out.dtype, torch.float32)
     scale = 0.5 ** (team.size * len(terms) - 1).bit_length()
     mine = functools.reduce(torch.add, (term.to(wide) * scale for term in terms))
     total = mine if mine.shape == out.shape else mine.new_empty(out.shape)
     _exchange(team, target, total, mine, "sum")
     if target.includes(team.pe):
-        torch.div(total, team.size * scale, out=out)
+        _divide(total, team.size * scale)
+        out.copy_(total)
+
+
+def _divide(x: Tensor, divisor: float) -> None:
+    """With the same bits on a rank that flushes subnormals. That is a thread's setting, and NumPy uses only this one."""
+    flushes = _SUBNORMAL * 2 == 0
+    torch.set_flush_denormal(False)
+    try:
+        np.divide(array := x.numpy(), divisor, out=array)
+    finally:
+        torch.set_flush_denormal(flushes)
 
 
 def _reduce_bits(team: Team, target: Target, out: Tensor, terms: Sequence[Tensor], op: str) -> None:
     """The library has no bitwise reductions, so each rank folds what all have."""
-    mine = functools.reduce(_BITWISE[op], (term.view(torch.uint8) for term in terms))
+    mine = functools.reduce(_BITWISE[op], (term.as_strided(term.shape, [1]).view(torch.uint8) for term in terms))
     result = functools.reduce(_BITWISE[op], team.all_gather(mine[None])).view(out.dtype)
     if target.call == "reduce_scatter":
         result = result.split(target.counts or [len(out)] * team.size)[team.pe]
