@@ -81,7 +81,8 @@ int check(const Library& library, const Members::ActiveSet& set) {
 
 }  // namespace
 
-void with_team_for(Library& library, const char* routine, const Members::ActiveSet& set, detail::FunctionRef<void(const Team&)> body) {
+void with_team_for(Library& library, const char* routine, const Members::ActiveSet& set,
+                   detail::FunctionRef<void(const Team&)> body) {
   const int stride = check(library, set);
   if (set.size == library.pes && !library.threads_anywhere) return body(library.world);
   SetTeams& teams = library.teams.for_active_set({set.start, stride, set.size});

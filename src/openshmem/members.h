@@ -22,7 +22,8 @@ struct Members {
 };
 
 /// Collective. Lends `body` a team of the set's PEs.
-void with_team_for(Library& library, const char* routine, const Members::ActiveSet& set, detail::FunctionRef<void(const Team&)> body);
+void with_team_for(Library& library, const char* routine, const Members::ActiveSet& set,
+                   detail::FunctionRef<void(const Team&)> body);
 
 /// Runs a collective routine's `body` on the runtime's team, and returns the routine's result.
 template <class Body>

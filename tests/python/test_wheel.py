@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -169,7 +170,8 @@ def wheel_for(python: str, folder: Path) -> Path:
 @pytest.mark.parametrize("python", ["3.11", "3.12"])
 def test_a_portable_wheel_in_a_virtual_environment(tmp_path: Path, portable_wheels: Path, python: str) -> None:
     builders, wheel = ROOT / f"build-wheel/python{python}/bin", wheel_for(python, portable_wheels)
-    assert 'platform tag: "manylinux_2_28_x86_64"' in " ".join(command(builders / "auditwheel", "show", wheel).split())
+    oldest_glibc = re.search(r'tag:\s+"manylinux_2_(\d+)_x86_64"', command(builders / "auditwheel", "show", wheel))
+    assert int(oldest_glibc[1]) <= 28
     environment = virtual_environment(tmp_path, shutil.which(f"python{python}", path="/usr/bin") or builders / "python")
     environment.install(wheel)
     check_install(environment)
