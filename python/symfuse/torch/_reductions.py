@@ -96,7 +96,7 @@ def _average(team: Team, target: Target, out: Tensor, terms: Sequence[Tensor]) -
 
 
 def _divide(x: Tensor, divisor: float) -> None:
-    """With the same bits on a rank that flushes subnormals. That is a thread's setting, and NumPy uses only this one."""
+    """With the same bits on a rank that flushes subnormals. That is set by thread, and NumPy uses only this one."""
     flushes = _SUBNORMAL * 2 == 0
     torch.set_flush_denormal(False)
     try:

@@ -92,7 +92,7 @@ void multiply_tile(const TileArgs& args) {
   const std::byte* a = args.a;
   const std::byte* const end = args.b + args.depth / Product::kDepthPerStep * kStepBytes;
   std::uintptr_t prefetch = args.prefetch;
-  for (const std::byte* b = args.b; b != end; b += 2 * kStepBytes, a += int64_t{2} * Product::kParts * 4) {
+  for (const std::byte* b = args.b; b != end; b += int64_t{2} * kStepBytes, a += int64_t{2} * Product::kParts * 4) {
     SYMFUSE_UNROLL for (int line = 0; line < kLines; ++line) {
       if (line == 1 && one_prefetch_suffices) break;
       SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
