@@ -24,7 +24,8 @@ usage: scripts/test.sh [--full] [STAGE...]
   apart     a build in which every file is compiled on its own, which finds a missing include
   llama     the back end for llama.cpp on small models, and in conda-forge's llama-server if micromamba is there
   --full    every stage, unless some are named, the whole suite under the sanitizers and over UCX, and for Python
-            also the wheels, installs from git and into conda, PyTorch's distributed tests, Inductor and a pretrained model
+            also the wheels, installs from git and into conda, PyTorch's distributed tests, Inductor and a
+            pretrained model
 USAGE
 }
 
