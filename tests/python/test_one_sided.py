@@ -171,20 +171,18 @@ def test_ctrl_c_ends_a_wait_and_the_job_goes_on(world):
     assert world.all_reduce(np.ones(1)) == 1
 
 
-@on_pes(1, isa="portable")
+@on_pes(1, isa="portable", threads=1)
 def test_ctrl_c_ends_a_long_computation_and_the_layer_goes_on(world):
-    size, tokens, slots = 1024, 1024, 1024  # Minutes of work.
+    size, tokens = 2048, 8192  # Many seconds of work.
     gate_up, down = np.ones((1, 2 * size, size), np.float32), np.ones((1, size, size), np.float32)
     moe = symfuse.MoeLayer(world, gate_up, down, num_experts=1)
-    x, ids, weights = (
-        np.ones((tokens, size), np.float32),
-        np.zeros((tokens, slots), int),
-        np.ones((tokens, slots), np.float32),
-    )
+    x, out = np.ones((tokens, size), np.float32), np.zeros((tokens, size), np.float32)
+    ids, weights = np.zeros((tokens, 1), int), np.ones((tokens, 1), np.float32)
     with pytest.raises(KeyboardInterrupt):
         interrupt_soon()
-        moe(x, ids, weights)
-    assert (moe(x[:1], ids[:1, :1], weights[:1, :1]) == size**3).all()
+        moe(x, ids, weights, out=out)
+    assert not out[-1].any()
+    assert (moe(x[:1], ids[:1], weights[:1]) == size**3).all()
 
 
 @on_pes(1, isa="portable")
