@@ -16,7 +16,8 @@ usage: scripts/test.sh [--full] [STAGE...]
   oldest    the same with the oldest PyTorch and Transformers that the package allows
   tsan      the protocols under ThreadSanitizer, and the races planted for it
   asan      a part of the suite under AddressSanitizer and UndefinedBehaviorSanitizer
-  cuda      compiles the CUDA back end, and tests it on emulated GPUs under the same two sanitizers
+  nvcc      compiles the CUDA back end
+  cuda      does so too, and tests it on emulated GPUs under the same two sanitizers
   neon      the kernels for aarch64, under qemu
   ucx       the tests of faults and of the MoE layer again, with SYMFUSE_TRANSPORT=ucx
   fuzz      the rendezvous's parsers under libFuzzer, for a few seconds
@@ -36,8 +37,9 @@ run_ctest() {
 }
 
 stage_release() {
-  need_python tests/python/requirements.txt # For torchrun.
+  need_python tests/python/requirements.txt & # For torchrun.
   build test
+  wait $!
   run_ctest build
   "$venv/bin/pytest" -q --ignore tests/python --ignore tests/llama
 }
@@ -76,9 +78,13 @@ stage_asan() {
   fi
 }
 
-stage_cuda() {
+stage_nvcc() {
   need_cuda
   SYMFUSE_CUDA=ON build test symfuse_cuda
+}
+
+stage_cuda() {
+  stage_nvcc
   SYMFUSE_CUDA=ON build asan emulated_gpu_test symfuse_cli
   local only=()
   $full || only=(--exclude-regex 'AwkwardInput.*/[^S]|LongRows|Outgrows|Skew|EveryTeam')
@@ -143,7 +149,7 @@ stages=()
 for word in "$@"; do
   case $word in
     --full) full=true ;;
-    release | python | oldest | tsan | asan | cuda | neon | ucx | fuzz | faults | apart | llama) stages+=("$word") ;;
+    release | python | oldest | tsan | asan | nvcc | cuda | neon | ucx | fuzz | faults | apart | llama) stages+=("$word") ;;
     -h | --help) usage && exit ;;
     *) say "unknown argument: $word" && usage >&2 && exit 2 ;;
   esac

@@ -90,6 +90,7 @@ if(NOT SYMFUSE_SANITIZE)
     target_link_libraries(avx512_test PRIVATE emulated_avx512 kernel_tests operator_tests format_tests symfuse_archive
                                               GTest::gmock_main)
     add_test(NAME EmulatedAvx512 COMMAND avx512_test --gtest_filter=-MoeProtocol.*:*/delayed:*BackToBack*)
+    set_tests_properties(EmulatedAvx512 PROPERTIES COST 100)  # It takes longest, so it starts first.
   endif()
 endif()
 
