@@ -80,7 +80,7 @@ if(NOT SYMFUSE_SANITIZE)
 
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set(cpu ${PROJECT_SOURCE_DIR}/src/kernels/cpu)
-    add_library(emulated_avx512 OBJECT ${cpu}/avx512.cpp ${cpu}/avx512_bf16.cpp ${cpu}/amx.cpp
+    add_library(emulated_avx512 OBJECT ${cpu}/avx512.cpp ${cpu}/avx512_bf16.cpp ${cpu}/amx.cpp ${cpu}/topk/avx512.cpp
                                        kernels/simde/cpu_features.cpp kernels/simde/tiles.cpp kernels/simde/vectors.cpp)
     target_include_directories(emulated_avx512 BEFORE PRIVATE kernels/simde)
     target_link_libraries(emulated_avx512 PUBLIC symfuse_archive)

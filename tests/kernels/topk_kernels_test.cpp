@@ -45,7 +45,7 @@ TEST(TopkKernels, SelectAsAStableSortDoes) {
     std::vector<int32_t> expected = stable_ranking(values.data(), type, count, largest);
     expected.resize(k);
     for (const KernelTable* table : runnable_kernels()) {
-      Selector selector(topk_kernels(*table), count, scratch.data());
+      Selector selector(*table, count, scratch.data());
       selector.load(values.data(), type, count, 1, largest);
       ASSERT_TRUE(std::ranges::equal(selector.best(k), expected)) << table->isa << ", trial " << trial;
     }
@@ -60,13 +60,31 @@ TEST(TopkKernels, ScoresAreAccurateOverTheWholeRange) {
   for (const KernelTable* table : runnable_kernels()) {
     std::vector<float> softmax = logits;
     std::vector<float> sigmoid = logits;
-    topk_kernels(*table).softmax(softmax.data(), std::ssize(logits));
-    topk_kernels(*table).sigmoid(sigmoid.data(), std::ssize(logits));
+    topk_kernels(*table, std::ssize(logits)).softmax(softmax.data(), std::ssize(logits));
+    topk_kernels(*table, std::ssize(logits)).sigmoid(sigmoid.data(), std::ssize(logits));
     for (int i = 0; i < std::ssize(logits); ++i) {
       // In roundings of 2^-24: two for exp and one each for the other steps, and the sum's own for softmax.
       const double power = std::exp(double{logits[i]});
       ASSERT_NEAR(sigmoid[i] / (power / (1 + power)), 1, 4 * 0x1p-24) << table->isa << ", " << logits[i];
       ASSERT_NEAR(softmax[i] / (power / sum), 1, 16 * 0x1p-24) << table->isa << ", " << logits[i];
+    }
+  }
+}
+
+TEST(TopkKernels, ScoresHaveTheSameBitsOnEveryInstructionSet) {
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal(0, 3);
+  for (int count = 1; count <= 300; ++count) {
+    std::vector<float> logits(count);
+    for (float& logit : logits) logit = normal(random);
+    for (const auto function : {&TopkKernels::softmax, &TopkKernels::sigmoid}) {
+      std::vector<float> expected = logits;
+      (kPortableTopkKernels.*function)(expected.data(), count);
+      for (const KernelTable* table : runnable_kernels()) {
+        std::vector<float> scores = logits;
+        (topk_kernels(*table, count).*function)(scores.data(), count);
+        ASSERT_EQ(scores, expected) << table->isa << ", " << count << " scores";
+      }
     }
   }
 }

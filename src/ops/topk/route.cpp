@@ -43,7 +43,7 @@ class Gate {
       : kernels_(kernels),
         options_(options),
         experts_(experts),
-        selector_(topk_kernels(kernels), experts, scratch + kArrays * array_bytes(experts)),
+        selector_(kernels, experts, scratch + kArrays * array_bytes(experts)),
         bias_(reinterpret_cast<float*>(scratch)),
         scores_(reinterpret_cast<float*>(scratch + array_bytes(experts))),
         biased_(reinterpret_cast<float*>(scratch + 2 * array_bytes(experts))),
@@ -59,7 +59,7 @@ class Gate {
   }
 
   void score(const std::byte* logits, DType type) {
-    const TopkKernels& kernels = topk_kernels(kernels_);
+    const TopkKernels& kernels = topk_kernels(kernels_, experts_);
     kernels_for(kernels_, type).widen(scores_, logits, experts_);
     (options_.scoring == Scoring::kSoftmax ? kernels.softmax : kernels.sigmoid)(scores_, static_cast<int>(experts_));
     std::transform(scores_, scores_ + experts_, bias_, biased_, std::plus());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <type_traits>
 
 #include "base/tensors.h"
 #include "kernels/cpu/topk/selector.h"
@@ -19,8 +20,20 @@ template <int64_t kBytes, class Column>
 void take(std::byte* out, const void* in, int64_t stride, std::span<const Column> columns) {
   const auto* const bytes = static_cast<const std::byte*>(in);
   const int64_t count = std::ssize(columns);
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < count; ++i) std::memcpy(out + i * kBytes, bytes + columns[i] * stride * kBytes, kBytes);
+  const auto take_all = [&](auto step) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < count; ++i) std::memcpy(out + i * kBytes, bytes + columns[i] * step * kBytes, kBytes);
+  };
+  stride == 1 ? take_all(std::integral_constant<int64_t, 1>{}) : take_all(stride);
+}
+
+/// Above this `k`, a row's sort is long enough to hide cache misses.
+constexpr int64_t kLongSort = 256;
+
+/// Nothing, if there is no such row or it is not contiguous.
+Selector::Bytes bytes_of(const ConstTensorView& matrix, int64_t row) {
+  if (row >= matrix.size(0) || matrix.stride(1) != 1) return {};
+  return {row_of(matrix, row), static_cast<std::size_t>(matrix.size(1) * size_of(matrix.dtype()))};
 }
 
 /// Enough to give each thread a segment, if the rows are that long.
@@ -38,7 +51,6 @@ class Topk {
         scores_(scores),
         options_(options),
         executor_(executor),
-        kernels_(topk_kernels(executor.kernels())),
         segments_(cols(), k(), wanted_segments(rows(), cols(), executor.threads())) {}
 
   void run() const {
@@ -59,9 +71,12 @@ class Topk {
 
   void run_short_rows() const {
     executor_.run(rows(), cols(), selector_bytes(), [&](Range some, std::byte* scratch) {
-      Selector selector(kernels_, cols(), scratch);
+      Selector selector(executor_.kernels(), cols(), scratch);
       for (int64_t row = some.first; row < some.end(); ++row) {
         selector.load(row_of(scores_, row), scores_.dtype(), cols(), scores_.stride(1), options_.largest);
+        if (k() > kLongSort) {
+          selector.fetch_while_sorting(bytes_of(scores_, row + 1), bytes_of(values_, row), bytes_of(indices_, row));
+        }
         write(row, selector.best(k()));
       }
     });
@@ -94,7 +109,7 @@ class Topk {
     const Range columns = segments_.columns(segment);
     const int64_t stride = scores_.stride(1);
     const std::byte* const first = row_of(scores_, row) + columns.first * stride * size_of(scores_.dtype());
-    Selector selector(kernels_, segments_.longest(), scratch);
+    Selector selector(executor_.kernels(), segments_.longest(), scratch);
     const std::span<const int32_t> keys =
         selector.load(first, scores_.dtype(), columns.count, stride, options_.largest);
     const std::span<Segments::Entry> list = segments_.list(lists, segment);
@@ -113,10 +128,15 @@ class Topk {
     if (is_given(options_.labels)) {
       (wide ? take<8, Column> : take<4, Column>)(out, options_.labels.data(), options_.labels.stride(0), columns);
     } else if (wide) {
-      std::ranges::copy(columns, reinterpret_cast<int64_t*>(out));
+      widen(reinterpret_cast<int64_t*>(out), columns);
     } else {
       std::ranges::copy(columns, reinterpret_cast<std::uint32_t*>(out));
     }
+  }
+
+  static void widen(int64_t* out, std::span<const int64_t> columns) { std::ranges::copy(columns, out); }
+  void widen(int64_t* out, std::span<const int32_t> columns) const {
+    topk_kernels(executor_.kernels(), k()).widen(out, columns.data(), static_cast<int>(k()));
   }
 
   const TensorView& values_;
@@ -124,7 +144,6 @@ class Topk {
   const ConstTensorView& scores_;
   const TopkOptions& options_;
   const Executor& executor_;
-  const TopkKernels& kernels_;
   const Segments segments_;
 };
 

@@ -6,6 +6,8 @@
 #define __m128bh simde_alias_m128bh  // NOLINT(bugprone-reserved-identifier): Clang's SSE2 header has taken the name.
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/cmpgt.h>
+#include <simde/x86/avx512/compress.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/shuffle.h>

@@ -1,4 +1,4 @@
-// Top-k on AVX2, which also serves CPUs with AVX-512.
+// Top-k on AVX2.
 
 #include <immintrin.h>
 
@@ -17,7 +17,8 @@ struct Avx2 : Vectors<8> {
     return bits_as<I32>(_mm256_sign_epi32(bits_as<__m256i>(magnitude), bits_as<__m256i>(bits)));
   }
 
-  SYMFUSE_INLINE static unsigned lane_bits(I32 comparison) { return _mm256_movemask_ps(bits_as<__m256>(comparison)); }
+  SYMFUSE_INLINE static unsigned lanes_below(I32 a, I32 b) { return _mm256_movemask_ps(bits_as<__m256>(a < b)); }
+  SYMFUSE_INLINE static LaneList<I32> list_lanes(unsigned set) { return look_up_lanes<I32>(set); }
 };
 
 }  // namespace

@@ -3,12 +3,13 @@
 // A bitonic sorting network for 32-bit integers. It has no branch that depends on the data.
 //
 // Element i of the sorted sequence lives in lane i / vectors of vector i % vectors. So each lane is sorted on its own
-// first, and even when lanes merge, most stages compare whole vectors and need no shuffle: 49 of the 55 for 1024
-// elements in 8 lanes. A pass over memory runs as many stages as the registers allow.
+// first, and even when lanes merge, most stages compare whole vectors and need no shuffle: 45 of the 55 for 1024
+// elements in 16 lanes. A pass over memory runs as many stages as the registers allow.
 
 #include <utility>
 
 #include "kernels/cpu/simd.h"
+#include "kernels/cpu/topk/table.h"
 
 namespace symfuse::detail {
 namespace {
@@ -19,31 +20,15 @@ constexpr int kLanesOf = sizeof(V) / sizeof(std::int32_t);
 /// Lane i of the result is lane `Pattern::source(i, lanes)` of `a` followed by `b`.
 template <class Pattern, class V, int... kLane>
 SYMFUSE_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(a, b, Pattern::source(kLane, kLanesOf<V>)...);
+  using Floats = Vector<float, kLanesOf<V>>;  // Only for these does GCC consider x86's shuffle of two registers.
+  return bits_as<V>(
+      __builtin_shufflevector(bits_as<Floats>(a), bits_as<Floats>(b), Pattern::source(kLane, kLanesOf<V>)...));
 }
 
 template <class Pattern, class V>
 SYMFUSE_INLINE V shuffle(V a, V b) {
   return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanesOf<V>>{});
 }
-
-template <int kBits>
-struct FlipLaneBits {
-  static constexpr int source(int lane, int) { return lane ^ kBits; }
-};
-
-template <int kBit>
-struct SecondIfLaneBit {
-  static constexpr int source(int lane, int lanes) { return (lane & kBit) != 0 ? lane + lanes : lane; }
-};
-
-/// Interleaves the low or the high halves of each run of four lanes.
-template <int kHalf>
-struct Zip {
-  static constexpr int source(int lane, int lanes) {
-    return lane / 4 * 4 + 2 * kHalf + lane % 4 / 2 + lane % 2 * lanes;
-  }
-};
 
 template <class V>
 SYMFUSE_INLINE void order_pair(V& low, V& high) {
@@ -63,14 +48,51 @@ SYMFUSE_INLINE void clean_registers(V (&v)[kCount]) {
   }
 }
 
-/// The same between the lanes of one register.
-template <int kDistance, class V>
-SYMFUSE_INLINE V clean_lanes(V v) {
+// Stages between lanes work on two registers at once. Their elements, numbered through both, are regrouped so that each
+// faces its partner in the other register, and stay so until the next stage. A *grouping* says which element is in
+// which slot.
+
+struct InOrder {
+  static constexpr int slot(int element, int) { return element; }
+  static constexpr int element(int slot, int) { return slot; }
+};
+
+/// Element i faces element i ^ kFlip. Of the two, the one without `kBit` is in the first register.
+template <int kBit, int kFlip = kBit>
+struct Facing {
+  static constexpr int slot(int element, int lanes) {
+    if ((element & kBit) != 0) return lanes + slot(element ^ kFlip, lanes);
+    return element < lanes ? element : element - lanes + kBit;
+  }
+  static constexpr int element(int slot, int lanes) {
+    if (slot >= lanes) return element(slot - lanes, lanes) ^ kFlip;
+    return (slot & kBit) == 0 ? slot : slot + lanes - kBit;
+  }
+};
+
+template <class From, class To, int kRegister>
+struct Regrouped {
+  static constexpr int source(int lane, int lanes) {
+    return From::slot(To::element(kRegister * lanes + lane, lanes), lanes);
+  }
+};
+
+template <class From, class To, class V>
+SYMFUSE_INLINE void regroup(V& a, V& b) {
+  const V first = shuffle<Regrouped<From, To, 0>>(a, b);
+  b = shuffle<Regrouped<From, To, 1>>(a, b);
+  a = first;
+}
+
+/// The stages that compare lanes `kDistance` apart, then half as far, and so on. They leave the elements in order.
+template <int kDistance, class From, class V>
+SYMFUSE_INLINE void clean_lanes(V& a, V& b) {
   if constexpr (kDistance == 0) {
-    return v;
+    regroup<From, InOrder>(a, b);
   } else {
-    const V other = shuffle<FlipLaneBits<kDistance>>(v, v);
-    return clean_lanes<kDistance / 2>(shuffle<SecondIfLaneBit<kDistance>>(min(v, other), max(v, other)));
+    regroup<From, Facing<kDistance>>(a, b);
+    order_pair(a, b);
+    clean_lanes<kDistance / 2, Facing<kDistance>>(a, b);
   }
 }
 
@@ -96,21 +118,35 @@ SYMFUSE_INLINE void sort_registers(V* v) {
   }
 }
 
+/// Asks for the next few lines of each stream.
+SYMFUSE_INLINE void look_ahead(Lookahead& ahead) {
+  if (ahead.steps_left == 0) return;
+  --ahead.steps_left;
+  for (Lookahead::Stream& stream : ahead.streams) {
+    for (int64_t i = 0; i < stream.step; i += 64) __builtin_prefetch(stream.next + i);
+    stream.next += stream.step;
+  }
+}
+
 template <class V>
 class Network {
  public:
   static constexpr int64_t kLanes = kLanesOf<V>;
-  static constexpr int kMinVectors = 16;
+  static constexpr int kMinVectors = kLanes == 16 ? 32 : 16;  // As many as x86 has registers.
+  static constexpr int kMinCount = kMinVectors * kLanes;
 
   /// Sorts `count` integers from `data`, which it overwrites, into `out`. They fill at least `kMinVectors` vectors, and
-  /// `count` is a power of two.
-  static void sort(std::int32_t* out, std::int32_t* data, int count) {
+  /// `count` is a power of two. Between its passes it fetches `ahead`.
+  static void sort(std::int32_t* out, std::int32_t* data, int count, Lookahead& ahead) {
+    look_ahead(ahead);
     sort_runs(data, count);
+    look_ahead(ahead);
     for (int run = 2 * kMinVectors * kLanes; run <= count; run *= 2) {
       merge_runs(data, count, run);
       clean(data, count, run / 8);
+      look_ahead(ahead);
     }
-    merge_lanes<2>(data, count);
+    merge_lanes<2>(data, count, ahead);
     transpose(out, data, count);
   }
 
@@ -156,9 +192,8 @@ class Network {
 
   /// Makes sorted sequences of `kWidth` lanes from their halves, and goes on until one spans all lanes.
   template <int kWidth>
-  static void merge_lanes(std::int32_t* data, int64_t count) {
-    using Mirror = FlipLaneBits<kWidth - 1>;
-    using Upper = SecondIfLaneBit<kWidth / 2>;
+  static void merge_lanes(std::int32_t* data, int64_t count, Lookahead& ahead) {
+    using Mirrored = Facing<kWidth / 2, kLanes + kWidth - 1>;
     const int64_t step = count / 4;
     for (int64_t i = 0; i < step / 2; i += kLanes) {
       std::int32_t* const mirror = data + step - kLanes - i;
@@ -166,19 +201,18 @@ class Network {
       load_all<4>(v, data + i, step);
       load_all<4>(v + 4, mirror, step);
       SYMFUSE_UNROLL for (int j = 0; j < 4; ++j) {
-        V low = v[j];
-        V high = shuffle<Mirror>(v[7 - j], v[7 - j]);
-        order_pair(low, high);
-        const V mirrored = shuffle<Upper>(high, low);
-        v[j] = clean_lanes<kWidth / 4>(shuffle<Upper>(low, high));
-        v[7 - j] = clean_lanes<kWidth / 4>(shuffle<Mirror>(mirrored, mirrored));
+        regroup<InOrder, Mirrored>(v[j], v[7 - j]);
+        order_pair(v[j], v[7 - j]);
+        clean_lanes<kWidth / 4, Mirrored>(v[j], v[7 - j]);
       }
       clean_registers<2>(v);
       store_all<4>(data + i, step, v);
       store_all<4>(mirror, step, v + 4);
     }
+    look_ahead(ahead);
     clean(data, count, step);
-    if constexpr (kWidth < kLanes) merge_lanes<2 * kWidth>(data, count);
+    look_ahead(ahead);
+    if constexpr (kWidth < kLanes) merge_lanes<2 * kWidth>(data, count, ahead);
   }
 
   /// Sorts runs of length `run` that are bitonic in each lane.
@@ -202,26 +236,24 @@ class Network {
     }
   }
 
-  /// In blocks of 4 x 4, whose shuffles stay within 128 bits.
-  static void transpose(std::int32_t* out, const std::int32_t* data, int64_t count) {
-    const int64_t vectors = count / kLanes;
-    for (int64_t first = 0; first < vectors; first += 4) {
-      V v[4];
-      load_all<4>(v, data + first * kLanes, kLanes);
-      SYMFUSE_UNROLL for (int round = 0; round < 2; ++round) {
-        const V zipped[4] = {shuffle<Zip<0>>(v[0], v[2]), shuffle<Zip<1>>(v[0], v[2]), shuffle<Zip<0>>(v[1], v[3]),
-                             shuffle<Zip<1>>(v[1], v[3])};
-        SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) v[i] = zipped[i];
-      }
-      SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) {
-        store(out + i * vectors + first, __builtin_shufflevector(v[i], v[i], 0, 1, 2, 3));
-        if constexpr (kLanes == 8)
-          store(out + (i + 4) * vectors + first, __builtin_shufflevector(v[i], v[i], 4, 5, 6, 7));
-      }
+  /// Swaps the blocks off the diagonal, and then those within each block.
+  template <int kDistance>
+  SYMFUSE_INLINE static void transpose_registers(V* v) {
+    SYMFUSE_UNROLL for (int i = 0; i < kLanes; ++i) {
+      if ((i & kDistance) == 0) regroup<InOrder, Facing<kDistance>>(v[i], v[i + kDistance]);
     }
+    if constexpr (kDistance > 1) transpose_registers<kDistance / 2>(v);
   }
 
-  static_assert(kLanes == 4 || kLanes == 8);
+  static void transpose(std::int32_t* out, const std::int32_t* data, int64_t count) {
+    const int64_t vectors = count / kLanes;
+    for (int64_t first = 0; first < vectors; first += kLanes) {
+      V v[kLanes];
+      load_all<kLanes>(v, data + first * kLanes, kLanes);
+      transpose_registers<kLanes / 2>(v);
+      store_all<kLanes>(out + first, vectors, v);
+    }
+  }
 };
 
 }  // namespace

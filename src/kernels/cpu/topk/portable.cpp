@@ -13,12 +13,11 @@ struct Portable : Vectors<4> {
 
   SYMFUSE_INLINE static I32 with_sign(I32 magnitude, I32 bits) { return (magnitude ^ (bits >> 31)) - (bits >> 31); }
 
-  SYMFUSE_INLINE static unsigned lane_bits(I32 comparison) {
-    I32 bits = comparison & I32{1, 2, 4, 8};
-    bits |= shuffle<FlipLaneBits<2>>(bits, bits);
-    bits |= shuffle<FlipLaneBits<1>>(bits, bits);
-    return bits[0];
+  SYMFUSE_INLINE static unsigned lanes_below(I32 a, I32 b) {
+    return fold_lanes<int32_t>((a < b) & I32{1, 2, 4, 8}, [](I32 x, I32 y) { return x | y; });
   }
+
+  SYMFUSE_INLINE static LaneList<I32> list_lanes(unsigned set) { return look_up_lanes<I32>(set); }
 };
 
 }  // namespace

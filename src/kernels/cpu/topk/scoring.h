@@ -38,19 +38,18 @@ SYMFUSE_INLINE void transform(float* row, int count, Function function) {
 /// Folds a row in 8 chains whatever the width of a vector, which fixes the order of the operations.
 template <class Isa, class Function>
 SYMFUSE_INLINE float fold(const float* row, int count, float start, Function function) {
-  using F32 = typename Isa::F32;
   constexpr int kChains = 8;
-  constexpr int kVectors = kChains / Isa::kLanes;
+  constexpr int kLanes = Isa::kLanes < kChains ? Isa::kLanes : kChains;
+  constexpr int kVectors = kChains / kLanes;
+  using F32 = Vector<float, kLanes>;
   F32 chains[kVectors];
   for (F32& chain : chains) chain = splat<F32>(start);
   int i = 0;
   for (; i + kChains <= count; i += kChains) {
-    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) chains[v] =
-        function(chains[v], load<F32>(row + i + v * Isa::kLanes));
+    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) chains[v] = function(chains[v], load<F32>(row + i + v * kLanes));
   }
   float result = start;
-  for (int chain = 0; chain < kChains; ++chain)
-    result = function(result, chains[chain / Isa::kLanes][chain % Isa::kLanes]);
+  for (int chain = 0; chain < kChains; ++chain) result = function(result, chains[chain / kLanes][chain % kLanes]);
   for (; i < count; ++i) result = function(result, row[i]);
   return result;
 }

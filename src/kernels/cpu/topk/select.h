@@ -84,22 +84,34 @@ struct LaneSets {
   }
 };
 
+/// The numbers of some lanes, in order, at the start of a vector.
+template <class V>
+struct LaneList {
+  V members;
+  int size;
+};
+
+template <class V>
+SYMFUSE_INLINE LaneList<V> look_up_lanes(unsigned set) {
+  static constexpr LaneSets<kLanesOf<V>> kSets;
+  return {load<V>(kSets.members[set]), kSets.size[set]};
+}
+
 /// Lists the positions of the keys within `bound`, in order, and returns how many they are. Once there are `k`, a later
 /// key that equals the bound has lost its tie with all of them.
 template <class Isa>
 int find_candidates(int32_t* positions, const int32_t* keys, int count, int k, int32_t bound) {
   using I32 = typename Isa::I32;
-  static constexpr LaneSets<Isa::kLanes> kSets;
   int64_t found = 0;
   for (int first = 0; first < count; first += kKeyBlock) {
     const I32 limit = splat<I32>(found < k ? bound + 1 : bound);
     I32 lowest = limit;
     SYMFUSE_UNROLL for (int i = 0; i < kKeyBlock; i += Isa::kLanes) lowest = min(lowest, load<I32>(keys + first + i));
-    if (Isa::lane_bits(lowest < limit) == 0) continue;
+    if (Isa::lanes_below(lowest, limit) == 0) continue;
     SYMFUSE_UNROLL for (int i = 0; i < kKeyBlock; i += Isa::kLanes) {
-      const unsigned set = Isa::lane_bits(load<I32>(keys + first + i) < limit);
-      store(positions + found, load<I32>(kSets.members[set]) + (first + i));
-      found += kSets.size[set];
+      const LaneList<I32> lanes = Isa::list_lanes(Isa::lanes_below(load<I32>(keys + first + i), limit));
+      store(positions + found, lanes.members + (first + i));
+      found += lanes.size;
     }
   }
   return static_cast<int>(found);
@@ -123,6 +135,16 @@ void select(const SelectArrays& arrays, int count, int k) {
   store(arrays.candidate_keys + kept, splat<typename Isa::I32>(kLastKey));
   sort_keys<Isa>(arrays, arrays.candidate_keys, kept, k);
   for (int i = 0; i < k; ++i) arrays.order[i] = positions[arrays.order[i]];
+}
+
+template <class Isa>
+void widen_positions(int64_t* wide, const int32_t* positions, int count) {
+  constexpr int kLanes = Isa::kLanes;
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    store(wide + i, __builtin_convertvector(load<Vector<int32_t, kLanes>>(positions + i), Vector<int64_t, kLanes>));
+  }
+  for (; i < count; ++i) wide[i] = positions[i];
 }
 
 }  // namespace

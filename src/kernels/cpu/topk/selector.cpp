@@ -4,10 +4,15 @@
 #include <bit>
 #include <cstring>
 
+#include "base/arithmetic.h"
+
 namespace symfuse::detail {
 namespace {
 
 constexpr int64_t kArrays = 6;
+
+/// Of each stream. More would push the sort out of the L1 cache.
+constexpr int64_t kMostFetchedBytes = 8 * kKiB;
 
 int64_t array_length(int64_t capacity) {
   return std::bit_ceil<std::uint32_t>(std::max<int64_t>(capacity, SelectArrays::kMinCapacity)) + kKeyBlock;
@@ -20,9 +25,13 @@ void gather_elements(std::byte* out, const std::byte* in, int64_t count, int64_t
 
 }  // namespace
 
-const TopkKernels& topk_kernels([[maybe_unused]] const KernelTable& table) {
+const TopkKernels& topk_kernels([[maybe_unused]] const KernelTable& table, [[maybe_unused]] int64_t count) {
 #if defined(__x86_64__)
-  if (&table != &kPortableKernels) return kAvx2TopkKernels;
+  // A shorter row would leave 512 bits partly empty. The keys of a longer one outgrow the L1 cache, and Zen 4 streams
+  // them faster with 256.
+  const bool suits_avx512 = count > 32 && count <= 4096;
+  if (&table == &kAvx2Kernels) return kAvx2TopkKernels;
+  if (&table != &kPortableKernels) return suits_avx512 ? kAvx512TopkKernels : kAvx2TopkKernels;
 #endif
   return kPortableTopkKernels;
 }
@@ -31,11 +40,18 @@ int64_t Selector::scratch_bytes(int64_t capacity) {
   return kArrays * array_length(capacity) * int64_t{sizeof(int32_t)};
 }
 
-Selector::Selector(const TopkKernels& kernels, int64_t capacity, std::byte* scratch) : kernels_(kernels) {
+Selector::Selector(const KernelTable& table, int64_t capacity, std::byte* scratch) : table_(table) {
   const auto array = [&](int64_t index) {
     return reinterpret_cast<int32_t*>(scratch) + index * array_length(capacity);
   };
-  arrays_ = {array(0), array(1), array(2), array(3), array(4), array(kArrays - 1)};
+  arrays_ = {array(0), array(1), array(2), array(3), array(4), array(kArrays - 1), {}};
+}
+
+void Selector::fetch_while_sorting(Bytes next_row, Bytes values, Bytes indices) {
+  const auto stream = [](Bytes bytes) {
+    return Lookahead::Stream{bytes.data(), std::min<int64_t>(std::ssize(bytes), kMostFetchedBytes) / Lookahead::kSteps};
+  };
+  arrays_.ahead = {{stream(next_row), stream(values), stream(indices)}, Lookahead::kSteps};
 }
 
 const std::byte* Selector::gather(const std::byte* values, DType type, int64_t stride) {

@@ -11,6 +11,10 @@ namespace {
 /// Up to here, comparing all pairs costs less than the smallest network.
 inline constexpr int kMaxCounted = 32;
 
+/// For the sorts that would leave most of a wider network empty.
+template <class Isa>
+using ShortVector = Vector<int32_t, (Isa::kLanes > 8 ? 8 : Isa::kLanes)>;
+
 /// The bits that it takes to write `value`.
 SYMFUSE_INLINE int bit_width(std::uint32_t value) { return value == 0 ? 0 : 32 - __builtin_clz(value); }
 
@@ -26,9 +30,9 @@ SYMFUSE_INLINE V lane_numbers() {
 /// A key's place is the number of keys that are lower, or equal and earlier.
 template <class Isa>
 void sort_by_counting(int32_t* order, const int32_t* keys, int count) {
-  using I32 = typename Isa::I32;
+  using I32 = ShortVector<Isa>;
   int32_t places[kMaxCounted];
-  for (int first = 0; first < count; first += Isa::kLanes) {
+  for (int first = 0; first < count; first += kLanesOf<I32>) {
     const I32 mine = load<I32>(keys + first);
     I32 distance = lane_numbers<I32>() + first;
     I32 place{};
@@ -48,19 +52,15 @@ class WordSort {
  public:
   WordSort(const SelectArrays& arrays, const int32_t* keys, int count)
       : arrays_(arrays), keys_(keys), count_(count), position_bits_(bit_width(count - 1)) {
-    I32 lowest = splat<I32>(keys[0]);
+    I32 lowest = load<I32>(keys + count - kLanes);  // The last vector steps back from the padding.
     I32 highest = lowest;
-    for (int i = 0; i < count; i += kLanes) {
-      const I32 some = load<I32>(keys + min(i, count - kLanes));  // The last vector steps back from the padding.
-      lowest = min(lowest, some);
-      highest = max(highest, some);
+    for (int i = 0; i < count - kLanes; i += kLanes) {
+      lowest = min(lowest, load<I32>(keys + i));
+      highest = max(highest, load<I32>(keys + i));
     }
-    for (int lane = 1; lane < kLanes; ++lane) {
-      lowest[0] = min<int32_t>(lowest[0], lowest[lane]);
-      highest[0] = max<int32_t>(highest[0], highest[lane]);
-    }
-    lowest_ = lowest[0];
-    dropped_bits_ = max(0, bit_width(highest[0] - lowest_) + position_bits_ - 32);
+    lowest_ = fold_lanes<int32_t>(lowest, [](auto a, auto b) { return min(a, b); });
+    const std::uint32_t range = fold_lanes<int32_t>(highest, [](auto a, auto b) { return max(a, b); }) - lowest_;
+    dropped_bits_ = max(0, bit_width(range) + position_bits_ - 32);
   }
 
   /// Leaves the positions of the `k` lowest keys in `order`.
@@ -77,6 +77,7 @@ class WordSort {
   using I32 = typename Isa::I32;
   using U32 = typename Isa::U32;
   static constexpr int kLanes = Isa::kLanes;
+  static constexpr unsigned kAllLanes = (1U << kLanes) - 1;
   static constexpr int kMaxInserted = 16;
 
   int32_t position_mask() const { return (1 << position_bits_) - 1; }
@@ -94,9 +95,10 @@ class WordSort {
   /// Sorts the first `count` words of `unsorted`.
   void sort_words(int32_t* out, int count) const {
     int32_t* const words = arrays_.unsorted;
-    const int padded = max(power_of_two_from(count), Network<I32>::kMinVectors * kLanes);
+    const int padded = max(power_of_two_from(count), Network<ShortVector<Isa>>::kMinCount);
     for (int i = count; i < padded; i += kLanes) store(words + i, splat<I32>(INT32_MAX));
-    Network<I32>::sort(out, words, padded);
+    if (padded < Network<I32>::kMinCount) return Network<ShortVector<Isa>>::sort(out, words, padded, arrays_.ahead);
+    Network<I32>::sort(out, words, padded, arrays_.ahead);
   }
 
   void repair_collisions(int k) const {
@@ -105,8 +107,8 @@ class WordSort {
     const int limit = min(k, count_ - 1);
     store(words + count_, ~splat<I32>(words[count_ - 1]));  // Ends the last run.
     for (int first = 0; first < limit;) {
-      const unsigned collisions =
-          Isa::lane_bits(((load<I32>(words + first) ^ load<I32>(words + first + 1)) & key_mask) == 0);
+      const I32 last_with_same_key = load<I32>(words + first) | ~key_mask;
+      const unsigned collisions = Isa::lanes_below(last_with_same_key, load<I32>(words + first + 1)) ^ kAllLanes;
       if (collisions == 0) {
         first += kLanes;
         continue;
@@ -115,9 +117,21 @@ class WordSort {
       if (first >= limit) break;
       int end = first + 2;
       while (((words[end] ^ words[first]) & key_mask) == 0) ++end;
-      sort_by_dropped_bits(words + first, end - first);
+      if (end == first + 2) {
+        sort_two(words + first);
+      } else {
+        sort_by_dropped_bits(words + first, end - first);
+      }
       first = end;
     }
+  }
+
+  /// The usual collision. Their order is a toss-up, so there is no branch on it.
+  void sort_two(int32_t* run) const {
+    const int32_t words[2] = {run[0], run[1]};
+    const auto swap = static_cast<int>(keys_[words[1] & position_mask()] < keys_[words[0] & position_mask()]);
+    run[swap] = words[0];
+    run[1 - swap] = words[1];
   }
 
   /// No more bits are dropped than a position has, so this time all of them fit.
