@@ -59,9 +59,10 @@ add_executable(bench_matmul matmul.cpp)
 target_link_libraries(bench_matmul PRIVATE bench_onednn MPI::MPI_CXX PkgConfig::openblas)
 
 # The module that topk.py loads.
-pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy-contrib libhwy)
+find_package(hwy REQUIRED)
 add_library(bench_topk MODULE topk_peers.cpp)
-target_link_libraries(bench_topk PRIVATE symfuse::symfuse PkgConfig::highway OpenMP::OpenMP_CXX)
+target_link_libraries(bench_topk PRIVATE symfuse::symfuse hwy::hwy_contrib hwy::hwy OpenMP::OpenMP_CXX)
+target_compile_definitions(bench_topk PRIVATE HIGHWAY_VERSION="${hwy_VERSION}")
 # The loops around VQSort get the same vectors as the sort itself.
 target_compile_options(bench_topk PRIVATE -march=native)
 

@@ -62,6 +62,8 @@ class Module:
         self.library = ctypes.CDLL(os.path.abspath(path))
         self.library.open_job.restype = ctypes.c_void_p
         self.library.job_isa.restype = ctypes.c_char_p
+        self.library.highway_version.restype = ctypes.c_char_p
+        self.highway_version: str = self.library.highway_version().decode()
         self.job = ctypes.c_void_p(self.library.open_job())
         if not self.job:
             raise SystemExit(1)
@@ -95,7 +97,7 @@ class Workload:
         return self._native(name, "symfuse_topk")
 
     def vqsort(self) -> Contender:
-        return self._native("Highway VQSort on 64-bit keys", "vqsort_topk")
+        return self._native(f"Highway {self.module.highway_version} VQSort on 64-bit keys", "vqsort_topk")
 
     def pytorch(self) -> Contender:
         return Contender("torch.topk", lambda: torch.topk(self.scores, self.k, out=(self.values, self.indices)))

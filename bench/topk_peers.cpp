@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <hwy/contrib/sort/vqsort.h>
+#include <hwy/targets.h>
 
 #include <symfuse/symfuse.h>
 
@@ -68,7 +69,9 @@ void vqsort_row(const Problem& problem, int64_t row, std::vector<uint64_t>& keys
 /// Null, after a message, if the job cannot start.
 EXPORTED Job* open_job() {
   try {
-    return new Job;
+    Job* const job = new Job;
+    if (job->isa == "avx2") hwy::DisableTargets(HWY_AVX2 - 1);  // The same cap. Better targets have lower bits.
+    return job;
   } catch (const symfuse::Error& error) {
     std::cerr << error.what() << '\n';
     return nullptr;
@@ -78,6 +81,8 @@ EXPORTED Job* open_job() {
 EXPORTED void close_job(Job* job) { delete job; }
 EXPORTED int job_threads(const Job* job) { return job->team.threads(); }
 EXPORTED const char* job_isa(const Job* job) { return job->isa.c_str(); }
+
+EXPORTED const char* highway_version() { return HIGHWAY_VERSION; }
 
 EXPORTED void symfuse_topk(const Job* job, const Problem* problem) {
   const auto [scores, values, indices, rows, cols, stride, k] = *problem;

@@ -7,7 +7,7 @@ set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
 
-use_peers() { cmake -S "$root" --preset bench -DSYMFUSE_BENCH_PEERS="$1" --log-level=WARNING >/dev/null; }
+use_peers() { cmake -S "$root" --preset bench -DSYMFUSE_BENCH_PEERS="$1" "${@:2}" --log-level=WARNING >/dev/null; }
 isa_is_capped() { [[ ${SYMFUSE_ISA-} =~ ^(portable|avx2|avx512|avx512bf16)$ ]]; }
 
 if [[ ${1-} == scaling ]]; then
@@ -48,6 +48,12 @@ if isa_is_capped; then # ggml gets the same cap.
   build_ggml "$SYMFUSE_ISA"
   export LD_LIBRARY_PATH=$root/build-ggml/$SYMFUSE_ISA/bin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 fi
-use_peers ON
+if command -v micromamba >/dev/null; then
+  need_conda "$root/build-highway" --no-deps libhwy=1.4 # Its own OpenMP and C++ runtimes would hide the system's.
+  use_peers ON -Dhwy_DIR="$root/build-highway/lib/cmake/hwy"
+else
+  say "Going on with this system's Highway. A current one needs micromamba: https://mamba.readthedocs.io"
+  use_peers ON
+fi
 build bench
 exec "$venv/bin/python" "$root/bench/run.py" "$@"
