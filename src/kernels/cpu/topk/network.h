@@ -141,7 +141,7 @@ class Network {
     look_ahead(ahead);
     sort_runs(data, count);
     look_ahead(ahead);
-    for (int run = 2 * kMinVectors * kLanes; run <= count; run *= 2) {
+    for (int64_t run = int64_t{2} * kMinCount; run <= count; run *= 2) {
       merge_runs(data, count, run);
       clean(data, count, run / 8);
       look_ahead(ahead);
@@ -164,7 +164,7 @@ class Network {
   }
 
   static void sort_runs(std::int32_t* data, int64_t count) {
-    for (int64_t first = 0; first < count; first += kMinVectors * kLanes) {
+    for (int64_t first = 0; first < count; first += kMinCount) {
       V v[kMinVectors];
       load_all<kMinVectors>(v, data + first, kLanes);
       sort_registers<0, kMinVectors>(v);

@@ -46,7 +46,9 @@ SYMFUSE_INLINE float fold(const float* row, int count, float start, Function fun
   for (F32& chain : chains) chain = splat<F32>(start);
   int i = 0;
   for (; i + kChains <= count; i += kChains) {
-    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) chains[v] = function(chains[v], load<F32>(row + i + v * kLanes));
+    SYMFUSE_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+      chains[v] = function(chains[v], load<F32>(row + i + v * kLanes));
+    }
   }
   float result = start;
   for (int chain = 0; chain < kChains; ++chain) result = function(result, chains[chain / kLanes][chain % kLanes]);
