@@ -71,8 +71,9 @@ stage_asan() {
   SYMFUSE_FULL_TESTS=$full build asan # Only then does the preset build the OpenSHMEM library.
   if $full; then
     run_ctest build-asan
+    # The sanitizer probes an object through a pipe, and calls it invalid where a test leaves no descriptor for one.
     LSAN_OPTIONS=suppressions=$root/tests/leaks.supp:print_suppressions=0 SYMFUSE_PROGRAM=build-asan/bin/symfuse \
-      "$venv/bin/pytest" -q tests/cli
+      "$venv/bin/pytest" -q tests/cli -k 'not too_few_descriptors'
   else
     run_ctest build-asan --exclude-regex 'delayed$|BackToBack|Idle|Traffic|Any.*ucx$'
   fi
