@@ -1,10 +1,14 @@
 import json
+import re
 import sys
 
 import pytest
 
 from .jobs import ROOT, command
 from .pytorch_suite import PASSED, REWORDED
+
+# Our refusal of sparse tensors, and that of PyTorch 2.11 to pass a monitored barrier to a backend of another name.
+REFUSALS = re.compile("not a torch.sparse_coo one|monitored_barrier is only implemented for GLOO")
 
 
 def outcomes(folder, backend, *names):
@@ -20,4 +24,4 @@ def test_pytorchs_own_tests_pass_as_on_gloo_except_with_sparse_tensors(tmp_path)
     assert len(ours) - len(others) >= 80
     on_gloo = outcomes(tmp_path, "gloo", *others)
     behind = {name: outcome for name, outcome in others.items() if on_gloo[name] == PASSED}
-    assert {name: outcome for name, outcome in behind.items() if "not a torch.sparse_coo one" not in outcome} == {}
+    assert {name: outcome for name, outcome in behind.items() if not REFUSALS.search(outcome)} == {}
