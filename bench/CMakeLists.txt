@@ -1,10 +1,10 @@
 find_package(nlohmann_json 3 REQUIRED)
 find_package(OpenMP REQUIRED)
 
-add_library(bench_harness STATIC bandwidth.cpp cold_layers.cpp harness.cpp workload.cpp)
+add_library(bench_harness STATIC bandwidth.cpp cold_layers.cpp distance.cpp harness.cpp workload.cpp)
 target_link_libraries(bench_harness PUBLIC symfuse::symfuse PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 
-add_executable(bench_slicing slicing.cpp distance.cpp side.cpp)
+add_executable(bench_slicing slicing.cpp side.cpp)
 target_link_libraries(bench_slicing PRIVATE bench_harness Threads::Threads)
 
 add_executable(bench_scaling scaling.cpp)
@@ -19,10 +19,10 @@ if(NOT SYMFUSE_BENCH_PEERS)
   return()
 endif()
 
-# oneDNN's own CMake package asks for OpenCL's headers, which its CPU half does not need.
-find_library(DNNL_LIBRARY dnnl REQUIRED)
+include(peers.cmake)
+
 add_library(bench_onednn STATIC onednn.cpp)
-target_link_libraries(bench_onednn PUBLIC bench_harness PRIVATE OpenMP::OpenMP_CXX ${DNNL_LIBRARY})
+target_link_libraries(bench_onednn PUBLIC bench_harness PRIVATE OpenMP::OpenMP_CXX peer_dnnl)
 
 add_executable(bench_moe moe.cpp)
 target_link_libraries(bench_moe PRIVATE bench_onednn)
@@ -37,26 +37,27 @@ if(EXISTS ${ggml_headers})
                                               ${ggml_libraries}/libggml-cpu.so ${ggml_libraries}/libggml-base.so)
 endif()
 
-set(MPI_CXX_SKIP_MPICXX ON)
-find_package(MPI REQUIRED COMPONENTS CXX)
-pkg_check_modules(openblas REQUIRED IMPORTED_TARGET openblas)
+add_library(bench_sweep STATIC sweep.cpp)
+target_link_libraries(bench_sweep PUBLIC bench_harness peer_mpi)
+target_compile_options(bench_sweep PRIVATE -march=native)  # For writing the inputs.
 
 add_executable(bench_collectives collectives.cpp)
-target_link_libraries(bench_collectives PRIVATE bench_harness MPI::MPI_CXX)
+target_link_libraries(bench_collectives PRIVATE bench_sweep)
 
 add_executable(bench_network network.cpp)
-target_link_libraries(bench_network PRIVATE bench_harness MPI::MPI_CXX)
+target_link_libraries(bench_network PRIVATE bench_sweep)
 
 # For clang-tidy; a test builds it with mpicxx.
 add_executable(communicator EXCLUDE_FROM_ALL ../examples/mpi/communicator.cpp)
-target_link_libraries(communicator PRIVATE symfuse::symfuse MPI::MPI_CXX)
+target_link_libraries(communicator PRIVATE symfuse::symfuse peer_mpi)
 
 add_executable(bench_dispatch dispatch.cpp)
-target_link_libraries(bench_dispatch PRIVATE bench_harness MPI::MPI_CXX)
+target_link_libraries(bench_dispatch PRIVATE bench_harness peer_mpi)
 target_compile_options(bench_dispatch PRIVATE -march=native)  # For the peer's loops.
 
 add_executable(bench_matmul matmul.cpp)
-target_link_libraries(bench_matmul PRIVATE bench_onednn MPI::MPI_CXX PkgConfig::openblas)
+target_link_libraries(bench_matmul PRIVATE bench_onednn peer_mpi peer_openblas)
+target_compile_options(bench_matmul PRIVATE -march=native)  # For the peer's conversions.
 
 # The module that topk.py loads.
 find_package(hwy REQUIRED)

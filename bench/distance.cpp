@@ -5,12 +5,32 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <numeric>
 #include <stdexcept>
 #include <system_error>
 #include <thread>
 
 namespace bench {
+namespace {
+
+/// Two players take turns to count `passes` up from 0. Returns the median round trip of several bursts, since the first
+/// waits for the other player to start and any may be interrupted.
+double rally(int& passes, int player) {
+  constexpr int kBursts = 7;
+  constexpr int kTrips = 50;
+  const std::atomic_ref count(passes);
+  Samples bursts;
+  for (int burst = 0, next = player; burst < kBursts; ++burst) {
+    const auto start = std::chrono::steady_clock::now();
+    for (int trip = 0; trip < kTrips; ++trip, next += 2) {
+      while (count.load(std::memory_order_relaxed) != next) continue;
+      count.store(next + 1, std::memory_order_relaxed);
+    }
+    bursts.push_back(symfuse::Seconds(std::chrono::steady_clock::now() - start).count() / kTrips);
+  }
+  return quantile(bursts, 0.5);
+}
+
+}  // namespace
 
 CorePair first_two_cores() {
   const int cores = symfuse::machine_info().cores;
@@ -29,51 +49,39 @@ void run_on(std::span<const int> cpus) {
 }
 
 double round_trip(const CorePair& cores) {
-  // The median of several bursts, since the first waits for a thread to start and any may be interrupted.
-  constexpr int kBursts = 9;
-  constexpr int kTrips = 200;
-  struct alignas(128) Line {
-    std::atomic<int> passes{0};
+  struct alignas(128) {
+    int passes = 0;
   } line;
-  const auto await = [&](int passes) {
-    while (line.passes.load(std::memory_order_relaxed) != passes) continue;
-  };
-  const auto pass_on = [&](int passes) { line.passes.store(passes + 1, std::memory_order_relaxed); };
-
   run_on({&cores[1], 1});  // The new thread inherits this core.
   const std::jthread echo([&] {
-    for (int passes = 1; passes < 2 * kBursts * kTrips; passes += 2) {
-      while (passes == 1 && line.passes.load() == 0) std::this_thread::yield();  // Lets its parent leave the core.
-      await(passes);
-      pass_on(passes);
-    }
+    while (std::atomic_ref(line.passes).load() == 0) std::this_thread::yield();  // Lets its parent leave the core.
+    rally(line.passes, 1);
   });
   run_on({&cores[0], 1});
-  Samples bursts;
-  for (int burst = 0, passes = 0; burst < kBursts; ++burst) {
-    const auto start = std::chrono::steady_clock::now();
-    for (int trip = 0; trip < kTrips; ++trip, passes += 2) {
-      pass_on(passes);
-      await(passes + 2);
-    }
-    bursts.push_back(symfuse::Seconds(std::chrono::steady_clock::now() - start).count() / kTrips);
-  }
-  return quantile(bursts, 0.5);
+  return rally(line.passes, 0);
 }
 
-std::vector<std::vector<std::size_t>> group_by_distance(const Samples& round_trips) {
+double round_trip(const symfuse::Team& world, const symfuse::Symmetric<int>& line) {
+  line[0] = 0;
+  world.barrier();
+  double seconds = world.pe() < 2 ? rally(*world.peer_pointer(line, 0), world.pe()) : 0;
+  world.broadcast({&seconds, {1}}, 0);
+  return seconds;
+}
+
+void print_by_distance(const Comparison& all) {
   constexpr std::size_t kFewestRounds = 3;
-  constexpr double kGap = 1.25;  // Noise spreads the trips of one state further than this, but leaves no such gap.
-  std::vector<std::size_t> order(round_trips.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](std::size_t round) { return round_trips[round]; });
-  std::vector<std::vector<std::size_t>> groups(1);
-  for (std::size_t i = 0; i < order.size(); ++i) {
-    const bool can_cut = groups.back().size() >= kFewestRounds && i + kFewestRounds <= order.size();
-    if (can_cut && round_trips[order[i]] > kGap * round_trips[order[i - 1]]) groups.emplace_back();
-    groups.back().push_back(order[i]);
+  for (const bool distant : {false, true}) {
+    Comparison some = all;
+    for (Samples* samples : {&some.ours, &some.theirs, &some.round_trips}) samples->clear();
+    for (std::size_t round = 0; round < all.round_trips.size(); ++round) {
+      if (are_distant(all.round_trips[round]) != distant) continue;
+      some.ours.push_back(all.ours[round]);
+      some.theirs.push_back(all.theirs[round]);
+      some.round_trips.push_back(all.round_trips[round]);
+    }
+    if (some.ours.size() >= std::min(kFewestRounds, (all.ours.size() + 1) / 2) && !some.ours.empty()) some.print();
   }
-  return groups;
 }
 
 }  // namespace bench

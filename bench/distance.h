@@ -19,8 +19,14 @@ void run_on(std::span<const int> cpus);
 /// The seconds that a cache line takes from one core to the other and back. Both must be idle.
 double round_trip(const CorePair& cores);
 
-/// The numbers of the rounds, given a round trip for each, in a group for each distance, the nearest first. While a
-/// virtual machine runs, its two cores may share a physical core, or a cache, or neither.
-std::vector<std::vector<std::size_t>> group_by_distance(const Samples& round_trips);
+/// The same between the cores of PEs 0 and 1, through `line` on PE 0, which they must map. Collective; all PEs get the same figure.
+double round_trip(const symfuse::Team& world, const symfuse::Symmetric<int>& line);
+
+/// A line goes to a core that shares a cache and back in 40 to 130 ns, and to any other in 230 ns or more. The two
+/// cores of a virtual machine change from one to the other while it runs.
+inline bool are_distant(double round_trip) { return round_trip > 180e-9; }
+
+/// Prints a comparison once for the rounds in which the cores were near, and once for the rest, if there are any.
+void print_by_distance(const Comparison& all);
 
 }  // namespace bench

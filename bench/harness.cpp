@@ -14,6 +14,8 @@
 #include <nlohmann/json.hpp>
 #include <omp.h>
 
+#include "distance.h"
+
 namespace bench {
 namespace {
 
@@ -124,8 +126,12 @@ void Comparison::print() const {
                                  {"theirs", shown(theirs)},
                                  {"ratio", quantile(ratios, 0.5)},
                                  {"quartiles", {quantile(ratios, 0.25), quantile(ratios, 0.75)}}};
-  if (!round_trips.empty())
-    line.update({{"round_trip_ns", 1e9 * quantile(round_trips, 0.5)}, {"rounds", ratios.size()}});
+  if (!round_trips.empty()) {
+    const double round_trip = quantile(round_trips, 0.5);
+    line.update({{"cores", are_distant(round_trip) ? "distant" : "near"},
+                 {"round_trip_ns", 1e9 * round_trip},
+                 {"rounds", ratios.size()}});
+  }
   std::cout << line << '\n' << std::flush;
 }
 

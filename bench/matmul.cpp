@@ -1,8 +1,11 @@
-// The fused matmuls, in fp16, beside the same steps in sequence from oneDNN or OpenBLAS and Open MPI.
+// The fused matmuls beside the same steps in sequence from oneDNN or OpenBLAS and Open MPI.
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
+
+#include <array>
+#include <bit>
 
 #include <cblas.h>
 
@@ -12,6 +15,7 @@
 namespace bench {
 namespace {
 
+using symfuse::BFloat16;
 using symfuse::DType;
 using symfuse::Float16;
 using symfuse::Team;
@@ -35,31 +39,46 @@ void widen(float* out, const Float16* in, int64_t count) {
 void narrow(Float16* out, const float* in, int64_t count) { std::copy_n(in, count, reinterpret_cast<__fp16*>(out)); }
 #endif
 
+/// To the nearest, without regard for NaN.
+void narrow(BFloat16* out, const float* in, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    const auto bits = std::bit_cast<std::uint32_t>(in[i]);
+    reinterpret_cast<std::uint16_t*>(out)[i] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+}
+
 enum class Kind { kReduceScatter, kAllReduce, kAllGather };
 
 /// Each PE multiplies [m, k] by [k, n]. In an all-gather it starts with its share of the m rows.
 class Problem {
  public:
-  Problem(const Team& world, int m, int k, int n)
+  Problem(const Team& world, DType type, int m, int k, int n)
       : world_(world),
+        type_(type),
         m_(m),
         k_(k),
         n_(n),
-        a_(Buffer::random(DType::kFloat16, int64_t{m} * k, world.pe())),
-        b_(Buffer::random(DType::kFloat16, int64_t{k} * n, world.pe() + 1000)),
+        a_(Buffer::random(type, int64_t{m} * k, world.pe())),
+        b_(Buffer::random(type, int64_t{k} * n, world.pe() + 1000)),
         out_(int64_t{2} * m * n),
         wide_a_(int64_t{4} * m * k),
         wide_b_(int64_t{4} * k * n),
         product_(int64_t{4} * m * n),
         sums_(int64_t{4} * m * n) {}
 
+  std::string name(Kind kind) const {
+    const std::array operators = {"matmul_reduce_scatter", "matmul_all_reduce", "all_gather_matmul"};
+    return operators[static_cast<int>(kind)] + (", " + std::string(name_of(type_))) + ", " + shape();
+  }
+  std::string shape() const { return std::to_string(m_) + " x " + std::to_string(k_) + " x " + std::to_string(n_); }
+
   /// B is passed as it is, and so is packed in every call, as the peers' is.
   Contender ours(Kind kind, const Team& team, const std::string& name = "symfuse") const {
     return {name, [=, this] {
               const int64_t mine = scattered_rows(team, m_).count;
-              const symfuse::ConstTensorView a(a_.data<Float16>(), {kind == Kind::kAllGather ? mine : m_, k_});
-              const symfuse::ConstTensorView b(b_.data<Float16>(), {k_, n_});
-              const symfuse::TensorView out(out_.data<Float16>(), {kind == Kind::kReduceScatter ? mine : m_, n_});
+              const symfuse::ConstTensorView a(a_.data(), type_, {kind == Kind::kAllGather ? mine : m_, k_});
+              const symfuse::ConstTensorView b(b_.data(), type_, {k_, n_});
+              const symfuse::TensorView out(out_.data(), type_, {kind == Kind::kReduceScatter ? mine : m_, n_});
               if (kind == Kind::kReduceScatter) matmul_reduce_scatter(team, out, a, b);
               if (kind == Kind::kAllReduce) matmul_all_reduce(team, out, a, b);
               if (kind == Kind::kAllGather) all_gather_matmul(team, out, a, b);
@@ -67,39 +86,50 @@ class Problem {
             }};
   }
 
+  /// oneDNN multiplies bf16 as it is, and after an all-gather writes the output itself. fp16 is widened first.
   Peers in_sequence(Kind kind) const {
-    return {{"oneDNN and Open MPI", [=, this] { return run_in_sequence(kind, false); }},
-            {"OpenBLAS and Open MPI", [=, this] { return run_in_sequence(kind, true); }}};
+    const auto with = [&](const std::string& library, const std::function<void()>& multiply) {
+      return Contender{library + " and Open MPI", [=, this] { return run_in_sequence(kind, multiply); }};
+    };
+    const symfuse::TensorView product(product_.data<float>(), {m_, n_});
+    if (type_ == DType::kBFloat16) {
+      const symfuse::TensorView c = kind == Kind::kAllGather ? symfuse::TensorView(out_.data(), type_, {m_, n_}) : product;
+      return {with("oneDNN", onednn_matmul(c, {a_.data(), type_, {m_, k_}}, {b_.data(), type_, {k_, n_}}))};
+    }
+    float* const a = wide_a_.data<float>();
+    float* const b = wide_b_.data<float>();
+    float* const c = product_.data<float>();
+    return {with("oneDNN", onednn_matmul(product, {a, {m_, k_}}, {b, {k_, n_}})),
+            with("oneDNN's sgemm", [=, this] { onednn_sgemm(c, a, b, m_, k_, n_); }), with("OpenBLAS", [=, this] {
+              cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, m_, n_, k_, 1, a, k_, b, n_, 0, c, n_);
+            })};
   }
 
  private:
   double work() const { return 2e-9 * m_ * k_ * n_ * world_.size(); }
 
-  double run_in_sequence(Kind kind, bool openblas) const {
+  double run_in_sequence(Kind kind, const std::function<void()>& multiply) const {
     const int share = m_ / world_.size();
-    float* const a = wide_a_.data<float>();
-    float* const b = wide_b_.data<float>();
     float* const product = product_.data<float>();
     float* const sums = sums_.data<float>();
     if (kind == Kind::kAllGather)
       MPI_Allgather(MPI_IN_PLACE, 0, MPI_SHORT, a_.data(), share * k_, MPI_SHORT, MPI_COMM_WORLD);
-    widen(a, a_.data<Float16>(), int64_t{m_} * k_);
-    widen(b, b_.data<Float16>(), int64_t{k_} * n_);
-    if (openblas) {
-      cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, m_, n_, k_, 1, a, k_, b, n_, 0, product, n_);
-    } else {
-      onednn_sgemm(product, a, b, m_, k_, n_);
+    if (type_ == DType::kFloat16) {
+      widen(wide_a_.data<float>(), a_.data<Float16>(), int64_t{m_} * k_);
+      widen(wide_b_.data<float>(), b_.data<Float16>(), int64_t{k_} * n_);
     }
-    const std::vector<int> counts(world_.size(), share * n_);
+    multiply();
     if (kind == Kind::kReduceScatter)
-      MPI_Reduce_scatter(product, sums, counts.data(), MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+      MPI_Reduce_scatter_block(product, sums, share * n_, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     if (kind == Kind::kAllReduce) MPI_Allreduce(product, sums, m_ * n_, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-    narrow(out_.data<Float16>(), kind == Kind::kAllGather ? product : sums,
-           int64_t{kind == Kind::kReduceScatter ? share : m_} * n_);
+    const int64_t count = int64_t{kind == Kind::kReduceScatter ? share : m_} * n_;
+    if (type_ == DType::kFloat16) narrow(out_.data<Float16>(), kind == Kind::kAllGather ? product : sums, count);
+    if (type_ == DType::kBFloat16 && kind != Kind::kAllGather) narrow(out_.data<BFloat16>(), sums, count);
     return work();
   }
 
   Team world_;
+  DType type_;
   int m_;
   int k_;
   int n_;
@@ -112,13 +142,12 @@ class Problem {
   Buffer sums_;
 };
 
-void reduce_scatter(const Team& world, const Problem& problem, const std::string& shape) {
+void compare(const Team& world, const Problem& problem, Kind kind) {
   const Team alone = *world.split(world.pe());
-  measure(world, {"matmul_reduce_scatter, " + shape,
+  measure(world, {problem.name(kind),
                   "GFLOP/s",
-                  problem.ours(Kind::kReduceScatter, world),
-                  {problem.in_sequence(Kind::kReduceScatter),
-                   {problem.ours(Kind::kReduceScatter, alone, "our local GEMM alone")}}});
+                  problem.ours(kind, world),
+                  {problem.in_sequence(kind), {problem.ours(Kind::kReduceScatter, alone, "our local GEMM alone")}}});
 }
 
 }  // namespace
@@ -129,24 +158,23 @@ int main(int argc, char** argv) {
   return run_under_mpi([&](const Team& world) {
     configure_onednn(world);
     openblas_set_num_threads(world.threads());
-    const Problem first(world, 1792, 768, 1280);
-    if (wanted(argc, argv, "first")) reduce_scatter(world, first, "1792 x 768 x 1280");
-    if (wanted(argc, argv, "second")) reduce_scatter(world, Problem(world, 5416, 6144, 1408), "5416 x 6144 x 1408");
-    if (wanted(argc, argv, "odd")) {
-      const Problem odd(world, 1793, 769, 1281);
-      measure(world, {"matmul_reduce_scatter, 1793 x 769 x 1281",
-                      "GFLOP/s",
-                      odd.ours(Kind::kReduceScatter, world),
-                      {{first.ours(Kind::kReduceScatter, world, "symfuse at 1792 x 768 x 1280")}}});
+    for (const DType type : {DType::kFloat16, DType::kBFloat16}) {
+      const std::string group(name_of(type));
+      // Without these instructions oneDNN has no bf16 worth comparing with.
+      if (type == DType::kBFloat16 && world.isa() != "avx512bf16" && world.isa() != "amx") continue;
+      if (wanted(argc, argv, group + "-small")) {
+        const Problem small(world, type, 1792, 768, 1280);
+        for (const Kind kind : {Kind::kReduceScatter, Kind::kAllReduce, Kind::kAllGather}) compare(world, small, kind);
+      }
+      if (wanted(argc, argv, group + "-large"))
+        compare(world, Problem(world, type, 5416, 6144, 1408), Kind::kReduceScatter);
     }
-    if (!wanted(argc, argv, "others")) return;
-    measure(world, {"matmul_all_reduce, 1792 x 768 x 1280",
+    if (!wanted(argc, argv, "odd")) return;
+    const Problem even(world, DType::kFloat16, 1792, 768, 1280);
+    const Problem odd(world, DType::kFloat16, 1793, 769, 1281);
+    measure(world, {odd.name(Kind::kReduceScatter),
                     "GFLOP/s",
-                    first.ours(Kind::kAllReduce, world),
-                    {first.in_sequence(Kind::kAllReduce)}});
-    measure(world, {"all_gather_matmul, 1792 x 768 x 1280",
-                    "GFLOP/s",
-                    first.ours(Kind::kAllGather, world),
-                    {first.in_sequence(Kind::kAllGather)}});
+                    odd.ours(Kind::kReduceScatter, world),
+                    {{even.ours(Kind::kReduceScatter, world, "symfuse at " + even.shape())}}});
   });
 }

@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "mpi_job.h"
+#include "sweep.h"
 
 namespace bench {
 namespace {
@@ -18,40 +19,6 @@ namespace {
 using symfuse::DType;
 using symfuse::Team;
 using Step = std::function<void()>;
-
-void collectives(const Team& world) {
-  for (const int mebibytes : {1, 64}) {
-    const int count = mebibytes << 18;
-    const int calls = mebibytes == 1 ? 40 : 1;
-    const int64_t total = int64_t{count} * world.size();
-    const Buffer input = Buffer::random(DType::kFloat32, count, world.pe());
-    const Buffer output = Buffer::random(DType::kInt8, 4 * total, 0);
-    const float* const in = input.data<float>();
-    float* const out = output.data<float>();
-    const auto compare = [&](const std::string& name, const Step& ours, const Step& theirs) {
-      measure(world, {name + " over TCP, " + std::to_string(mebibytes) + " MiB per PE",
-                      "us",
-                      repeated("symfuse", calls, ours),
-                      {{repeated("Open MPI", calls, theirs)}}});
-    };
-    compare(
-        "all_gather",
-        [&] {
-          world.all_gather({out, {total}}, {in, {count}});
-        },
-        [&] { MPI_Allgather(in, count, MPI_FLOAT, out, count, MPI_FLOAT, MPI_COMM_WORLD); });
-    compare(
-        "all_reduce",
-        [&] {
-          world.all_reduce({out, {count}}, {in, {count}});
-        },
-        [&] { MPI_Allreduce(in, out, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); });
-  }
-  measure(world, {"barrier over TCP",
-                  "us",
-                  repeated("symfuse", 1000, [&] { world.barrier(); }),
-                  {{repeated("Open MPI", 1000, [] { MPI_Barrier(MPI_COMM_WORLD); })}}});
-}
 
 /// Limits the link, which both directions share, while it lives.
 class SlowLink {
@@ -189,7 +156,7 @@ int main(int argc, char** argv) {
   return run_under_mpi([&](const Team& world) {
     if (!has_network_to_itself()) throw std::runtime_error("run this through bench/run.py, in a network namespace");
     const Team alone = *world.split(world.pe());
-    if (wanted(argc, argv, "collectives")) collectives(world);
+    sweep_collectives(world, " over TCP", {argv + 1, argv + argc});
     if (wanted(argc, argv, "matmul")) matmul(world, alone, 1792, 768, 1280);
     if (wanted(argc, argv, "moe")) {
       moe(world, alone, {"64 experts, top 8, 256 tokens", 256, 2048, 768, 64, 8});

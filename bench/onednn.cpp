@@ -9,6 +9,18 @@ using Desc = dnnl::memory::desc;
 using Layout = dnnl::memory::format_tag;
 using Type = dnnl::memory::data_type;
 
+/// A primitive's plan, whose operation oneDNN 2 wants in an object of its own.
+template <class Kind, class... Operation>
+typename Kind::primitive_desc describe(const dnnl::engine& engine, const Operation&... operation) {
+#if DNNL_VERSION_MAJOR >= 3
+  return {engine, operation...};
+#else
+  return {{operation...}, engine};
+#endif
+}
+
+Type type_of(symfuse::DType type) { return type == symfuse::DType::kBFloat16 ? Type::bf16 : Type::f32; }
+
 struct Plan {
   dnnl::primitive primitive;
   Desc source;
@@ -16,25 +28,31 @@ struct Plan {
   Desc result;
 };
 
-Plan make_plan(Primitive primitive, bool int8, int64_t m, int64_t k, int64_t n, const dnnl::engine& engine) {
-  const Type a = int8 ? Type::u8 : Type::f32;
-  const Type b = int8 ? Type::s8 : Type::f32;
+Plan make_plan(Primitive primitive, symfuse::DType type, int64_t m, int64_t k, int64_t n, const dnnl::engine& engine) {
+  const bool int8 = type == symfuse::DType::kInt8;
+  const Type a = int8 ? Type::u8 : type_of(type);
+  const Type b = int8 ? Type::s8 : type_of(type);
   const Type c = int8 ? Type::s32 : Type::f32;
   if (primitive == Primitive::kMatmul) {
-    const dnnl::matmul::primitive_desc plan(
-        {{{m, k}, a, Layout::ab}, {{k, n}, b, Layout::any}, {{m, n}, c, Layout::ab}}, engine);
+    const auto plan = describe<dnnl::matmul>(engine, Desc({m, k}, a, Layout::ab), Desc({k, n}, b, Layout::any),
+                                             Desc({m, n}, c, Layout::ab));
     return {dnnl::matmul(plan), plan.src_desc(), plan.weights_desc(), plan.dst_desc()};
   }
-  const dnnl::convolution_forward::primitive_desc plan({dnnl::prop_kind::forward_inference,
-                                                        dnnl::algorithm::convolution_direct,
-                                                        Desc({1, k, 1, m}, a, Layout::nhwc),
-                                                        Desc({n, k, 1, 1}, b, Layout::any),
-                                                        Desc({1, n, 1, m}, c, Layout::nhwc),
-                                                        {1, 1},
-                                                        {0, 0},
-                                                        {0, 0}},
-                                                       engine);
+  const dnnl::memory::dims strides{1, 1};
+  const dnnl::memory::dims padding{0, 0};
+  const auto plan = describe<dnnl::convolution_forward>(
+      engine, dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct,
+      Desc({1, k, 1, m}, a, Layout::nhwc), Desc({n, k, 1, 1}, b, Layout::any), Desc({1, n, 1, m}, c, Layout::nhwc),
+      strides, padding, padding);
   return {dnnl::convolution_forward(plan), plan.src_desc(), plan.weights_desc(), plan.dst_desc()};
+}
+
+std::function<void()> executor(const dnnl::primitive& primitive, const dnnl::engine& engine,
+                               const std::unordered_map<int, dnnl::memory>& arguments) {
+  return [primitive, arguments, stream = dnnl::stream(engine)]() mutable {
+    primitive.execute(stream, arguments);
+    stream.wait();
+  };
 }
 
 }  // namespace
@@ -53,22 +71,31 @@ void onednn_sgemm(float* c, const float* a, const float* b, int64_t rows, int64_
                           "sgemm failed");
 }
 
+std::function<void()> onednn_matmul(const symfuse::TensorView& c, const symfuse::TensorView& a,
+                                    const symfuse::TensorView& b) {
+  const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
+  const auto memory = [&](const symfuse::TensorView& view) {
+    return dnnl::memory({{view.size(0), view.size(1)}, type_of(view.dtype()), Layout::ab}, engine, view.data());
+  };
+  const auto plan = describe<dnnl::matmul>(engine, memory(a).get_desc(), memory(b).get_desc(), memory(c).get_desc());
+  return executor(dnnl::matmul(plan), engine,
+                  {{DNNL_ARG_SRC, memory(a)}, {DNNL_ARG_WEIGHTS, memory(b)}, {DNNL_ARG_DST, memory(c)}});
+}
+
 std::function<void()> onednn_gemm(Primitive primitive, symfuse::DType type, int64_t rows, int64_t depth,
                                   int64_t columns) {
   const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
-  const Plan plan = make_plan(primitive, type == symfuse::DType::kInt8, rows, depth, columns, engine);
-  const auto buffers = std::make_shared<std::vector<Buffer>>();
+  const Plan plan = make_plan(primitive, type, rows, depth, columns, engine);
+  std::vector<Buffer> buffers;
   const auto memory = [&](const Desc& desc) {
-    buffers->push_back(Buffer::random(type, static_cast<int64_t>(desc.get_size()) / size_of(type), buffers->size()));
-    return dnnl::memory(desc, engine, buffers->back().data());
+    buffers.push_back(Buffer::random(type, static_cast<int64_t>(desc.get_size()) / size_of(type), buffers.size()));
+    return dnnl::memory(desc, engine, buffers.back().data());
   };
-  const std::unordered_map<int, dnnl::memory> arguments = {{DNNL_ARG_SRC, memory(plan.source)},
-                                                           {DNNL_ARG_WEIGHTS, memory(plan.weights)},
-                                                           {DNNL_ARG_DST, memory(plan.result)}};
-  return [plan, buffers, arguments, stream = dnnl::stream(engine)]() mutable {
-    plan.primitive.execute(stream, arguments);
-    stream.wait();
-  };
+  const std::function<void()> run = executor(plan.primitive, engine,
+                                             {{DNNL_ARG_SRC, memory(plan.source)},
+                                              {DNNL_ARG_WEIGHTS, memory(plan.weights)},
+                                              {DNNL_ARG_DST, memory(plan.result)}});
+  return [run, buffers] { run(); };
 }
 
 }  // namespace bench

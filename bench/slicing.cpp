@@ -71,7 +71,8 @@ class Contest {
       return calls / round[side][0].seconds;
     });
     round_trips.erase(round_trips.begin());  // The warm-up's.
-    print(tokens, rates, round_trips);
+    for (std::size_t side = 1; side < sides_.size(); ++side)
+      print_by_distance({describe(tokens, side), "us", 2, 1, isa_, rates[side], names_[0], rates[0], round_trips});
   }
 
  private:
@@ -85,22 +86,6 @@ class Contest {
         const std::optional<std::size_t> digest = round[side][pe].digest;
         if (digest == round[0][0].digest || (pe > 0 && !digest)) continue;
         throw std::runtime_error(describe(tokens, side) + ": PE " + std::to_string(pe) + " has other bits than one PE");
-      }
-    }
-  }
-
-  void print(int64_t tokens, const std::vector<Samples>& rates, const Samples& round_trips) const {
-    for (const std::vector<std::size_t>& group : group_by_distance(round_trips)) {
-      const auto of_group = [&](const Samples& all) {
-        Samples some(group.size());
-        std::ranges::transform(group, some.begin(), [&](std::size_t round) { return all[round]; });
-        return some;
-      };
-      for (std::size_t side = 1; side < sides_.size(); ++side) {
-        const Comparison comparison{
-            describe(tokens, side), "us", 2, 1, isa_, of_group(rates[side]), names_[0], of_group(rates[0]),
-            of_group(round_trips)};
-        comparison.print();
       }
     }
   }

@@ -49,10 +49,11 @@ if isa_is_capped; then # ggml gets the same cap.
   export LD_LIBRARY_PATH=$root/build-ggml/$SYMFUSE_ISA/bin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 fi
 if command -v micromamba >/dev/null; then
-  need_conda "$root/build-highway" --no-deps libhwy=1.4 # Its own OpenMP and C++ runtimes would hide the system's.
+  need_conda "$root/build-peers" openmpi=5.0 ucx=1.22 'onednn=3.13=omp*' openblas=0.3.34
+  need_conda "$root/build-highway" --no-deps libhwy=1.4 # Its own OpenMP and C++ runtimes would hide PyTorch's.
   use_peers ON -Dhwy_DIR="$root/build-highway/lib/cmake/hwy"
 else
-  say "Going on with this system's Highway. A current one needs micromamba: https://mamba.readthedocs.io"
+  say "Going on with this system's Open MPI, oneDNN, OpenBLAS and Highway. Current ones need micromamba: https://mamba.readthedocs.io"
   use_peers ON
 fi
 build bench
