@@ -19,7 +19,8 @@ void run_on(std::span<const int> cpus);
 /// The seconds that a cache line takes from one core to the other and back. Both must be idle.
 double round_trip(const CorePair& cores);
 
-/// The same between the cores of PEs 0 and 1, through `line` on PE 0, which they must map. Collective; all PEs get the same figure.
+/// The same between the cores of PEs 0 and 1, through `line` on PE 0, which they must map. Collective; all PEs get the
+/// same figure.
 double round_trip(const symfuse::Team& world, const symfuse::Symmetric<int>& line);
 
 /// A line goes to a core that shares a cache and back in 40 to 130 ns, and to any other in 230 ns or more. The two

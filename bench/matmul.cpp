@@ -93,7 +93,8 @@ class Problem {
     };
     const symfuse::TensorView product(product_.data<float>(), {m_, n_});
     if (type_ == DType::kBFloat16) {
-      const symfuse::TensorView c = kind == Kind::kAllGather ? symfuse::TensorView(out_.data(), type_, {m_, n_}) : product;
+      const symfuse::TensorView c =
+          kind == Kind::kAllGather ? symfuse::TensorView(out_.data(), type_, {m_, n_}) : product;
       return {with("oneDNN", onednn_matmul(c, {a_.data(), type_, {m_, k_}}, {b_.data(), type_, {k_, n_}}))};
     }
     float* const a = wide_a_.data<float>();

@@ -1,12 +1,12 @@
 #include "sweep.h"
 
-#include <mpi.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <stdexcept>
 #include <thread>
+
+#include <mpi.h>
 
 #include "distance.h"
 
@@ -168,7 +168,8 @@ void sweep_collectives(const Team& world, const std::string& route, std::span<ch
   const auto line = world.alloc<int>(32);
   const bool is_mapped = world.peer_pointer(line, (world.pe() + 1) % world.size()) != nullptr;
   const auto distance = [&] { return is_mapped ? round_trip(world, line) : 0; };
-  // Each round visits every case, after a nap in which a virtual machine's cores may move. So each meets both distances.
+  // Each round visits every case, after a nap in which a virtual machine's cores may move. So each meets both
+  // distances.
   for (int round = 0; round < (is_mapped ? 2 : 1) * rounds(); ++round) {
     for (Contest& contest : contests) {
       std::this_thread::sleep_for(std::chrono::milliseconds(2));

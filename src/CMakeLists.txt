@@ -3,6 +3,7 @@ include(kernels/kernels.cmake)
 
 add_library(symfuse_core OBJECT
   base/copy.cpp
+  base/handover.cpp
   base/launchers.cpp
   base/module.cpp
   base/settings.cpp
@@ -43,11 +44,13 @@ add_library(symfuse_core OBJECT
   runtime/window.cpp
   collectives/arguments.cpp
   collectives/copies.cpp
+  collectives/fetcher.cpp
   collectives/gatherer.cpp
   collectives/mover.cpp
   collectives/pooled.cpp
   collectives/reductions.cpp
   collectives/relay.cpp
+  collectives/stager.cpp
   ops/checks.cpp
   ops/linear/forward.cpp
   ops/linear/layer.cpp

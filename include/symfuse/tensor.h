@@ -26,7 +26,8 @@ class Dims {
     if (values.size() > kMaxRank) {
       throw Error(ErrorCode::kInvalidArgument, "a tensor has at most 8 axes, not " + std::to_string(values.size()));
     }
-    for (const std::int64_t value : values) values_[rank_++] = value;
+    rank_ = static_cast<int>(values.size());
+    for (std::size_t axis = 0; axis < values.size(); ++axis) values_[axis] = values[axis];
   }
 
   int rank() const { return rank_; }
@@ -47,8 +48,9 @@ template <class Void>
 class BasicTensorView {
  public:
   BasicTensorView() = default;
+  // Number by number: a copy of a whole `Dims` that was just made would wait for its stores, some 10 ns each time.
   BasicTensorView(Void* data, DType dtype, const Dims& shape, const Dims& strides)
-      : data_(data), dtype_(dtype), shape_(shape), strides_(strides) {}
+      : data_(data), dtype_(dtype), shape_(std::span(shape)), strides_(std::span(strides)) {}
   BasicTensorView(Void* data, DType dtype, const Dims& shape) : BasicTensorView(data, dtype, shape, shape) {
     std::uint64_t stride = 1;  // Unsigned: an absurd shape wraps here, and the operator refuses it.
     for (int axis = rank() - 1; axis >= 0; stride *= static_cast<std::uint64_t>(shape[axis--])) {

@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -68,21 +69,25 @@ struct Tracer {
 /// Records its own lifetime. Without a trace it costs a test of a pointer.
 class Traced {
  public:
-  Traced(const Tracer& tracer, Activity activity, std::string_view name)
-      : tracer_(tracer), activity_(activity), name_(name) {
-    if (tracer_.trace != nullptr) start_ = Clock::now();
+  Traced(const Tracer& tracer, Activity activity, std::string_view name) : trace_(tracer.trace) {
+    if (trace_ != nullptr) event_.emplace(Event{activity, name, tracer.subject, Clock::now()});
   }
   Traced(const Traced&) = delete;
   Traced& operator=(const Traced&) = delete;
   ~Traced() {
-    if (tracer_.trace != nullptr) tracer_.trace->record(activity_, name_, tracer_.subject, start_);
+    if (event_) trace_->record(event_->activity, event_->name, event_->subject, event_->start);
   }
 
  private:
-  Tracer tracer_;
-  Activity activity_;
-  std::string_view name_;
-  Clock::time_point start_;
+  struct Event {
+    Activity activity;
+    std::string_view name;
+    Subject subject;
+    Clock::time_point start;
+  };
+
+  Trace* const trace_;
+  std::optional<Event> event_;
 };
 
 }  // namespace symfuse::detail

@@ -9,15 +9,18 @@ namespace symfuse::detail {
 
 void Parts::assign(std::string_view name, int64_t bytes, DType type, std::span<const int64_t> counts, int pes) {
   const int64_t size = size_of(type);
+  if (counts.empty()) {
+    offsets_.clear();
+    longest_ = bytes / (pes * size) * size;
+    if (longest_ * pes == bytes) return;
+    fail(ErrorCode::kInvalidArgument, "{} has {} elements, which {} PEs cannot share equally", name, bytes / size, pes);
+  }
   const int64_t total = bytes / size;
-  require(counts.empty() || std::ssize(counts) == pes, "there are {} counts for {}, expected {}", counts.size(), name,
-          pes);
-  require(!counts.empty() || total % pes == 0, "{} has {} elements, which {} PEs cannot share equally", name, total,
-          pes);
+  require(std::ssize(counts) == pes, "there are {} counts for {}, expected {}", counts.size(), name, pes);
   offsets_.assign(pes + 1, 0);
   longest_ = 0;
   for (int rank = 0; rank < pes; ++rank) {
-    const int64_t count = counts.empty() ? total / pes : counts[rank];
+    const int64_t count = counts[rank];
     require(count >= 0 && count <= total - offsets_[rank] / size,
             "the count {} for PE {} does not fit {}, which has {} elements", count, rank, name, total);
     offsets_[rank + 1] = offsets_[rank] + count * size;

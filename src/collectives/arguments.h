@@ -16,11 +16,14 @@ class Parts {
   /// Checks `counts` against the array `name`, of `bytes`. Without counts the parts are equal.
   void assign(std::string_view name, int64_t bytes, DType type, std::span<const int64_t> counts, int pes);
 
-  Range operator[](int rank) const { return {offsets_[rank], offsets_[rank + 1] - offsets_[rank]}; }
+  Range operator[](int rank) const {
+    return offsets_.empty() ? Range{rank * longest_, longest_}
+                            : Range{offsets_[rank], offsets_[rank + 1] - offsets_[rank]};
+  }
   int64_t longest() const { return longest_; }
 
  private:
-  std::vector<int64_t> offsets_;
+  std::vector<int64_t> offsets_;  ///< Empty for equal parts.
   int64_t longest_ = 0;
 };
 

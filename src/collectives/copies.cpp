@@ -77,7 +77,8 @@ void Team::all_to_all(const TensorView& out, const ConstTensorView& in, const Al
       if (even) check_length("out", std::ssize(result), std::ssize(input), in.dtype());
       if (even) signature.add("total", std::ssize(input) / size_of(in.dtype()));
       const bool in_place = even && input.data() == result.data();
-      mover.offer(signature, {input, result, in_place, even ? std::ssize(input) : -1, in_place});
+      mover.offer(signature, {input, result, in_place, even ? std::ssize(input) : -1,
+                              in_place ? Fate::kOverwritten : Fate::kKept});
     });
     mover.learn_offers();
     const int64_t longest = even ? buffers.sent.longest() : agree_on_pieces(call, buffers, in.dtype());

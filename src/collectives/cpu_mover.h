@@ -19,15 +19,15 @@ class CpuMover final : public Mover {
   void copy(const Flow& flow, std::span<std::byte> out, PlaceOf place) override { gatherer_.copy(flow, out, place); }
 
   void reduce(const Flow& flow, std::span<std::byte> out, DType type, ReduceOp op) override {
-    gatherer_.run(flow, Reducer{kernel(type, op), out, type});
+    gatherer_.reduce(flow, out, Reducer{kernel(type, op), out, type, call_.size()});
   }
 
   void reduce_shares(std::span<std::byte> out, DType type, ReduceOp op) override {
-    if (!gatherer_.is_staged()) return Mover::reduce_shares(out, type, op);
+    if (gatherer_.are_inputs_mapped()) return Mover::reduce_shares(out, type, op);
     const Shares shares(std::ssize(out), call_.size());
     const Range mine = shares[call_.rank()];
-    gatherer_.run_and_answer({shares, shares.longest, false},
-                             Reducer{kernel(type, op), out.subspan(mine.first, mine.count), type}, out);
+    gatherer_.reduce_and_share({shares, shares.longest, false}, out,
+                               Reducer{kernel(type, op), out.subspan(mine.first, mine.count), type, call_.size()});
   }
 
   bool crowds_the_root(int64_t bytes) const override {
@@ -44,13 +44,15 @@ class CpuMover final : public Mover {
     Reduce kernel;
     std::span<std::byte> out;
     DType type;
+    int pes;
 
-    void operator()(int64_t offset, std::span<const std::span<const std::byte>> parts) const {
-      if (parts[0].empty()) return;
+    void operator()(int64_t offset, PartFrom parts) const {
+      const std::span first = parts(0);
+      if (first.empty()) return;
       std::array<const std::byte*, kMaxPes> terms;
-      for (std::size_t rank = 0; rank < parts.size(); ++rank) terms[rank] = parts[rank].data();
+      for (int rank = 0; rank < pes; ++rank) terms[rank] = rank == 0 ? first.data() : parts(rank).data();
       const StandardFloatMode mode;
-      kernel(&out[offset], terms.data(), std::ssize(parts), std::ssize(parts[0]) / size_of(type));
+      kernel(&out[offset], terms.data(), pes, std::ssize(first) / size_of(type));
     }
   };
 
@@ -66,7 +68,7 @@ class CpuMover final : public Mover {
       std::copy(input.begin(), input.end(), copy.data());
       input = {copy.data(), input.size()};
     }
-    gatherer_.offer(opening, input, offer.longest, offer.overwritten);
+    gatherer_.offer(opening, input, offer.longest, offer.fate);
     if (offer.is_common) gatherer_.offer_output(offer.out);
   }
 

@@ -16,9 +16,23 @@ struct Flow {
   bool shared;
 };
 
-/// The next stretch of what this PE reads: `parts[source]` starts `offset` bytes into that source's piece, and is empty
-/// past its end. Several threads may consume different stretches at once.
-using Consume = FunctionRef<void(int64_t offset, std::span<const std::span<const std::byte>> parts)>;
+/// What becomes of a PE's input while the call runs.
+enum class Fate {
+  kKept,
+  kReduced,      ///< Results replace bytes of it that no peer still has to read.
+  kOverwritten,  ///< Results replace bytes that its peers read.
+};
+
+inline std::span<const std::byte> bytes_of(const std::byte* data, Range range) {
+  return {data + range.first, static_cast<std::size_t>(range.count)};
+}
+
+/// Some of what this PE reads from a source. It is empty past the end of that source's piece.
+using PartFrom = FunctionRef<std::span<const std::byte>(int source)>;
+
+/// Takes the parts that start `offset` bytes into each source's piece. Several threads may call it at once, for
+/// different stretches.
+using Consume = FunctionRef<void(int64_t offset, PartFrom parts)>;
 
 /// Where in the output a source's piece belongs.
 using PlaceOf = FunctionRef<int64_t(int source)>;

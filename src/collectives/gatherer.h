@@ -5,29 +5,22 @@
 #include <span>
 #include <vector>
 
+#include "collectives/fetcher.h"
 #include "collectives/flow.h"
 #include "runtime/collective.h"
 #include "runtime/window.h"
 
 namespace symfuse::detail {
 
-/// Brings each PE the pieces of its peers' inputs that it needs: the one engine under all collectives. It takes the
-/// first of four ways that applies.
-///
-/// - Short inputs ride in the call's opening exchange, and cost no other.
-/// - Inputs that all lie in symmetric memory, and are mapped, are read where they are.
-/// - On a mapped team, any other is staged in its owner's workspace, in chunks that stay in the cache.
-/// - Otherwise it is sent to its readers' workspaces, a round ahead of the one that they consume. What only needs
-///   copying goes from other hosts straight into the output.
+/// Brings each PE the pieces of its peers' inputs that it needs: the one engine under all collectives.
 class Gatherer {
  public:
   explicit Gatherer(Collective& call) : call_(call) {}
 
   /// Inside `open`. `longest` bounds every PE's input and is the same on all, or is negative if that is not known yet.
-  /// With `overwritten`, this PE's results will replace bytes that its peers read.
-  void offer(Signature& opening, std::span<const std::byte> input, int64_t longest, bool overwritten);
+  void offer(Signature& opening, std::span<const std::byte> input, int64_t longest, Fate fate);
 
-  /// Right after `offer`: the memory that `copy` or `run_and_answer` will fill.
+  /// Right after `offer`: the memory that `copy` or `reduce_and_share` will fill.
   void offer_output(std::span<std::byte> out);
 
   /// Right after `open`.
@@ -36,38 +29,55 @@ class Gatherer {
   /// Collective. Offers another input in the middle of a call.
   void offer_next(std::span<const std::byte> input);
 
-  /// Whether the inputs go through the workspace.
-  bool is_staged() const { return !in_place_ && call_.size() > 1; }
+  /// Whether every PE can load from the others' inputs.
+  bool are_inputs_mapped() const { return way_ == Way::kInOpening || way_ == Way::kInPlace; }
 
-  /// Collective. Stretches are whole elements of any type.
-  void run(const Flow& flow, Consume consume);
+  // The rest is collective.
 
-  /// `run`, which copies what comes from each source to `out`, at `place(source)`. In a shared flow that is the same
-  /// place on every PE.
+  /// Copies what comes from each source to `out`, at `place(source)`. In a shared flow that is the same place on every
+  /// PE.
   void copy(const Flow& flow, std::span<std::byte> out, PlaceOf place);
 
-  /// `run`, for staged inputs in which each reader has a piece of its own. `consume` answers each stretch by writing
-  /// the same range of `answers`, and every PE ends up with every reader's answers.
-  void run_and_answer(const Flow& flow, Consume consume, std::span<std::byte> answers);
+  /// This PE's pieces are as long as `out`, into which `consume` reduces them, in whole elements of any type.
+  void reduce(const Flow& flow, std::span<std::byte> out, Consume consume);
+
+  /// For inputs that are not mapped, with a piece for each reader. `consume` reduces this PE's into the same range of
+  /// `out`, and every PE ends up with all of it.
+  void reduce_and_share(const Flow& flow, std::span<std::byte> out, Consume consume);
 
  private:
-  struct Buffers {
-    std::vector<const std::byte*> inputs;
-    std::vector<std::span<const std::byte>> parts;
+  /// A call takes the first that applies.
+  enum class Way {
+    kInOpening,  ///< Short inputs ride in the call's opening exchange, and cost no other.
+    kRelayed,    ///< On a team that is not mapped, a `Relay` sends them.
+    kInPlace,    ///< Inputs that all lie in symmetric memory are read where they are.
+    kFetched,    ///< Those that are all unchanged since an earlier call go to the `Fetcher`, if the flow suits it.
+    kStaged,     ///< Any others pass through a `Stager`.
   };
 
-  void read_in_place(const Flow& flow, Consume consume);
-  void read_staged(const Flow& flow, Consume consume, std::span<std::byte> answers);
-  void answer(const Flow& flow, std::span<std::byte> answers, Address buffer, int64_t offset, int64_t chunk);
+  /// What a PE tells the others of an input that does not ride along.
+  struct Offer {
+    Heap::Location location;
+    const std::byte* address = nullptr;
+    bool may_be_fetched = false;
+  };
+
+  struct State {
+    std::vector<const std::byte*> inputs;
+    Fetcher fetcher;
+  };
+
+  bool is_fetched(const Flow& flow) const { return way_ == Way::kFetched && state_.fetcher.suits(flow); }
+  bool is_staged() const { return way_ == Way::kStaged || way_ == Way::kFetched; }
+  void run(const Flow& flow, Consume consume);
 
   Collective& call_;
-  Buffers& buffers_ = call_.state<Buffers>();
+  State& state_ = call_.state<State>();
   std::span<const std::byte> input_;
-  Heap::Location location_;
+  Fate fate_ = Fate::kKept;
+  Offer offer_;
   std::optional<Window> window_;
-  bool overwritten_ = false;
-  bool rides_along_ = false;
-  bool in_place_ = false;
+  Way way_ = Way::kStaged;
 };
 
 }  // namespace symfuse::detail

@@ -57,7 +57,7 @@ void GpuMover::offer_first(Signature& opening, const Offer& offer, bool separate
     gpu.copy(copy, input.data(), std::ssize(input), stream_);
     input_ = {copy, input.size()};
   }
-  announce(opening, offer.overwritten);
+  announce(opening, offer.fate == Fate::kOverwritten);
 }
 
 /// Peers may read the input, and write to the workspace, as soon as the exchange is over.

@@ -18,7 +18,7 @@ class Mover {
     bool in_place = false;
     /// As in `Gatherer::offer`.
     int64_t longest = -1;
-    bool overwritten = false;
+    Fate fate = Fate::kKept;
     /// Whether all PEs end up with the same `out`. Only then can a network write straight into it.
     bool is_common = false;
   };

@@ -32,7 +32,8 @@ void Team::reduce_scatter(const TensorView& out, const ConstTensorView& in, cons
       check_length("out", std::ssize(result), mine.count, in.dtype());
       describe(signature, input, in.dtype(), options);
       signature.add("counts", options.counts);
-      mover.offer(signature, {input, result, result.data() == input.data() + mine.first, std::ssize(input)});
+      const bool in_place = result.data() == input.data() + mine.first;
+      mover.offer(signature, {input, result, in_place, std::ssize(input), in_place ? Fate::kReduced : Fate::kKept});
     });
     mover.learn_offers();
     const auto part = [&](int /*source*/, int reader) { return parts[reader]; };
@@ -58,7 +59,9 @@ void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const Re
                               .out = result,
                               .in_place = in_place,
                               .longest = std::ssize(input),
-                              .overwritten = in_place && one_step,
+                              .fate = !in_place  ? Fate::kKept
+                                      : one_step ? Fate::kOverwritten
+                                                 : Fate::kReduced,
                               .is_common = true});
     });
     mover.learn_offers();
@@ -86,7 +89,8 @@ void Team::reduce(const TensorView& out, const ConstTensorView& in, int root, co
       }
       describe(signature, input, in.dtype(), options);
       signature.add("root", root);
-      mover.offer(signature, {input, result, input.data() == result.data(), std::ssize(input)});
+      const bool in_place = input.data() == result.data();
+      mover.offer(signature, {input, result, in_place, std::ssize(input), in_place ? Fate::kReduced : Fate::kKept});
     });
     mover.learn_offers();
     if (mover.crowds_the_root(std::ssize(input)))

@@ -32,8 +32,7 @@ Address Relay::lane(Load load, int64_t round, int sender) const {
          ((kRelayed.buffer_of(round) * call_.size() + sender) * loads_ + static_cast<int>(load) % loads_) * chunk_;
 }
 
-void Relay::consume(Consume consume, std::span<std::span<const std::byte>> parts, bool overwrites,
-                    std::span<std::byte> answers) {
+void Relay::consume(Consume consume, bool overwrites, std::span<std::byte> answers) {
   plan(kConsumedChunk, answers.empty() ? 1 : 2);
   const int me = call_.rank();
   const auto send = [&](int64_t round) {
@@ -46,12 +45,11 @@ void Relay::consume(Consume consume, std::span<std::span<const std::byte>> parts
   const auto take = [&](int64_t round) {
     call_.await_all(Channel::kSent);
     if (overwrites) call_.finish_sends();
-    for (int rank = 0; rank < call_.size(); ++rank) {
+    consume_on_pool(call_, flow_, consume, round * chunk_, chunk_, [&](int rank) {
       const Range range = chunk_of(round, rank, me);
-      parts[rank] = {rank == me ? input_.data() + range.first : lane(Load::kInput, round, rank).local(),
-                     static_cast<std::size_t>(range.count)};
-    }
-    consume(round * chunk_, parts);
+      return rank == me ? bytes_of(input_.data(), range)
+                        : bytes_of(lane(Load::kInput, round, rank).local(), {0, range.count});
+    });
     if (answers.empty()) return;
     const Range mine = chunk_of(round, me, me);
     send_output(Channel::kReturned, round, answers.subspan(mine.first, mine.count), mine.first);
@@ -78,7 +76,8 @@ void Relay::copy(std::span<std::byte> out, PlaceOf place) {
     const Range mine = chunk_of(round, me, me);
     const std::span data = input_.subspan(mine.first, mine.count);
     send_output(Channel::kSent, round, data, in_output(round, me).first);
-    copy_on_pool(call_, out.data() + in_output(round, me).first, data.data(), mine.count, std::ssize(out));
+    copy_on_pool(call_, out.data() + in_output(round, me).first, data.data(), mine.count,
+                 stores_for_output(call_, std::ssize(out)));
   };
   kRelayed.run(rounds_, send, [&](int64_t round) {
     collect_output(Channel::kSent, round, out, [&](int source) { return in_output(round, source); });
@@ -98,7 +97,7 @@ void Relay::collect_output(Channel channel, int64_t round, std::span<std::byte> 
   for (int rank = 0; rank < call_.size(); ++rank) {
     if (rank == call_.rank() || lands_in_place(rank)) continue;
     copy_on_pool(call_, out.data() + range(rank).first, lane(Load::kOutput, round, rank).local(), range(rank).count,
-                 std::ssize(out));
+                 stores_for_output(call_, std::ssize(out)));
   }
 }
 

@@ -16,10 +16,9 @@ class Relay {
   Relay(Collective& call, const Flow& flow, std::span<const std::byte> input, const std::optional<Window>& window)
       : call_(call), flow_(flow), input_(input), window_(window) {}
 
-  /// As `Gatherer::run_and_answer`; `answers` may be empty. With `overwrites`, `consume` writes over the input. `parts`
-  /// has room for one from each rank.
-  void consume(Consume consume, std::span<std::span<const std::byte>> parts, bool overwrites,
-               std::span<std::byte> answers);
+  /// As `Gatherer::reduce_and_share`, or `reduce` without `answers`. With `overwrites`, `consume` writes over the
+  /// input.
+  void consume(Consume consume, bool overwrites, std::span<std::byte> answers);
 
   /// As `Gatherer::copy`, for a shared flow and with a window.
   void copy(std::span<std::byte> out, PlaceOf place);

@@ -99,6 +99,12 @@ void Collective::exchange(std::uint64_t tag, std::span<const std::byte> payload)
   wait_for_all([&](int peer) { return mailbox_.arrived(peer); });
 }
 
+void Collective::finish_reading(std::span<const std::byte> payload) {
+  std::atomic_thread_fence(std::memory_order_acquire);  // The reads come before the look at the board.
+  job().check_usable();
+  exchange(0, payload);
+}
+
 void Collective::send(int rank, Address dest, std::span<const std::byte> source) {
   if (source.empty()) return;
   const int pe = group_.pes()[rank];

@@ -19,7 +19,8 @@ namespace symfuse::detail {
 class Collective final : public Bootstrap {
  public:
   static void run(Group& group, std::string_view name, FunctionRef<void(Collective&)> body) {
-    run(group, name, {}, body);
+    static constexpr Subject kNone;
+    run(group, name, kNone, body);
   }
   static void run(Group& group, std::string_view name, const Subject& subject, FunctionRef<void(Collective&)> body);
 
@@ -49,6 +50,10 @@ class Collective final : public Bootstrap {
   void together(FunctionRef<void()> step) override;
   void all_gather_bytes(std::span<std::byte> all, std::span<const std::byte> mine) override;
   void barrier() { exchange(0, {}); }
+
+  /// The barrier, with a payload, after this PE has read inputs that their owners only lent it. An owner that gave up
+  /// waiting has taken its input back, and has failed the job first, so this throws rather than trust what was read.
+  void finish_reading(std::span<const std::byte> payload = {});
 
   /// `address` on `rank`, for plain loads and stores, or null.
   std::byte* mapped(int rank, Address address) const {

@@ -89,6 +89,7 @@ TEST_P(Collectives, AnySizeMemoryAndOverlapGivesTheDefinition) {
       size = std::max(size, 2 + std::ssize(wanted.emplace_back(call.expected(pe))) + std::ssize(call.inputs[pe]));
     }
     std::vector<Ints> results(call.pes);
+    std::vector<Ints> repeated(call.pes);
     const auto body = [&](Team& world) {
       const int pe = world.pe();
       const auto symmetric = world.alloc<int>(size);
@@ -101,13 +102,16 @@ TEST_P(Collectives, AnySizeMemoryAndOverlapGivesTheDefinition) {
                             : call.kind == Kind::kReduceScatter ? own_part
                                                                 : 0;
       const std::span out(memory + shift, wanted[pe].size());
-      std::copy(call.inputs[pe].begin(), call.inputs[pe].end(), in.begin());
-      call.run(world, out, in);
-      results[pe].assign(out.begin(), out.end());
-      std::fill_n(memory, size, -1);  // No peer may still be reading it.
+      for (std::vector<Ints>* const outputs : {&results, &repeated}) {  // The same input again may take another way.
+        std::copy(call.inputs[pe].begin(), call.inputs[pe].end(), in.begin());
+        call.run(world, out, in);
+        (*outputs)[pe].assign(out.begin(), out.end());
+        std::fill_n(memory, size, -1);  // No peer may still be reading it.
+      }
     };
     run(call.pes, body, {.workspace_bytes = draw_from<int64_t>({size / 8 + 1024, 1 << 26})});
     RC_ASSERT(std::equal(results.begin(), results.end(), wanted.begin()));
+    RC_ASSERT(std::equal(repeated.begin(), repeated.end(), wanted.begin()));
   });
 }
 

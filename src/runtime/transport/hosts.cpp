@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 
 #include <bitset>
 #include <csignal>
@@ -77,6 +78,13 @@ bool Hosts::has_ended(int pe) const {
   pollfd exit{pidfds_[pe].get(), POLLIN, 0};
   // Without pidfds (before Linux 5.3, or in some sandboxes) a death shows once the process has been reaped.
   return pidfds_[pe] ? ::poll(&exit, 1, 0) > 0 : ::kill(cards_[pe].pid, 0) != 0 && errno == ESRCH;
+}
+
+bool Hosts::read_memory(int pe, std::byte* dest, const std::byte* source, int64_t bytes) const {
+  const iovec to{dest, static_cast<std::size_t>(bytes)};
+  const iovec from{const_cast<std::byte*>(source), to.iov_len};
+  // A process that has ended may have left its number to another.
+  return ::process_vm_readv(cards_[pe].pid, &to, 1, &from, 1, 0) == bytes && !has_ended(pe);
 }
 
 }  // namespace symfuse::detail

@@ -39,6 +39,9 @@ class Hosts {
   /// Whether `pe`'s process is known to have ended. Only one in this PID namespace can be. It costs a system call.
   bool has_ended(int pe) const;
 
+  /// Has the kernel copy from the neighbour `pe`'s own memory. Returns false if it would not, or the PE has ended.
+  bool read_memory(int pe, std::byte* dest, const std::byte* source, int64_t bytes) const;
+
  private:
   struct Card {
     std::array<char, 112> machine{};  ///< The kernel's boot id, or without /proc the host's name.

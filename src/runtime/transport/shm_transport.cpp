@@ -12,11 +12,11 @@ class ShmTransport final : public Transport {
   explicit ShmTransport(Board& board) : board_(board) {}
 
   void put(int pe, Address dest, std::span<const std::byte> source) override {
-    copy_bytes(peer_pointer(pe, dest), source.data(), std::ssize(source), std::ssize(source));
+    copy_bytes(peer_pointer(pe, dest), source.data(), std::ssize(source));
   }
 
   void get(int pe, std::span<std::byte> dest, Address source) override {
-    copy_bytes(dest.data(), peer_pointer(pe, source), std::ssize(dest), std::ssize(dest));
+    copy_bytes(dest.data(), peer_pointer(pe, source), std::ssize(dest));
   }
 
   std::uint64_t atomic(int pe, Address word, const AtomicRequest& request) override {

@@ -99,7 +99,7 @@ void Inbox::start(Request& request) {
   request.dest = bytes > 0 ? find(request.head.data, bytes) : nullptr;
   Wire::Outcome outcome = Wire::Outcome::kDone;
   if (payload.claim == nullptr) {
-    if (request.dest) copy_bytes(request.dest.get(), payload.data, bytes, bytes);
+    if (request.dest) copy_bytes(request.dest.get(), payload.data, bytes);
   } else if (request.dest) {
     outcome = wire_->fetch(payload.claim, {request.dest.get(), payload.bytes}, request);
   } else {

@@ -124,7 +124,7 @@ void Outbox::on_answer(const MessageHead& head, const Wire::Payload& payload) {
     ++message.transfers;
     return track(message, wire_->fetch(payload.claim, dest, message));
   } else {
-    copy_bytes(dest.data(), payload.data, std::ssize(dest), std::ssize(dest));
+    copy_bytes(dest.data(), payload.data, std::ssize(dest));
     if (message.contents.answer_value != nullptr) *std::exchange(message.contents.answer_value, nullptr) = head.value;
     message.contents.answer_data = {};
   }
