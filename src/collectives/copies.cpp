@@ -53,7 +53,7 @@ void Team::all_gather(const TensorView& out, const ConstTensorView& in, const Al
                               .out = result,
                               .in_place = input.data() == result.data() + mine.first,
                               .longest = parts.longest(),
-                              .is_common = true});
+                              .has_known_places = true});
     });
     mover.learn_offers();
     const auto whole = [&](int source, int /*reader*/) { return Range{0, parts[source].count}; };
@@ -77,15 +77,19 @@ void Team::all_to_all(const TensorView& out, const ConstTensorView& in, const Al
       if (even) check_length("out", std::ssize(result), std::ssize(input), in.dtype());
       if (even) signature.add("total", std::ssize(input) / size_of(in.dtype()));
       const bool in_place = even && input.data() == result.data();
-      mover.offer(signature, {input, result, in_place, even ? std::ssize(input) : -1,
-                              in_place ? Fate::kOverwritten : Fate::kKept});
+      mover.offer(signature, {.input = input,
+                              .out = result,
+                              .in_place = in_place,
+                              .longest = even ? std::ssize(input) : -1,
+                              .fate = in_place ? Fate::kOverwritten : Fate::kKept,
+                              .has_known_places = even && !in_place});
     });
     mover.learn_offers();
     const int64_t longest = even ? buffers.sent.longest() : agree_on_pieces(call, buffers, in.dtype());
     const auto piece = [&](int source, int reader) {
       return even ? buffers.sent[reader] : buffers.pieces[source * call.size() + reader];
     };
-    mover.copy({piece, longest, false}, result, [&](int source) { return buffers.received[source].first; });
+    mover.copy({piece, longest, false, even}, result, [&](int source) { return buffers.received[source].first; });
   });
 }
 
@@ -103,7 +107,7 @@ void Team::broadcast(const TensorView& data, int root, const BroadcastOptions& o
                               .out = bytes,
                               .in_place = true,
                               .longest = std::ssize(bytes),
-                              .is_common = true});
+                              .has_known_places = true});
     });
     mover.learn_offers();
     if (mover.crowds_the_root(std::ssize(bytes))) return mover.broadcast_in_shares(bytes, root);

@@ -69,7 +69,7 @@ class CpuMover final : public Mover {
       input = {copy.data(), input.size()};
     }
     gatherer_.offer(opening, input, offer.longest, offer.fate);
-    if (offer.is_common) gatherer_.offer_output(offer.out);
+    if (offer.has_known_places) gatherer_.offer_output(offer.out);
   }
 
   void offer_next(std::span<const std::byte> input) override { gatherer_.offer_next(input); }

@@ -14,6 +14,8 @@ struct Flow {
   int64_t longest;  ///< Of all pieces.
   /// Whether all readers of a source read the same piece, which then is staged once.
   bool shared;
+  /// Whether all pieces are as long as each other, and lie in every output in the order of their sources.
+  bool even = false;
 };
 
 /// What becomes of a PE's input while the call runs.

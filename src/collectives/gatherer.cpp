@@ -9,11 +9,12 @@ namespace symfuse::detail {
 void Gatherer::offer(Signature& opening, std::span<const std::byte> input, int64_t longest, Fate fate) {
   input_ = input;
   fate_ = fate;
-  if (longest >= 0 && longest <= Mailbox::kMaxPayload) {
+  if (longest >= 0 && longest <= call_.longest_payload()) {
     way_ = Way::kInOpening;
     opening.carry(input);
   } else if (call_.size() > 1 && !call_.group().is_mapped()) {
     way_ = Way::kRelayed;
+    opening.carry(std::as_bytes(std::span(&has_window_, 1)));
   } else {
     way_ = Way::kStaged;  // Unless all offers allow better.
     offer_ = {.location = fate == Fate::kOverwritten ? Heap::Location{} : call_.group().heap().locate(input),
@@ -24,10 +25,14 @@ void Gatherer::offer(Signature& opening, std::span<const std::byte> input, int64
 }
 
 void Gatherer::offer_output(std::span<std::byte> out) {
-  if (way_ == Way::kRelayed && !call_.group().on_one_host()) window_.emplace(call_, out);
+  has_window_ = way_ == Way::kRelayed && !call_.group().on_one_host();
+  if (has_window_) window_.emplace(call_, out);
 }
 
 void Gatherer::learn_offers() {
+  for (int rank = 0; rank < call_.size() && window_; ++rank) {
+    if (!call_.payload_as<bool>(rank)) window_.reset();  // It takes two.
+  }
   if (way_ != Way::kStaged) return;
   const auto all_offers = [&](auto allow) {
     for (int rank = 0; rank < call_.size(); ++rank) {
@@ -54,7 +59,8 @@ void Gatherer::offer_next(std::span<const std::byte> input) {
 void Gatherer::copy(const Flow& flow, std::span<std::byte> out, PlaceOf place) {
   if (is_fetched(flow) && state_.fetcher.copy(call_, flow, state_.inputs, out, place)) return;
   if (is_staged()) return Stager(call_, flow, input_).copy(out, place);
-  if (way_ == Way::kRelayed && window_ && flow.shared) return Relay(call_, flow, input_, window_).copy(out, place);
+  if (way_ == Way::kRelayed && window_ && (flow.shared || flow.even))
+    return Relay(call_, flow, input_, window_).copy(out, place);
   const Stores stores = stores_for_output(call_, std::ssize(out));
   run(flow, [&](int64_t offset, PartFrom parts) {
     for (int source = 0; source < call_.size(); ++source) {

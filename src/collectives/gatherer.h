@@ -77,6 +77,7 @@ class Gatherer {
   Fate fate_ = Fate::kKept;
   Offer offer_;
   std::optional<Window> window_;
+  bool has_window_ = false;
   Way way_ = Way::kStaged;
 };
 

@@ -19,8 +19,8 @@ class Mover {
     /// As in `Gatherer::offer`.
     int64_t longest = -1;
     Fate fate = Fate::kKept;
-    /// Whether all PEs end up with the same `out`. Only then can a network write straight into it.
-    bool is_common = false;
+    /// Whether each PE knows where its data belongs in the others' `out`. Only then can a network write straight there.
+    bool has_known_places = false;
   };
 
   // Inside `open`. A view must be contiguous, and `out` of `type`.

@@ -52,8 +52,8 @@ void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const Re
       describe(signature, input, in.dtype(), options);
       // With more than two PEs that moves more bytes than a ring would, which a network minds.
       const bool free_to_read = call.group().is_mapped() || call.size() == 2;
-      one_step =
-          std::ssize(input) <= std::max(free_to_read ? mover.one_step_bytes() / call.size() : 0, Mailbox::kMaxPayload);
+      one_step = std::ssize(input) <=
+                 std::max(free_to_read ? mover.one_step_bytes() / call.size() : 0, call.longest_payload());
       const bool in_place = input.data() == result.data();
       mover.offer(signature, {.input = input,
                               .out = result,
@@ -62,7 +62,7 @@ void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const Re
                               .fate = !in_place  ? Fate::kKept
                                       : one_step ? Fate::kOverwritten
                                                  : Fate::kReduced,
-                              .is_common = true});
+                              .has_known_places = true});
     });
     mover.learn_offers();
     const int64_t bytes = std::ssize(result);

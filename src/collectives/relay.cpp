@@ -52,7 +52,8 @@ void Relay::consume(Consume consume, bool overwrites, std::span<std::byte> answe
     });
     if (answers.empty()) return;
     const Range mine = chunk_of(round, me, me);
-    send_output(Channel::kReturned, round, answers.subspan(mine.first, mine.count), mine.first);
+    send_output(
+        Channel::kReturned, round, [&](int /*reader*/) { return bytes_of(answers.data(), mine); }, mine.first);
   };
   const auto collect = [&](int64_t round) {
     if (answers.empty()) return;
@@ -63,8 +64,9 @@ void Relay::consume(Consume consume, bool overwrites, std::span<std::byte> answe
 
 void Relay::copy(std::span<std::byte> out, PlaceOf place) {
   if (call_.group().are_all_apart()) {
-    chunk_ = flow_.longest;  // Nothing passes through the workspace.
-    rounds_ = 1;
+    // Nothing passes through the workspace. Pieces that differ take turns in chunks, so that all peers have some.
+    chunk_ = flow_.shared ? flow_.longest : kConsumedChunk;
+    rounds_ = ceil_div(flow_.longest, chunk_);
   } else {
     plan(kCopiedChunk, 1);
   }
@@ -73,10 +75,9 @@ void Relay::copy(std::span<std::byte> out, PlaceOf place) {
     return Range{place(source), flow_.piece(source, me).count}.part(round * chunk_, chunk_);
   };
   const auto send = [&](int64_t round) {
-    const Range mine = chunk_of(round, me, me);
-    const std::span data = input_.subspan(mine.first, mine.count);
-    send_output(Channel::kSent, round, data, in_output(round, me).first);
-    copy_on_pool(call_, out.data() + in_output(round, me).first, data.data(), mine.count,
+    const auto data_for = [&](int reader) { return bytes_of(input_.data(), chunk_of(round, me, reader)); };
+    send_output(Channel::kSent, round, data_for, in_output(round, me).first);
+    copy_on_pool(call_, out.data() + in_output(round, me).first, data_for(me).data(), in_output(round, me).count,
                  stores_for_output(call_, std::ssize(out)));
   };
   kRelayed.run(rounds_, send, [&](int64_t round) {
@@ -84,12 +85,12 @@ void Relay::copy(std::span<std::byte> out, PlaceOf place) {
   });
 }
 
-void Relay::send_output(Channel channel, int64_t round, std::span<const std::byte> data, int64_t offset) {
+void Relay::send_output(Channel channel, int64_t round, DataFor data_for, int64_t offset) {
   const Traced traced(call_.tracer(), Activity::kTransfer, "send");
   const auto dest = [&](int rank) {
     return lands_in_place(rank) ? window_->start() + offset : lane(Load::kOutput, round, call_.rank());
   };
-  call_.send_to_all(channel, dest, [&](int /*rank*/) { return data; });
+  call_.send_to_all(channel, dest, data_for);
 }
 
 void Relay::collect_output(Channel channel, int64_t round, std::span<std::byte> out, FunctionRef<Range(int)> range) {

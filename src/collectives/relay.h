@@ -20,7 +20,7 @@ class Relay {
   /// input.
   void consume(Consume consume, bool overwrites, std::span<std::byte> answers);
 
-  /// As `Gatherer::copy`, for a shared flow and with a window.
+  /// As `Gatherer::copy`, for a shared or an even flow, and with a window.
   void copy(std::span<std::byte> out, PlaceOf place);
 
  private:
@@ -34,8 +34,10 @@ class Relay {
   Address lane(Load load, int64_t round, int sender) const;
   bool lands_in_place(int rank) const { return window_ && window_->joins(rank); }
 
-  /// Sends everyone `data`, which belongs at `offset` in their output.
-  void send_output(Channel channel, int64_t round, std::span<const std::byte> data, int64_t offset);
+  using DataFor = FunctionRef<std::span<const std::byte>(int reader)>;
+
+  /// Sends everyone their data, which belongs at `offset` in their output.
+  void send_output(Channel channel, int64_t round, DataFor data_for, int64_t offset);
   /// Waits for the same from everyone, and sees to it that each lies at its `range` of `out`.
   void collect_output(Channel channel, int64_t round, std::span<std::byte> out, FunctionRef<Range(int rank)> range);
 

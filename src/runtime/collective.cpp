@@ -87,8 +87,8 @@ void Collective::refuse(const Error& error) {
 }
 
 void Collective::all_gather_bytes(std::span<std::byte> all, std::span<const std::byte> mine) {
-  for (std::size_t done = 0; done < mine.size(); done += Mailbox::kMaxPayload) {
-    const auto part = mine.subspan(done, std::min<std::size_t>(mine.size() - done, Mailbox::kMaxPayload));
+  for (std::size_t done = 0; done < mine.size(); done += longest_payload()) {
+    const auto part = mine.subspan(done, std::min<std::size_t>(mine.size() - done, longest_payload()));
     exchange(0, part);
     for (int peer = 0; peer < size(); ++peer) std::memcpy(&all[peer * mine.size() + done], payload(peer), part.size());
   }

@@ -37,6 +37,9 @@ class Collective final : public Bootstrap {
   /// Throws an error that every PE has derived alike from what they exchanged. It counts as agreed.
   [[noreturn]] void refuse(const Error& error);
 
+  /// The most that is worth carrying in an exchange.
+  int64_t longest_payload() const { return group_.is_mapped() ? Mailbox::kShortPayload : mailbox_.longest_payload(); }
+
   /// What `rank` sent in the latest exchange.
   const std::byte* payload(int rank) const { return mailbox_.payload(rank); }
 

@@ -26,7 +26,7 @@ Group::Group(std::shared_ptr<Job> job, std::vector<int> pes, std::unique_ptr<Seg
                              [&](int pe) { return job_->transport().peer_pointer(pe, {control.get()}) != nullptr; })),
       workspace_limit_(limits.workspace_bytes),
       timeout_(limits.timeout),
-      mailbox_(job_->transport(), std::move(control), pes_, rank_) {}
+      mailbox_(job_->transport(), std::move(control), pes_, rank_, job_->network() != nullptr) {}
 
 Group::~Group() { job_->settle(); }  // Queued transfers refer to the segments.
 

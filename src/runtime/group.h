@@ -25,6 +25,9 @@ class Group {
   /// `pes` are the members' numbers in the job, and `control` holds their `Mailbox`es.
   static Team make_team(std::shared_ptr<Job> job, std::vector<int> pes, std::unique_ptr<Segment> control, Limits limits,
                         bool is_world);
+  static int64_t control_bytes(const Job& job, int64_t members) {
+    return Mailbox::bytes_for(members, job.network() != nullptr);
+  }
   static Group& of(const Team& team) { return team.group(); }
 
   Group(const Group&) = delete;

@@ -39,7 +39,8 @@ Team init(const InitOptions& options, std::shared_ptr<Mapper> mapper) {
   std::iota(pes.begin(), pes.end(), 0);
   std::unique_ptr<Segment> control;
   try {
-    control = job->make_segment(*peers, pes, pes, Mailbox::bytes_for(identity.pes), "a team", Completion::kByReader);
+    control =
+        job->make_segment(*peers, pes, pes, Group::control_bytes(*job, identity.pes), "a team", Completion::kByReader);
   } catch (...) {
     job->board().fail(current_error());  // Others may have finished, and would otherwise blame this PE for leaving.
     throw;

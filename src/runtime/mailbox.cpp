@@ -5,10 +5,22 @@
 
 namespace symfuse::detail {
 
-int64_t Mailbox::bytes_for(int64_t members) { return members * int64_t{sizeof(Inbox)}; }
+int64_t Mailbox::longest_payload(int64_t members, bool has_network) {
+  return has_network && members > 1 ? std::max(kShortPayload, 32 * kKiB / (members - 1)) : kShortPayload;
+}
 
-Mailbox::Mailbox(Transport& transport, std::unique_ptr<Segment> segment, std::span<const int> pes, int rank)
-    : transport_(transport), segment_(std::move(segment)), pes_(pes), rank_(rank), consumed_(pes.size()) {}
+int64_t Mailbox::bytes_for(int64_t members, bool has_network) {
+  return members * inbox_bytes(longest_payload(members, has_network));
+}
+
+Mailbox::Mailbox(Transport& transport, std::unique_ptr<Segment> segment, std::span<const int> pes, int rank,
+                 bool has_network)
+    : transport_(transport),
+      segment_(std::move(segment)),
+      pes_(pes),
+      rank_(rank),
+      longest_payload_(longest_payload(std::ssize(pes), has_network)),
+      consumed_(pes.size()) {}
 
 Address Mailbox::address_of(const void* local) const {
   return {segment_.get(), static_cast<const std::byte*>(local) - segment_->local()};
@@ -16,9 +28,9 @@ Address Mailbox::address_of(const void* local) const {
 
 void Mailbox::broadcast(std::uint64_t tag, std::span<const std::byte> payload) {
   ++sequence_;
-  Slot& mine = const_cast<Slot&>(slot(rank_));
+  Slot& mine = slot(rank_);
   mine.tag = tag;
-  std::copy(payload.begin(), payload.end(), mine.payload.begin());
+  std::copy(payload.begin(), payload.end(), reinterpret_cast<std::byte*>(&mine + 1));
   mine.sequence = sequence_;
   const std::span message(reinterpret_cast<const std::byte*>(&mine.tag), sizeof tag + payload.size());
   for (std::size_t step = 1; step < pes_.size(); ++step) {
@@ -36,12 +48,12 @@ void Mailbox::send_and_signal(Channel channel, int rank, Address dest, std::span
 }
 
 void Mailbox::drop_own_signals() {
-  for (int index = 0; index < kChannels; ++index) consumed_[rank_][index] = load_flag(&inbox(rank_).counters[index]);
+  for (int index = 0; index < kChannels; ++index) consumed_[rank_][index] = load_flag(&counter(rank_, index));
 }
 
 int64_t Mailbox::pending(Channel channel, int rank) const {
   const auto index = static_cast<int>(channel);
-  return static_cast<int64_t>(load_flag(&inbox(rank).counters[index]) - consumed_[rank][index]);
+  return static_cast<int64_t>(load_flag(&counter(rank, index)) - consumed_[rank][index]);
 }
 
 }  // namespace symfuse::detail

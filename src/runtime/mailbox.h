@@ -18,14 +18,18 @@ enum class Channel { kSent, kReturned };
 /// A team's control memory: for each peer, a slot for its messages and a counter for each `Channel`.
 class Mailbox {
  public:
-  /// The first 48 bytes share a cache line with the slot's flag, so a short message costs one miss.
-  static constexpr int64_t kMaxPayload = 1008;
+  /// What any message has room for. The first 48 bytes share a cache line with the slot's flag, so a short message
+  /// costs one miss.
+  static constexpr int64_t kShortPayload = 1008;
 
-  static int64_t bytes_for(int64_t members);
+  /// In a job with a network, sending some 32 KiB too many takes less time than another exchange, so slots are longer.
+  static int64_t longest_payload(int64_t members, bool has_network);
+  static int64_t bytes_for(int64_t members, bool has_network);
 
   /// `pes` are the members' numbers in the job.
-  Mailbox(Transport& transport, std::unique_ptr<Segment> segment, std::span<const int> pes, int rank);
+  Mailbox(Transport& transport, std::unique_ptr<Segment> segment, std::span<const int> pes, int rank, bool has_network);
 
+  int64_t longest_payload() const { return longest_payload_; }
   std::uint64_t id() const { return segment_->id(); }
 
   /// Sends the next message to every member, this one included. Slots alternate: a member can be one message ahead of
@@ -34,7 +38,7 @@ class Mailbox {
 
   bool arrived(int rank) const { return load_flag(&slot(rank).sequence) == sequence_; }
   std::uint64_t tag(int rank) const { return slot(rank).tag; }
-  const std::byte* payload(int rank) const { return slot(rank).payload.data(); }
+  const std::byte* payload(int rank) const { return reinterpret_cast<const std::byte*>(&slot(rank) + 1); }
 
   void signal(Channel channel, int rank);
   /// Puts `source` first, in the same message if the transport can. It is borrowed, as by `Transport::start_put`.
@@ -48,10 +52,10 @@ class Mailbox {
  private:
   static constexpr int kChannels = 2;
 
+  /// Its payload follows it.
   struct Slot {
     std::uint64_t sequence;
     std::uint64_t tag;
-    std::array<std::byte, kMaxPayload> payload;
   };
 
   /// Two lines apart, since CPUs fetch lines in pairs.
@@ -59,20 +63,25 @@ class Mailbox {
     std::uint64_t value;
   };
 
-  struct Inbox {
-    std::array<Slot, 2> slots;
-    std::array<Counter, kChannels> counters;
-  };
+  using Counters = std::array<Counter, kChannels>;
 
-  const Inbox& inbox(int rank) const { return reinterpret_cast<const Inbox*>(segment_->local())[rank]; }
-  const Slot& slot(int rank) const { return inbox(rank).slots[sequence_ % 2]; }
+  // What comes from one rank: the counters, and then two slots.
+  static int64_t slot_bytes(int64_t payload) { return round_up(int64_t{sizeof(Slot)} + payload, 2 * kCacheLine); }
+  static int64_t inbox_bytes(int64_t payload) { return int64_t{sizeof(Counters)} + 2 * slot_bytes(payload); }
+
+  std::byte* inbox(int rank) const { return segment_->local() + rank * inbox_bytes(longest_payload_); }
+  const Counter& counter(int rank, int channel) const { return (*reinterpret_cast<Counters*>(inbox(rank)))[channel]; }
+  Slot& slot(int rank) const {
+    return *reinterpret_cast<Slot*>(inbox(rank) + sizeof(Counters) + sequence_ % 2 * slot_bytes(longest_payload_));
+  }
   Address address_of(const void* local) const;
-  Address own_counter(Channel channel) const { return address_of(&inbox(rank_).counters[static_cast<int>(channel)]); }
+  Address own_counter(Channel channel) const { return address_of(&counter(rank_, static_cast<int>(channel))); }
 
   Transport& transport_;
   const std::unique_ptr<Segment> segment_;
   const std::span<const int> pes_;
   const int rank_;
+  const int64_t longest_payload_;
   std::uint64_t sequence_ = 0;
   std::vector<std::array<std::uint64_t, kChannels>> consumed_;
 };

@@ -64,7 +64,7 @@ Team Port::form_team(std::span<const int> pes, const decltype(InitOptions::all_g
   std::vector<int> ranks(pes.size());
   std::iota(ranks.begin(), ranks.end(), 0);
   auto control =
-      job_.make_segment(*peers, ranks, pes, Mailbox::bytes_for(identity.pes), "a team", Completion::kByReader);
+      job_.make_segment(*peers, ranks, pes, Group::control_bytes(job_, identity.pes), "a team", Completion::kByReader);
   return Group::make_team(world.shared_job(), {pes.begin(), pes.end()}, std::move(control),
                           {world.workspace_limit(), world.timeout()}, false);
 }

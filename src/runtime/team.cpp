@@ -112,8 +112,8 @@ std::optional<Team> Team::split(int color, int key, const TeamOptions& options) 
       fail(ErrorCode::kMismatch, "its workspace is {} bytes, and PE {}'s is {}", mine.limits.workspace_bytes, pes[0],
            first);
     });
-    auto control = call.job().make_segment(call, members, pes, detail::Mailbox::bytes_for(std::ssize(pes)), "a team",
-                                           detail::Completion::kByReader);
+    auto control = call.job().make_segment(call, members, pes, Group::control_bytes(call.job(), std::ssize(pes)),
+                                           "a team", detail::Completion::kByReader);
     if (control) team = Group::make_team(group_->shared_job(), std::move(pes), std::move(control), mine.limits, false);
   });
   return team;
