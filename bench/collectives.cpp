@@ -34,18 +34,20 @@ void all_gather(const Team& world) {
     for (int step = 1; step < world.size(); ++step) world.put_async(mine, mine, (world.pe() + step) % world.size());
     world.barrier();
   });
-  measure(world, {"all_gather in place, 64 MiB per PE, copy engine", "us", engine, {{mpi}, {copy}}});
+  measure(world, {"all_gather in place, 64 MiB per PE, copy engine", "us", engine, {{mpi}, {copy}}, true});
   measure(world, {"all_gather in place, 64 MiB per PE, symmetric memory",
                   "us",
                   repeated("symfuse", kCalls, [&] { world.all_gather(symmetric, mine); }),
-                  {{mpi}}});
+                  {{mpi}},
+                  true});
   measure(world, {"all_gather in place, 64 MiB per PE, ordinary memory",
                   "us",
                   repeated("symfuse", kCalls,
                            [&] {
                              world.all_gather({all, {total}}, {all + first, {kCount}});
                            }),
-                  {{mpi}}});
+                  {{mpi}},
+                  true});
 }
 
 }  // namespace

@@ -69,6 +69,8 @@ double round_trip(const symfuse::Team& world, const symfuse::Symmetric<int>& lin
   return seconds;
 }
 
+void let_cores_move() { std::this_thread::sleep_for(std::chrono::milliseconds(2)); }
+
 void print_by_distance(const Comparison& all) {
   constexpr std::size_t kFewestRounds = 3;
   for (const bool distant : {false, true}) {

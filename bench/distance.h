@@ -23,6 +23,9 @@ double round_trip(const CorePair& cores);
 /// same figure.
 double round_trip(const symfuse::Team& world, const symfuse::Symmetric<int>& line);
 
+/// A nap, after which a virtual machine's cores may run elsewhere.
+void let_cores_move();
+
 /// A line goes to a core that shares a cache and back in 40 to 130 ns, and to any other in 230 ns or more. The two
 /// cores of a virtual machine change from one to the other while it runs.
 inline bool are_distant(double round_trip) { return round_trip > 180e-9; }

@@ -140,8 +140,18 @@ void measure(const symfuse::Team& world, const Case& contest) {
   for (const Peers& peers : contest.comparisons) {
     for (const Contender& peer : peers) contenders.push_back(&peer);
   }
-  const std::vector<Samples> rates =
-      take_turns(contenders.size(), rounds(), [&](std::size_t i) { return sample_rate(world, *contenders[i]); });
+  const auto line = world.alloc<int>(1);
+  Samples round_trips;
+  std::size_t samples = 0;
+  const auto sample = [&](std::size_t i) {
+    if (contest.by_distance && samples++ % contenders.size() == 0) {
+      let_cores_move();
+      round_trips.push_back(round_trip(world, line));
+    }
+    return sample_rate(world, *contenders[i]);
+  };
+  const std::vector<Samples> rates = take_turns(contenders.size(), (contest.by_distance ? 2 : 1) * rounds(), sample);
+  if (contest.by_distance) round_trips.erase(round_trips.begin());  // The warm-up's.
   if (world.pe() != 0) return;
 
   auto first = rates.begin() + 1;
@@ -156,8 +166,9 @@ void measure(const symfuse::Team& world, const Case& contest) {
                                 std::string(world.isa()),
                                 rates[0],
                                 contenders[best - rates.begin()]->name,
-                                *best};
-    comparison.print();
+                                *best,
+                                round_trips};
+    contest.by_distance ? print_by_distance(comparison) : comparison.print();
     first = last;
   }
 }

@@ -59,6 +59,8 @@ struct Case {
   std::string unit;  ///< Of work per second. "us" shows the time for one unit of work instead.
   Contender ours;
   std::vector<Peers> comparisons;
+  /// For PEs that share memory and pass much through it: the rounds with near and with distant cores are shown apart.
+  bool by_distance = false;
 };
 
 /// One value for each round.

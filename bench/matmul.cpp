@@ -121,7 +121,8 @@ class Problem {
     }
     multiply();
     if (kind == Kind::kReduceScatter)
-      MPI_Reduce_scatter_block(product, sums, share * n_, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+      MPI_Reduce_scatter(product, sums, std::vector(world_.size(), share * n_).data(), MPI_FLOAT, MPI_SUM,
+                         MPI_COMM_WORLD);
     if (kind == Kind::kAllReduce) MPI_Allreduce(product, sums, m_ * n_, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     const int64_t count = int64_t{kind == Kind::kReduceScatter ? share : m_} * n_;
     if (type_ == DType::kFloat16) narrow(out_.data<Float16>(), kind == Kind::kAllGather ? product : sums, count);
@@ -143,12 +144,25 @@ class Problem {
   Buffer sums_;
 };
 
-void compare(const Team& world, const Problem& problem, Kind kind) {
+/// Several calls in a row leave the caches as a contender itself does.
+void compare(const Team& world, const Problem& problem, Kind kind, int calls) {
+  const auto in_a_row = [&](Peers peers) {
+    for (Contender& peer : peers) {
+      peer.run = [calls, once = peer.run] {
+        double work = 0;
+        for (int call = 0; call < calls; ++call) work += once();
+        return work;
+      };
+    }
+    return peers;
+  };
   const Team alone = *world.split(world.pe());
   measure(world, {problem.name(kind),
                   "GFLOP/s",
-                  problem.ours(kind, world),
-                  {problem.in_sequence(kind), {problem.ours(Kind::kReduceScatter, alone, "our local GEMM alone")}}});
+                  in_a_row({problem.ours(kind, world)}).front(),
+                  {in_a_row(problem.in_sequence(kind)),
+                   in_a_row({problem.ours(Kind::kReduceScatter, alone, "our local GEMM alone")})},
+                  true});
 }
 
 }  // namespace
@@ -163,12 +177,12 @@ int main(int argc, char** argv) {
       const std::string group(name_of(type));
       // Without these instructions oneDNN has no bf16 worth comparing with.
       if (type == DType::kBFloat16 && world.isa() != "avx512bf16" && world.isa() != "amx") continue;
-      if (wanted(argc, argv, group + "-small")) {
-        const Problem small(world, type, 1792, 768, 1280);
-        for (const Kind kind : {Kind::kReduceScatter, Kind::kAllReduce, Kind::kAllGather}) compare(world, small, kind);
+      for (const Kind kind : {Kind::kReduceScatter, Kind::kAllReduce, Kind::kAllGather}) {
+        if (wanted(argc, argv, group + "-small")) compare(world, Problem(world, type, 64, 256, 2048), kind, 20);
+        if (wanted(argc, argv, group + "-medium")) compare(world, Problem(world, type, 1792, 768, 1280), kind, 2);
       }
       if (wanted(argc, argv, group + "-large"))
-        compare(world, Problem(world, type, 5416, 6144, 1408), Kind::kReduceScatter);
+        compare(world, Problem(world, type, 5416, 6144, 1408), Kind::kReduceScatter, 1);
     }
     if (!wanted(argc, argv, "odd")) return;
     const Problem even(world, DType::kFloat16, 1792, 768, 1280);

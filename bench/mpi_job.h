@@ -1,5 +1,7 @@
 #pragma once
 
+#include <malloc.h>
+
 #include <mpi.h>
 
 #include "harness.h"
@@ -8,6 +10,9 @@ namespace bench {
 
 /// Runs `body` on a job whose PEs are the ranks of `mpirun`, so that both libraries use the same processes and cores.
 inline int run_under_mpi(const std::function<void(const symfuse::Team&)>& body) {
+  // Open MPI allocates buffers in its reductions. It would spend most of its time on fresh pages for them.
+  ::mallopt(M_MMAP_MAX, 0);
+  ::mallopt(M_TRIM_THRESHOLD, -1);
   MPI_Init(nullptr, nullptr);
   int rank = 0;
   int ranks = 0;

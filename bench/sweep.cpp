@@ -4,7 +4,6 @@
 #include <chrono>
 #include <cstring>
 #include <stdexcept>
-#include <thread>
 
 #include <mpi.h>
 
@@ -32,6 +31,7 @@ struct Collective {
 std::vector<Collective> collectives_of(const Team& world, Floats in, float* result) {
   const auto count = static_cast<int>(in.size());
   const int part = count / world.size();
+  const std::vector<int> parts(world.size(), part);  // The variant for equal parts is slower.
   const Floats out(result, count);
   const Floats all(result, in.size() * world.size());
   const Floats mine = out.first(part);
@@ -41,7 +41,7 @@ std::vector<Collective> collectives_of(const Team& world, Floats in, float* resu
   return {{"all_reduce", in, out, [=, &world] { world.all_reduce(out, in); },
            [=] { MPI_Allreduce(in.data(), result, count, MPI_FLOAT, MPI_SUM, comm); }},
           {"reduce_scatter", in, mine, [=, &world] { world.reduce_scatter(mine, in); },
-           [=] { MPI_Reduce_scatter_block(in.data(), result, part, MPI_FLOAT, MPI_SUM, comm); }},
+           [=] { MPI_Reduce_scatter(in.data(), result, parts.data(), MPI_FLOAT, MPI_SUM, comm); }},
           {"reduce", in, is_root ? out : Floats{}, [=, &world] { world.reduce(out, in, 0); },
            [=] { MPI_Reduce(in.data(), result, count, MPI_FLOAT, MPI_SUM, 0, comm); }},
           {"all_gather", in, all, [=, &world] { world.all_gather(all, in); },
@@ -168,11 +168,10 @@ void sweep_collectives(const Team& world, const std::string& route, std::span<ch
   const auto line = world.alloc<int>(32);
   const bool is_mapped = world.peer_pointer(line, (world.pe() + 1) % world.size()) != nullptr;
   const auto distance = [&] { return is_mapped ? round_trip(world, line) : 0; };
-  // Each round visits every case, after a nap in which a virtual machine's cores may move. So each meets both
-  // distances.
+  // Each round visits every case, so that each meets both distances.
   for (int round = 0; round < (is_mapped ? 2 : 1) * rounds(); ++round) {
     for (Contest& contest : contests) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      let_cores_move();
       contest.play_round(round, distance);
     }
   }

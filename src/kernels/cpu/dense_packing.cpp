@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
-#include <type_traits>
 
 #include "kernels/cpu/panels.h"
 
@@ -25,17 +25,43 @@ bool are_adjacent(const Columns& columns, int64_t element_size) {
   return true;
 }
 
+using EightBytes [[gnu::vector_size(8)]] = std::uint8_t;
+using EightHalves [[gnu::vector_size(16)]] = std::uint16_t;
+
+/// The 16-bit words of `even` and `odd`, in turn.
+void store_alternately(std::byte* to, EightHalves even, EightHalves odd) {
+  const EightHalves low = __builtin_shufflevector(even, odd, 0, 8, 1, 9, 2, 10, 3, 11);
+  const EightHalves high = __builtin_shufflevector(even, odd, 4, 12, 5, 13, 6, 14, 7, 15);
+  std::memcpy(to, &low, sizeof low);
+  std::memcpy(to + sizeof low, &high, sizeof high);
+}
+
+/// Eight columns of 16-bit elements, or of the bytes of two rows in pairs.
+template <int kBytes>
+EightHalves load_halves(const std::byte* from, int64_t stride) {
+  EightHalves halves;
+  if constexpr (kBytes == 2) {
+    std::memcpy(&halves, from, sizeof halves);
+  } else {
+    EightBytes first;
+    EightBytes second;
+    std::memcpy(&first, from, sizeof first);
+    std::memcpy(&second, from + stride, sizeof second);
+    halves = std::bit_cast<EightHalves>(
+        __builtin_shufflevector(first, second, 0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15));
+  }
+  return halves;
+}
+
 /// `count` is a multiple of 8, as every panel's width is.
 template <int kBytes, int kGroup>
 void interleave_step(std::byte* __restrict to, const std::byte* __restrict from, int64_t stride, int64_t count) {
-  using Word =
-      std::conditional_t<kBytes == 1, std::uint8_t, std::conditional_t<kBytes == 2, std::uint16_t, std::uint32_t>>;
-  for (int64_t first = 0; first < count; first += 8) {
-    Word rows[kGroup][8];
-    Word groups[8][kGroup];
-    for (int k = 0; k < kGroup; ++k) std::memcpy(rows[k], from + k * stride + first * kBytes, sizeof rows[k]);
-    for (int i = 0; i < 8 * kGroup; ++i) groups[i / kGroup][i % kGroup] = rows[i % kGroup][i / kGroup];
-    std::memcpy(to + first * kGroup * kBytes, groups, sizeof groups);
+  for (int64_t first = 0; first < count; first += 8, from += int64_t{8} * kBytes, to += int64_t{8} * kBytes * kGroup) {
+    if constexpr (kGroup == 1) {
+      std::memcpy(to, from, std::size_t{8} * kBytes);
+    } else {
+      store_alternately(to, load_halves<kBytes>(from, stride), load_halves<kBytes>(from + kGroup / 2 * stride, stride));
+    }
   }
 }
 
@@ -44,6 +70,7 @@ void interleave_step(std::byte* __restrict to, const std::byte* __restrict from,
 template <int kBytes, int kGroup>
 void interleave(std::byte* panel, const Columns& columns) {
   constexpr int64_t kRun = kCacheLine / kBytes;
+  constexpr int64_t kRowsAhead = 16;
   constexpr int64_t kGroupBytes = int64_t{kBytes} * kGroup;
   const int64_t stride = columns.stride;
   const int64_t step_bytes = columns.count * kGroupBytes;
@@ -51,7 +78,8 @@ void interleave(std::byte* panel, const Columns& columns) {
   // Neighbouring columns that are neighbours in the source too move a vector at a time.
   for (const int64_t end = are_adjacent(columns, kBytes) ? columns.depth - kGroup : -1; first <= end; first += kGroup) {
     const std::byte* from = columns.data[0] + first * stride;
-    __builtin_prefetch(from + 16 * stride);
+    for (int k = 0; k < kGroup; ++k)  // Rows lie too far apart for the hardware to fetch ahead.
+      prefetch(as_number(from) + (kRowsAhead + k) * stride, columns.count * kBytes + kCacheLine - 1);
     interleave_step<kBytes, kGroup>(panel + first / kGroup * step_bytes, from, stride, columns.count);
   }
   for (; first < columns.depth; first += kRun) {

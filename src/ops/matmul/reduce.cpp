@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/errors.h"
+#include "base/handover.h"
 #include "base/tensors.h"
 #include "ops/matmul/product.h"
 #include "runtime/pipeline.h"
@@ -168,6 +169,9 @@ class MatmulReduce {
       terms[rank] = rank == me ? mine : terms_of(slab, rank).local() + 4 * index;
     const int64_t out_row = (to_all_ ? owned(me).first : 0) + slab.rows.first + row;
     const std::byte* sum = product_.store(out_row, columns, std::span(terms).first(call_.size()), mine);
+    for (int rank = 0; mapped_ && rank < call_.size(); ++rank) {
+      if (rank != me) hand_back(terms_of(slab, rank).local() + 4 * index, 4 * columns.count);
+    }
     // Over a network this PE's own lane gets the sums too, to be sent from.
     for (int step = mapped_ ? 1 : 0; to_all_ && step < call_.size(); ++step) {
       std::byte* const place = call_.mapped((me + step) % call_.size(), sums_of(slab, me) + index * out_size());
@@ -184,8 +188,10 @@ class MatmulReduce {
         const Traced traced(call_.tracer(), Activity::kTransfer, "collect rows");
         const Range columns = slab.columns.part(part.first, part.count);
         const TensorView to = rows_of(rows_of(operands_.out, rows.part(some.first, some.count)).transposed(), columns);
-        const std::byte* const from = sums_of(slab, owner).local() + slab.index(some.first, columns.first) * out_size();
+        std::byte* const from = sums_of(slab, owner).local() + slab.index(some.first, columns.first) * out_size();
         copy_matrix(to.transposed(), {from, to.dtype(), {some.count, part.count}, {slab.stride(), 1}});
+        for (int64_t row = 0; mapped_ && row < some.count; ++row)
+          hand_back(from + row * slab.stride() * out_size(), part.count * out_size());
       };
       call_.job().pool().parallel_tiles(rows.count, slab.columns.count, 16 * kKiB, copy);
     }

@@ -153,6 +153,7 @@ class Dispatcher::Impl {
       for_each_row(call, rows_of_round(round), "sort tokens", [&](int64_t row) {
         std::memcpy(tokens_.data() + arrivals_[row].index * row_bytes(), arrivals_[row].token, row_bytes());
       });
+      exchange.hand_back_requests(round);
     }
   }
 

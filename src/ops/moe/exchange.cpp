@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "base/handover.h"
 #include "base/tensors.h"
 #include "kernels/cpu/isa.h"
 #include "ops/moe/check.h"
@@ -100,6 +101,20 @@ void Exchange::for_each_request(int64_t round, const RoutingPlan& plan, TokenAt 
   }
 }
 
+void Exchange::hand_back_requests(int64_t round) const {
+  rail_.for_each_other([&](int source) {
+    const Address message = workspace_ + schedule_.message(round, me_, source);
+    if (!schedule_.is_source(source) || rail_.mapped(source, message) == nullptr) return;
+    const auto* header = reinterpret_cast<const MessageHeader*>(message.local());
+    const std::span routes(reinterpret_cast<const Route*>(header + 1), header->routes);
+    const int64_t tokens = routes.empty() ? 0 : std::ranges::max(routes, {}, &Route::token).token + 1;
+    const int64_t stride = schedule_.terms().token_bytes;
+    call_.job().pool().parallel_ranges(tokens, 8 * kTaskBytes / stride, [&](Range some, std::byte* /*scratch*/) {
+      hand_back((workspace_ + schedule_.token(round, me_, source, some.first)).local(), some.count * stride);
+    });
+  });
+}
+
 void Exchange::for_each_request_in(const RoutingPlan& plan, TokenAt token_at, Visit visit) const {
   const std::span routes = plan.routes(me_);
   const std::span factors = plan.factors(me_);
@@ -180,6 +195,10 @@ void Exchange::combine(int64_t round, const RoutingPlan& plan, const TensorView&
         factors[terms++] = expert_weight(weights, token, slot);
       }
       kernels.weighted_sum(row_of(out, token) + columns.first * size, rows, factors, terms, columns.count);
+      for (const int64_t row : plan.rows(token)) {
+        if (row != RoutingPlan::kNoRow && row < returned)
+          hand_back(result(round, {me_, row}).local() + columns.first * size, columns.count * size);
+      }
     }
   };
   call_.job().pool().parallel_tiles(out.size(0), out.size(1), kTaskBytes / (size * (slots + 1)), add_up);

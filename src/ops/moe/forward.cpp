@@ -120,6 +120,7 @@ class Forward {
         waves_.size(), [&](int64_t wave) { activate(wave, poll); },
         [&](int64_t wave) { project_down(round, wave, poll); });
     waves_before_ += waves_.size();
+    if (!batches_.are_same()) exchange_.hand_back_requests(round);
     exchange_.signal_results();
   }
 
