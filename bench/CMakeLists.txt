@@ -38,14 +38,22 @@ if(EXISTS ${ggml_headers})
 endif()
 
 add_library(bench_sweep STATIC sweep.cpp)
-target_link_libraries(bench_sweep PUBLIC bench_harness peer_mpi)
+target_link_libraries(bench_sweep PUBLIC bench_harness)
 target_compile_options(bench_sweep PRIVATE -march=native)  # For writing the inputs.
 
 add_executable(bench_collectives collectives.cpp)
-target_link_libraries(bench_collectives PRIVATE bench_sweep)
+target_link_libraries(bench_collectives PRIVATE bench_sweep peer_mpi)
+
+# scripts/bench.sh installs these too, and scripts/lint.sh their headers.
+set(intel ${PROJECT_SOURCE_DIR}/build-intel)
+if(EXISTS ${intel}/include)
+  add_executable(bench_intel EXCLUDE_FROM_ALL intel.cpp)
+  target_include_directories(bench_intel SYSTEM PRIVATE ${intel}/include)
+  target_link_libraries(bench_intel PRIVATE bench_sweep -L${intel}/lib -l:libccl.so.1 -lmpi -Wl,-rpath,${intel}/lib)
+endif()
 
 add_executable(bench_network network.cpp)
-target_link_libraries(bench_network PRIVATE bench_sweep)
+target_link_libraries(bench_network PRIVATE bench_sweep peer_mpi)
 
 # For clang-tidy; a test builds it with mpicxx.
 add_executable(communicator EXCLUDE_FROM_ALL ../examples/mpi/communicator.cpp)
@@ -55,7 +63,7 @@ add_executable(bench_dispatch dispatch.cpp)
 target_link_libraries(bench_dispatch PRIVATE bench_harness peer_mpi)
 target_compile_options(bench_dispatch PRIVATE -march=native)  # For the peer's loops.
 
-add_executable(bench_matmul matmul.cpp)
+add_executable(bench_matmul matmul.cpp peak.cpp)
 target_link_libraries(bench_matmul PRIVATE bench_onednn peer_mpi peer_openblas)
 target_compile_options(bench_matmul PRIVATE -march=native)  # For the peer's conversions.
 

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "mpi_job.h"
-#include "sweep.h"
 
 namespace bench {
 namespace {
@@ -57,6 +56,6 @@ int main(int argc, char** argv) {
   using namespace bench;
   return run_under_mpi([&](const Team& world) {
     if (wanted(argc, argv, "large")) all_gather(world);
-    sweep_collectives(world, "", {argv + 1, argv + argc});
+    sweep_collectives(world, mpi_library("Open MPI", world.size()), "", {argv + 1, argv + argc});
   });
 }

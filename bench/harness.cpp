@@ -156,6 +156,7 @@ void measure(const symfuse::Team& world, const Case& contest) {
 
   auto first = rates.begin() + 1;
   for (const Peers& peers : contest.comparisons) {
+    if (peers.empty()) continue;
     const auto last = first + std::ssize(peers);
     const auto best =
         std::max_element(first, last, [](auto& a, auto& b) { return quantile(a, 0.5) < quantile(b, 0.5); });

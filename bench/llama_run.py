@@ -10,8 +10,8 @@ from llama_chart import Result, draw_chart
 from llama_models import FILES, MODEL, need_model, need_text
 from llama_parts import PARTS, Task
 from llama_programs import CORES, ROOT, RunError, check_instructions, machine_info, say
-from run import figure
 from scaling import positive
+from tables import figure
 from turns import header, row
 
 

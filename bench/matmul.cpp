@@ -11,6 +11,7 @@
 
 #include "mpi_job.h"
 #include "onednn.h"
+#include "peak.h"
 
 namespace bench {
 namespace {
@@ -66,6 +67,7 @@ class Problem {
         product_(int64_t{4} * m * n),
         sums_(int64_t{4} * m * n) {}
 
+  DType type() const { return type_; }
   std::string name(Kind kind) const {
     const std::array operators = {"matmul_reduce_scatter", "matmul_all_reduce", "all_gather_matmul"};
     return operators[static_cast<int>(kind)] + (", " + std::string(name_of(type_))) + ", " + shape();
@@ -161,7 +163,8 @@ void compare(const Team& world, const Problem& problem, Kind kind, int calls) {
                   "GFLOP/s",
                   in_a_row({problem.ours(kind, world)}).front(),
                   {in_a_row(problem.in_sequence(kind)),
-                   in_a_row({problem.ours(Kind::kReduceScatter, alone, "our local GEMM alone")})},
+                   in_a_row({problem.ours(Kind::kReduceScatter, alone, "our local GEMM alone")}),
+                   peak_rate(world, problem.type())},
                   true});
 }
 

@@ -11,7 +11,6 @@
 #include <stdexcept>
 
 #include "mpi_job.h"
-#include "sweep.h"
 
 namespace bench {
 namespace {
@@ -156,7 +155,7 @@ int main(int argc, char** argv) {
   return run_under_mpi([&](const Team& world) {
     if (!has_network_to_itself()) throw std::runtime_error("run this through bench/run.py, in a network namespace");
     const Team alone = *world.split(world.pe());
-    sweep_collectives(world, " over TCP", {argv + 1, argv + argc});
+    sweep_collectives(world, mpi_library("Open MPI", world.size()), " over TCP", {argv + 1, argv + argc});
     if (wanted(argc, argv, "matmul")) matmul(world, alone, 1792, 768, 1280);
     if (wanted(argc, argv, "moe")) {
       moe(world, alone, {"64 experts, top 8, 256 tokens", 256, 2048, 768, 64, 8});

@@ -11,14 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from chart import draw_chart
+from tables import Result, print_tables
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = ROOT / "build/bin/symfuse"
 KT_KERNEL = ROOT / "build-kt-kernel"
-SUITES = ["moe", "formats", "slicing", "matmul", "collectives", "dispatch", "topk", "openshmem", "network"]
-SELECTIVE_SUITES = ["formats", "slicing"]
+CURRENT_PEERS = ROOT / "build-peers"
+INTEL = ROOT / "build-intel"
+USUAL_SUITES = ["moe", "formats", "slicing", "matmul", "collectives", "dispatch", "topk", "openshmem", "network"]
+SUITES = [*USUAL_SUITES, "intel"]
+SELECTIVE_SUITES = ["formats", "slicing", "matmul", "collectives", "network", "intel"]
 
-Result = dict[str, Any]
+# A network namespace, in which no port is open to anyone else, and whose loopback a benchmark may slow down.
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def commands(suite: str, only: list[str]) -> list[tuple[int, list[str | Path]]]:
@@ -26,20 +31,25 @@ def commands(suite: str, only: list[str]) -> list[tuple[int, list[str | Path]]]:
     binary = ROOT / f"build/bin/bench_{suite}"
     if suite == "moe":
         return [(1, [PROGRAM, "run", "-n", "2", binary]), (2, [binary, "reference", "prefill", "decode"])]
-    if suite in SELECTIVE_SUITES:
+    if suite in ("formats", "slicing"):
         return [(2, [binary, *only])]
     if suite == "topk":
         return [(2, [sys.executable, ROOT / "bench/topk.py", ROOT / "build/lib/libbench_topk.so"])]
     if suite == "openshmem":
         return [(1, [sys.executable, ROOT / "bench/openshmem.py"])]
-    mpirun = ["mpirun", "--allow-run-as-root", "-n", "2", "--bind-to", "core"]
+    if suite == "intel":
+        settings = [f"PATH={INTEL}/bin:{os.environ['PATH']}", f"LD_LIBRARY_PATH={INTEL}/lib", f"I_MPI_ROOT={INTEL}"]
+        settings += [f"CCL_ROOT={INTEL}", "CCL_KVS_IFACE=lo", "CCL_LOG_LEVEL=error", "I_MPI_FABRICS=shm"]
+        return [(1, [*ISOLATED, "env", *settings, "mpiexec.hydra", "-hosts", "127.0.0.1", "-n", "2", binary, *only])]
+    is_current = (CURRENT_PEERS / "installed").exists()
+    mpirun: list[str | Path] = [CURRENT_PEERS / "bin/mpirun" if is_current else "mpirun", "--allow-run-as-root"]
+    mpirun += ["-n", "2", "--bind-to", "core", "--mca", "pml", "ob1"]
     if suite == "network":
-        # In a network namespace of its own, whose loopback it may slow down.
-        isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        tcp = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
-        return [(1, [*isolated, *mpirun, *tcp, "-x", "SYMFUSE_TRANSPORT=ucx", binary])]
-    # Only Open MPI's shared-memory path: it is its fastest on one host, and opens no port.
-    return [(1, [*mpirun, "--mca", "btl", "self,vader", binary])]
+        mpirun += ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo", "-x", "SYMFUSE_TRANSPORT=ucx"]
+        mpirun += ["-x", f"LD_LIBRARY_PATH={CURRENT_PEERS}/lib"] if is_current else []  # For its UCX.
+        return [(1, [*ISOLATED, *mpirun, binary, *only])]
+    # Only Open MPI's shared-memory path: it is its fastest on one host.
+    return [(1, [*mpirun, "--mca", "btl", "self,sm" if is_current else "self,vader", binary, *only])]
 
 
 def run(suite: str, rounds: int, only: list[str]) -> Iterator[Result]:
@@ -51,29 +61,13 @@ def run(suite: str, rounds: int, only: list[str]) -> Iterator[Result]:
             env["BENCH_KT_KERNEL"] = shlex.join(map(str, [sys.executable, ROOT / "bench/kt_server.py", KT_KERNEL]))
         with subprocess.Popen(words, env=env, stdout=subprocess.PIPE, text=True) as process:
             assert process.stdout is not None
-            yield from ({"suite": suite} | json.loads(line) for line in process.stdout)
+            for line in process.stdout:
+                if line.startswith("{"):
+                    yield {"suite": suite} | json.loads(line)
+                else:
+                    print(line, end="", file=sys.stderr)  # A peer's own message.
         if process.returncode != 0:
             sys.exit(f"the {suite} benchmark failed with status {process.returncode}")
-
-
-def figure(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
-
-
-def table_row(result: Result) -> str:
-    low, high = result["quartiles"]
-    case = result["case"]
-    if "round_trip_ns" in result:
-        case += f" (cores {result['round_trip_ns']:.0f} ns apart, {result['rounds']} rounds)"
-    cells = [
-        case,
-        f"{result['pes']} x {result['threads']}",
-        f"{figure(result['ours'])} {result['unit']}",
-        result["peer"],
-        figure(result["theirs"]),
-        f"**{result['ratio']:.2f}** ({low:.2f} to {high:.2f})",
-    ]
-    return f"| {' | '.join(cells)} |"
 
 
 def rows_to_keep(path: Path, machine: dict[str, Any], suites: list[str]) -> list[Result]:
@@ -87,6 +81,13 @@ def rows_to_keep(path: Path, machine: dict[str, Any], suites: list[str]) -> list
     return kept
 
 
+def write_results(summary: dict[str, Any], results: list[Result], path: Path) -> None:
+    """A line for each result, with four digits to a number."""
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
+    lines = ",\n".join(json.dumps(result) for result in rounded)
+    path.write_text(f'{json.dumps(summary)[:-1]}, "results": [\n{lines}\n]}}\n')
+
+
 def describe(machine: dict[str, Any]) -> str:
     return f"{machine['cpu']}, 2 cores, {machine['isa']}"
 
@@ -97,7 +98,12 @@ def main() -> None:
         epilog="scripts/bench.sh scaling measures all of this machine's cores, and scripts/bench.sh llama measures "
         "llama.cpp on symfuse. Each has its own --help.",
     )
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"any of {', '.join(SUITES)}; by default all but intel, which installs 2 GB",
+    )
     parser.add_argument("--rounds", type=int, default=21, help="samples of each contender (21)")
     parser.add_argument(
         "--out",
@@ -110,32 +116,30 @@ def main() -> None:
         nargs="+",
         default=[],
         metavar="WORD",
-        help="run some cases of formats or slicing, as in --only q4_k 1 32, and write no files",
+        help="run some cases, as in formats --only q4_k 1 32, matmul --only bf16-large, or collectives --only "
+        "broadcast 4096, and write no files",
     )
     arguments = parser.parse_args()
     for word in {"scaling", "llama"} & set(arguments.suites):
         parser.error(f"{word} runs by itself, as the first word: scripts/bench.sh {word}")
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite: {', '.join(unknown)}")
-    if arguments.only and (others := set(arguments.suites or SUITES) - set(SELECTIVE_SUITES)):
-        parser.error(f"--only is for {' and '.join(SELECTIVE_SUITES)}, not {', '.join(sorted(others))}")
+    if arguments.only and (others := set(arguments.suites or USUAL_SUITES) - set(SELECTIVE_SUITES)):
+        parser.error(f"--only is for {', '.join(SELECTIVE_SUITES)}, not {', '.join(sorted(others))}")
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     machine = json.loads(subprocess.check_output([PROGRAM, "info", "--json"]))
-    suites = arguments.suites or SUITES
+    suites = arguments.suites or USUAL_SUITES
     results = [] if arguments.only else rows_to_keep(arguments.out / "results.json", machine, suites)
-    print("| case | PEs x threads | symfuse | peer | theirs | speed ratio (quartiles) |")
-    print("| --- " * 6 + "|")
     for suite in suites:
-        for result in run(suite, arguments.rounds, arguments.only):
-            print(table_row(result), flush=True)
-            results.append(result)
+        print(f"\n## {suite}\n", flush=True)
+        results += print_tables(run(suite, arguments.rounds, arguments.only))
     if arguments.only:
         return
 
     results.sort(key=lambda result: SUITES.index(result["suite"]))
     summary = {key: machine[key] for key in ("version", "cpu", "cores", "isa")}
-    (arguments.out / "results.json").write_text(json.dumps(summary | {"results": results}, indent=1) + "\n")
+    write_results(summary, results, arguments.out / "results.json")
     draw_chart(results, describe(machine), arguments.out / "ratios.svg")
     print(f"\nWrote the results to {arguments.out}")
 

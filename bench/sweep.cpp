@@ -1,11 +1,10 @@
 #include "sweep.h"
 
 #include <algorithm>
+#include <array>
+#include <cctype>
 #include <chrono>
-#include <cstring>
 #include <stdexcept>
-
-#include <mpi.h>
 
 #include "distance.h"
 
@@ -19,37 +18,50 @@ using Call = std::function<void()>;
 constexpr int64_t kLongest = int64_t{64} << 20;
 constexpr double kSampleSeconds = 0.002;
 
+constexpr std::array kNames = {"all_reduce", "reduce_scatter", "reduce", "all_gather",
+                               "all_to_all", "broadcast",      "barrier"};
+
 /// One collective at one size. `written` and `read` are what a program on this PE touches around it.
 struct Collective {
-  std::string name;
   Floats written;
   Floats read;
   Call ours;
   Call theirs;
 };
 
-std::vector<Collective> collectives_of(const Team& world, Floats in, float* result) {
+void call_symfuse(const Team& world, Operation operation, const Operands& operands) {
+  const std::span in(operands.in, operands.count);
+  const Floats out(operands.out, operands.count);
+  switch (operation) {
+    case Operation::kAllReduce:
+      return world.all_reduce(out, in);
+    case Operation::kReduceScatter:
+      return world.reduce_scatter(out.first(operands.part), in);
+    case Operation::kReduce:
+      return world.reduce(out, in, 0);
+    case Operation::kAllGather:
+      return world.all_gather(Floats(out.data(), in.size() * world.size()), in);
+    case Operation::kAllToAll:
+      return world.all_to_all(out, in);
+    case Operation::kBroadcast:
+      return world.broadcast(out, 0);
+    case Operation::kBarrier:
+      return world.barrier();
+  }
+}
+
+Collective prepare(const Team& world, const Library& peer, Operation operation, Floats in, float* out) {
   const auto count = static_cast<int>(in.size());
-  const int part = count / world.size();
-  const std::vector<int> parts(world.size(), part);  // The variant for equal parts is slower.
-  const Floats out(result, count);
-  const Floats all(result, in.size() * world.size());
-  const Floats mine = out.first(part);
-  const bool is_root = world.pe() == 0;
-  const Floats data = is_root ? in : out;
-  MPI_Comm comm = MPI_COMM_WORLD;
-  return {{"all_reduce", in, out, [=, &world] { world.all_reduce(out, in); },
-           [=] { MPI_Allreduce(in.data(), result, count, MPI_FLOAT, MPI_SUM, comm); }},
-          {"reduce_scatter", in, mine, [=, &world] { world.reduce_scatter(mine, in); },
-           [=] { MPI_Reduce_scatter(in.data(), result, parts.data(), MPI_FLOAT, MPI_SUM, comm); }},
-          {"reduce", in, is_root ? out : Floats{}, [=, &world] { world.reduce(out, in, 0); },
-           [=] { MPI_Reduce(in.data(), result, count, MPI_FLOAT, MPI_SUM, 0, comm); }},
-          {"all_gather", in, all, [=, &world] { world.all_gather(all, in); },
-           [=] { MPI_Allgather(in.data(), count, MPI_FLOAT, result, count, MPI_FLOAT, comm); }},
-          {"all_to_all", in, out, [=, &world] { world.all_to_all(out, in); },
-           [=] { MPI_Alltoall(in.data(), part, MPI_FLOAT, result, part, MPI_FLOAT, comm); }},
-          {"broadcast", is_root ? in : Floats{}, is_root ? Floats{} : out, [=, &world] { world.broadcast(data, 0); },
-           [=] { MPI_Bcast(data.data(), count, MPI_FLOAT, 0, comm); }}};
+  Operands operands{in.data(), out, count, count / world.size()};
+  Floats written = in;
+  Floats read(out, count);
+  if (operation == Operation::kReduceScatter) read = read.first(operands.part);
+  if (operation == Operation::kAllGather) read = {out, in.size() * world.size()};
+  if (operation == Operation::kReduce && world.pe() != 0) read = {};
+  if (operation == Operation::kBroadcast) (world.pe() == 0 ? read : written) = {};
+  if (operation == Operation::kBroadcast && world.pe() == 0) operands.out = in.data();
+  return {written, read, [=, &world] { call_symfuse(world, operation, operands); },
+          [=, &peer] { peer.call(operation, operands); }};
 }
 
 std::string name_of_size(int64_t bytes) {
@@ -70,11 +82,11 @@ void read(Floats output) {
 
 class Contest {
  public:
-  Contest(const Team& world, const std::string& name, Collective collective, bool rewrites)
+  Contest(const Team& world, const std::string& name, const std::string& peer, Collective collective, bool rewrites)
       : world_(world),
         collective_(std::move(collective)),
         rewrites_(rewrites),
-        result_{name, "us", world.size(), world.threads(), std::string(world.isa()), {}, "Open MPI", {}} {
+        result_{name, "us", world.size(), world.threads(), std::string(world.isa()), {}, peer, {}} {
     require_equal_results();
     while (seconds(collective_.ours) + seconds(collective_.theirs) < 2 * kSampleSeconds) calls_ *= 2;
   }
@@ -121,7 +133,7 @@ class Contest {
       std::ranges::fill(collective_.read, -1);
       collective_.ours();
       if (!std::ranges::equal(collective_.read, expected))
-        throw std::runtime_error(result_.name + ": the result is not Open MPI's");
+        throw std::runtime_error(result_.name + ": the result differs from that of " + result_.peer);
     }
   }
 
@@ -135,7 +147,7 @@ class Contest {
 
 }  // namespace
 
-void sweep_collectives(const Team& world, const std::string& route, std::span<char* const> words) {
+void sweep_collectives(const Team& world, const Library& peer, const std::string& route, std::span<char* const> words) {
   std::vector<std::string> names;
   std::vector<int64_t> sizes;
   for (const std::string word : words)
@@ -150,18 +162,18 @@ void sweep_collectives(const Team& world, const std::string& route, std::span<ch
   const Buffer input(longest);
   const Buffer output(longest * world.size());
   std::vector<Contest> contests;
-  if (is_wanted("barrier")) {
-    const Collective barrier{"", {}, {}, [&] { world.barrier(); }, [] { MPI_Barrier(MPI_COMM_WORLD); }};
-    contests.emplace_back(world, "barrier" + route, barrier, false);
-  }
-  for (const bool rewrites : {true, false}) {
-    for (const int64_t bytes : sizes) {
-      const Floats in(input.data<float>(), bytes / sizeof(float));
-      for (const Collective& collective : collectives_of(world, in, output.data<float>())) {
-        const std::string name =
-            collective.name + route + (rewrites ? ", rewritten, " : ", unchanged, ") + name_of_size(bytes);
-        if (is_wanted(collective.name)) contests.emplace_back(world, name, collective, rewrites);
-      }
+  const auto add = [&](Operation operation, int64_t bytes, bool rewrites, const std::string& details) {
+    const std::string name = kNames[static_cast<int>(operation)];
+    const Collective collective =
+        prepare(world, peer, operation, Floats(input.data<float>(), bytes / sizeof(float)), output.data<float>());
+    if (is_wanted(name)) contests.emplace_back(world, name + route + details, peer.name, collective, rewrites);
+  };
+  add(Operation::kBarrier, 0, false, "");
+  for (int operation = 0; operation < static_cast<int>(Operation::kBarrier); ++operation) {
+    for (const bool rewrites : {true, false}) {
+      for (const int64_t bytes : sizes)
+        add(static_cast<Operation>(operation), bytes, rewrites,
+            (rewrites ? ", rewritten, " : ", unchanged, ") + name_of_size(bytes));
     }
   }
 

@@ -48,6 +48,11 @@ if isa_is_capped; then # ggml gets the same cap.
   build_ggml "$SYMFUSE_ISA"
   export LD_LIBRARY_PATH=$root/build-ggml/$SYMFUSE_ISA/bin${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 fi
+targets=(all)
+if [[ " $* " == *" intel "* ]]; then
+  need_intel_libraries
+  targets+=(bench_intel)
+fi
 if command -v micromamba >/dev/null; then
   need_conda "$root/build-peers" openmpi=5.0 ucx=1.22 'onednn=3.13=omp*' openblas=0.3.34
   need_conda "$root/build-highway" --no-deps libhwy=1.4 # Its own OpenMP and C++ runtimes would hide PyTorch's.
@@ -56,5 +61,5 @@ else
   say "Going on with this system's Open MPI, oneDNN, OpenBLAS and Highway. Current ones need micromamba: https://mamba.readthedocs.io"
   use_peers ON
 fi
-build bench
+build bench "${targets[@]}"
 exec "$venv/bin/python" "$root/bench/run.py" "$@"
