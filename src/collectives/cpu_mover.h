@@ -14,7 +14,7 @@ class CpuMover final : public Mover {
   explicit CpuMover(Collective& call) : Mover(call, {}), gatherer_(call) {}
 
   void learn_offers() override { gatherer_.learn_offers(); }
-  int64_t one_step_bytes() const override { return 8 * kKiB; }
+  int64_t one_step_bytes() const override { return call_.longest_payload(); }
 
   void copy(const Flow& flow, std::span<std::byte> out, PlaceOf place) override { gatherer_.copy(flow, out, place); }
 

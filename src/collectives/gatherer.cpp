@@ -1,5 +1,6 @@
 #include "collectives/gatherer.h"
 
+#include "base/handover.h"
 #include "collectives/pooled.h"
 #include "collectives/relay.h"
 #include "collectives/stager.h"
@@ -30,6 +31,7 @@ void Gatherer::offer_output(std::span<std::byte> out) {
 }
 
 void Gatherer::learn_offers() {
+  state_.inputs.resize(call_.size());
   for (int rank = 0; rank < call_.size() && window_; ++rank) {
     if (!call_.payload_as<bool>(rank)) window_.reset();  // It takes two.
   }
@@ -42,7 +44,6 @@ void Gatherer::learn_offers() {
   };
   if (all_offers([](const Offer& offer) { return offer.may_be_fetched; })) way_ = Way::kFetched;
   if (call_.size() == 1 || all_offers([](const Offer& offer) { return offer.location.found(); })) way_ = Way::kInPlace;
-  state_.inputs.resize(call_.size());
   for (int rank = 0; rank < call_.size(); ++rank) {
     const auto offer = call_.payload_as<Offer>(rank);
     const bool is_mapped = way_ == Way::kInPlace && rank != call_.rank();
@@ -91,6 +92,10 @@ void Gatherer::run(const Flow& flow, Consume consume) {
     call_.finish_reading();
   } else {
     consume(0, [&](int source) { return bytes_of(call_.payload(source), flow.piece(source, me)); });
+    for (int source = 0; source < call_.size(); ++source) {
+      const Range piece = flow.piece(source, me);
+      if (source != me && piece.count > 4 * kCacheLine) hand_back(call_.payload(source) + piece.first, piece.count);
+    }
   }
 }
 

@@ -16,7 +16,7 @@ class GpuMover final : public Mover {
   GpuMover(Collective& call, Device device, Stream stream) : Mover(call, device), stream_(stream) {}
 
   void learn_offers() override;
-  int64_t one_step_bytes() const override { return 512 * kKiB; }
+  int64_t one_step_bytes() const override { return 512 * kKiB / call_.size(); }
   void copy(const Flow& flow, std::span<std::byte> output, PlaceOf place) override;
   void reduce(const Flow& flow, std::span<std::byte> out, DType type, ReduceOp op) override;
   bool crowds_the_root(int64_t /*bytes*/) const override { return false; }

@@ -31,7 +31,7 @@ class Mover {
   /// Right after `open`.
   virtual void learn_offers() = 0;
 
-  /// Up to this much reading, every PE of an all-reduce reduces everything: that saves the second round of waiting.
+  /// Up to this length of input, every PE of an all-reduce reduces everything: that saves the second round of waiting.
   virtual int64_t one_step_bytes() const = 0;
 
   // The rest is collective.

@@ -50,10 +50,7 @@ void Team::all_reduce(const TensorView& out, const ConstTensorView& in, const Re
       result = mover.output(out, in.dtype());
       check_length("out", std::ssize(result), std::ssize(input), in.dtype());
       describe(signature, input, in.dtype(), options);
-      // With more than two PEs that moves more bytes than a ring would, which a network minds.
-      const bool free_to_read = call.group().is_mapped() || call.size() == 2;
-      one_step = std::ssize(input) <=
-                 std::max(free_to_read ? mover.one_step_bytes() / call.size() : 0, call.longest_payload());
+      one_step = std::ssize(input) <= mover.one_step_bytes();
       const bool in_place = input.data() == result.data();
       mover.offer(signature, {.input = input,
                               .out = result,

@@ -38,10 +38,10 @@ class Collective final : public Bootstrap {
   [[noreturn]] void refuse(const Error& error);
 
   /// The most that is worth carrying in an exchange.
-  int64_t longest_payload() const { return group_.is_mapped() ? Mailbox::kShortPayload : mailbox_.longest_payload(); }
+  int64_t longest_payload() const { return mailbox_.longest_payload(); }
 
-  /// What `rank` sent in the latest exchange.
-  const std::byte* payload(int rank) const { return mailbox_.payload(rank); }
+  /// This PE's copy of what `rank` sent in the latest exchange.
+  std::byte* payload(int rank) const { return mailbox_.payload(rank); }
 
   template <class T>
   T payload_as(int rank) const {

@@ -6,7 +6,8 @@
 namespace symfuse::detail {
 
 int64_t Mailbox::longest_payload(int64_t members, bool has_network) {
-  return has_network && members > 1 ? std::max(kShortPayload, 32 * kKiB / (members - 1)) : kShortPayload;
+  constexpr int64_t kShortest = 1008;
+  return std::max(kShortest, (has_network ? 32 : 16) * kKiB / std::max<int64_t>(members - 1, 1));
 }
 
 int64_t Mailbox::bytes_for(int64_t members, bool has_network) {

@@ -18,11 +18,8 @@ enum class Channel { kSent, kReturned };
 /// A team's control memory: for each peer, a slot for its messages and a counter for each `Channel`.
 class Mailbox {
  public:
-  /// What any message has room for. The first 48 bytes share a cache line with the slot's flag, so a short message
-  /// costs one miss.
-  static constexpr int64_t kShortPayload = 1008;
-
-  /// In a job with a network, sending some 32 KiB too many takes less time than another exchange, so slots are longer.
+  /// A payload goes to every member, also to those that need only a part. Up to this length that takes less time than
+  /// another exchange. Its first 48 bytes share a cache line with the slot's flag, so a short one costs one miss.
   static int64_t longest_payload(int64_t members, bool has_network);
   static int64_t bytes_for(int64_t members, bool has_network);
 
@@ -38,7 +35,7 @@ class Mailbox {
 
   bool arrived(int rank) const { return load_flag(&slot(rank).sequence) == sequence_; }
   std::uint64_t tag(int rank) const { return slot(rank).tag; }
-  const std::byte* payload(int rank) const { return reinterpret_cast<const std::byte*>(&slot(rank) + 1); }
+  std::byte* payload(int rank) const { return reinterpret_cast<std::byte*>(&slot(rank) + 1); }
 
   void signal(Channel channel, int rank);
   /// Puts `source` first, in the same message if the transport can. It is borrowed, as by `Transport::start_put`.
