@@ -69,7 +69,15 @@ double round_trip(const symfuse::Team& world, const symfuse::Symmetric<int>& lin
   return seconds;
 }
 
-void let_cores_move() { std::this_thread::sleep_for(std::chrono::milliseconds(2)); }
+double seek_rarer_distance(const symfuse::Team& world, const symfuse::Symmetric<int>& line, const Samples& earlier,
+                           int naps) {
+  const bool wants_distant = 2 * std::ranges::count_if(earlier, are_distant) < std::ssize(earlier);
+  for (int nap = 1;; ++nap) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    const double seconds = round_trip(world, line);
+    if (are_distant(seconds) == wants_distant || nap == naps) return seconds;
+  }
+}
 
 void print_by_distance(const Comparison& all) {
   constexpr std::size_t kFewestRounds = 3;

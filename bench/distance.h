@@ -23,8 +23,10 @@ double round_trip(const CorePair& cores);
 /// same figure.
 double round_trip(const symfuse::Team& world, const symfuse::Symmetric<int>& line);
 
-/// A nap, after which a virtual machine's cores may run elsewhere.
-void let_cores_move();
+/// Takes up to `naps` naps, after each of which a virtual machine's cores may run elsewhere, until they are at the
+/// distance that fewer of the `earlier` round trips have. Returns the last round trip. Collective.
+double seek_rarer_distance(const symfuse::Team& world, const symfuse::Symmetric<int>& line, const Samples& earlier,
+                           int naps);
 
 /// A line goes to a core that shares a cache and back in 40 to 130 ns, and to any other in 230 ns or more. The two
 /// cores of a virtual machine change from one to the other while it runs.

@@ -144,10 +144,8 @@ void measure(const symfuse::Team& world, const Case& contest) {
   Samples round_trips;
   std::size_t samples = 0;
   const auto sample = [&](std::size_t i) {
-    if (contest.by_distance && samples++ % contenders.size() == 0) {
-      let_cores_move();
-      round_trips.push_back(round_trip(world, line));
-    }
+    if (contest.by_distance && samples++ % contenders.size() == 0)
+      round_trips.push_back(seek_rarer_distance(world, line, round_trips, 50));
     return sample_rate(world, *contenders[i]);
   };
   const std::vector<Samples> rates = take_turns(contenders.size(), (contest.by_distance ? 2 : 1) * rounds(), sample);

@@ -178,8 +178,7 @@ int main(int argc, char** argv) {
     openblas_set_num_threads(world.threads());
     for (const DType type : {DType::kFloat16, DType::kBFloat16}) {
       const std::string group(name_of(type));
-      // Without these instructions oneDNN has no bf16 worth comparing with.
-      if (type == DType::kBFloat16 && world.isa() != "avx512bf16" && world.isa() != "amx") continue;
+      if (type == DType::kBFloat16 && !has_bf16_products(world)) continue;
       for (const Kind kind : {Kind::kReduceScatter, Kind::kAllReduce, Kind::kAllGather}) {
         if (wanted(argc, argv, group + "-small")) compare(world, Problem(world, type, 64, 256, 2048), kind, 20);
         if (wanted(argc, argv, group + "-medium")) compare(world, Problem(world, type, 1792, 768, 1280), kind, 2);

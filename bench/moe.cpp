@@ -58,9 +58,11 @@ void reference_shape(const Team& world) {
 
 void many_experts(const Team& world) {
   Workload workload(world, kManyExperts, DType::kBFloat16, 512);
+  const DType type = has_bf16_products(world) ? DType::kBFloat16 : DType::kFloat32;  // Whichever is faster here.
+  const std::string library = "oneDNN " + std::string(name_of(type)) + " GEMM, 2048 cubed";
   const auto large_gemm = [&](const std::string& name, Primitive primitive) {
     constexpr int64_t kSize = 2048;
-    return Contender{name, [gemm = onednn_gemm(primitive, DType::kFloat32, kSize, kSize, kSize), pes = world.size()] {
+    return Contender{name, [gemm = onednn_gemm(primitive, type, kSize, kSize, kSize), pes = world.size()] {
                        gemm();
                        return 2e-9 * kSize * kSize * kSize * pes;
                      }};
@@ -68,8 +70,8 @@ void many_experts(const Team& world) {
   measure(world, {"MoE, 128 experts, 512 tokens, bf16",
                   "GFLOP/s",
                   workload.by_operations(),
-                  {{large_gemm("oneDNN fp32 GEMM, 2048 cubed (matmul)", Primitive::kMatmul),
-                    large_gemm("oneDNN fp32 GEMM, 2048 cubed (1x1 convolution)", Primitive::kConvolution)}}});
+                  {{large_gemm(library + " (matmul)", Primitive::kMatmul),
+                    large_gemm(library + " (1x1 convolution)", Primitive::kConvolution)}}});
 }
 
 void one_token(const Team& world, DType weights) {

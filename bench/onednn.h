@@ -9,6 +9,11 @@ namespace bench {
 /// Gives oneDNN this PE's threads and instruction set. Call it before anything else here.
 void configure_onednn(const symfuse::Team& world);
 
+/// Without these instructions, oneDNN's bf16 is missing or slower than its fp32.
+inline bool has_bf16_products(const symfuse::Team& world) {
+  return world.isa() == "avx512bf16" || world.isa() == "amx";
+}
+
 /// Two ways to ask oneDNN for a GEMM. On AVX2 only the second keeps its weights packed, and it is often the faster.
 enum class Primitive { kMatmul, kConvolution };
 

@@ -91,17 +91,17 @@ class Contest {
     while (seconds(collective_.ours) + seconds(collective_.theirs) < 2 * kSampleSeconds) calls_ *= 2;
   }
 
-  /// It counts only if the cores stay as far apart as they were.
-  void play_round(int round, const std::function<double()>& distance) {
-    const double before = distance();
+  /// With a `line` to measure their distance, it counts only if the cores stay as far apart as they were.
+  void play_round(int round, const symfuse::Symmetric<int>* line) {
+    const double before = line != nullptr ? seek_rarer_distance(world_, *line, result_.round_trips, 4) : 0;
     const double overhead = rewrites_ ? seconds([] {}) : 0;
     const auto rate = [&](const Call& call) { return calls_ / std::max(seconds(call) - overhead, 1e-9); };
     const double first = rate(round % 2 == 0 ? collective_.ours : collective_.theirs);
     const double second = rate(round % 2 == 0 ? collective_.theirs : collective_.ours);
-    if (are_distant(distance()) != are_distant(before)) return;
+    if (line != nullptr && are_distant(round_trip(world_, *line)) != are_distant(before)) return;
     result_.ours.push_back(round % 2 == 0 ? first : second);
     result_.theirs.push_back(round % 2 == 0 ? second : first);
-    if (before > 0) result_.round_trips.push_back(before);
+    if (line != nullptr) result_.round_trips.push_back(before);
   }
 
   void print() const { result_.round_trips.empty() ? result_.print() : print_by_distance(result_); }
@@ -179,13 +179,9 @@ void sweep_collectives(const Team& world, const Library& peer, const std::string
 
   const auto line = world.alloc<int>(32);
   const bool is_mapped = world.peer_pointer(line, (world.pe() + 1) % world.size()) != nullptr;
-  const auto distance = [&] { return is_mapped ? round_trip(world, line) : 0; };
   // Each round visits every case, so that each meets both distances.
   for (int round = 0; round < (is_mapped ? 2 : 1) * rounds(); ++round) {
-    for (Contest& contest : contests) {
-      let_cores_move();
-      contest.play_round(round, distance);
-    }
+    for (Contest& contest : contests) contest.play_round(round, is_mapped ? &line : nullptr);
   }
   for (const Contest& contest : contests) {
     if (world.pe() == 0) contest.print();

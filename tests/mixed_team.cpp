@@ -95,7 +95,7 @@ void check_atomics(const symfuse::Team& world) {
 int main() try {
   const symfuse::Team world = symfuse::init();
   for (const symfuse::Team& team : {world, *world.split(world.pe() / 2), *world.split(world.pe() % 2)}) {
-    for (const int64_t count : {1, 700, 100003}) check_collectives(team, count);
+    for (const int64_t count : {1, 700, 9000, 100003}) check_collectives(team, count);
   }
   const symfuse::Team alone = *world.split(world.pe());
   check_layers(world, alone);

@@ -48,7 +48,7 @@ template <class Void>
 class BasicTensorView {
  public:
   BasicTensorView() = default;
-  // Number by number: a copy of a whole `Dims` that was just made would wait for its stores, some 10 ns each time.
+  // It copies only the axes in use. Copying a whole `Dims` that was just built stalls on its stores, for 10 ns or more.
   BasicTensorView(Void* data, DType dtype, const Dims& shape, const Dims& strides)
       : data_(data), dtype_(dtype), shape_(std::span(shape)), strides_(std::span(strides)) {}
   BasicTensorView(Void* data, DType dtype, const Dims& shape) : BasicTensorView(data, dtype, shape, shape) {

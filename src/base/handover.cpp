@@ -10,12 +10,6 @@
 namespace symfuse::detail {
 namespace {
 
-#if defined(__x86_64__)
-bool stores_to_read_lines_are_slow() { return __builtin_cpu_is("amd"); }
-#else
-bool stores_to_read_lines_are_slow() { return false; }
-#endif
-
 // ThreadSanitizer would not see streaming stores.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
 #define SYMFUSE_TAKES_LINES
@@ -59,6 +53,16 @@ void take(std::byte* out, std::byte* buffer, int64_t bytes, const std::byte* nex
 }
 
 }  // namespace
+
+bool stores_to_read_lines_are_slow() {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  return true;  // So that tests notice a buffer that is handed back too early, on any processor.
+#elif defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 void hand_back(std::byte* data, int64_t bytes) {
   if (!stores_to_read_lines_are_slow()) return;

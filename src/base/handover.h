@@ -13,6 +13,9 @@
 
 namespace symfuse::detail {
 
+/// If not, nothing is handed back.
+bool stores_to_read_lines_are_slow();
+
 /// For the only reader of these bytes, when it is done with them and before it lets their writer know. It spoils them.
 void hand_back(std::byte* data, int64_t bytes);
 

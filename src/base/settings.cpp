@@ -32,11 +32,12 @@ constexpr Variable kBind{"SYMFUSE_BIND", "1", "0 leaves threads where the schedu
 constexpr Variable kIsa{"SYMFUSE_ISA", "auto",
                         "caps the instruction set: portable, avx2, avx512, avx512bf16, amx or neon"};
 constexpr Variable kTransport{"SYMFUSE_TRANSPORT", "auto", "shm or ucx for all PEs, or delayed to test protocols"};
+constexpr Variable kDirectReads{"SYMFUSE_DIRECT_READS", "1", "0 keeps collectives from calling process_vm_readv"};
 constexpr Variable kWorkspace{"SYMFUSE_WORKSPACE", "128M",
                               "the symmetric memory for a team's operators on a PE; K, M or G"};
 constexpr Variable kTrace{"SYMFUSE_TRACE", "none", "a JSON file for the job's timeline, which Perfetto opens"};
-constexpr std::array kVariables = {&kPe,      &kPes,  &kRendezvous, &kToken,     &kTimeout,   &kWaitTimeout,
-                                   &kThreads, &kBind, &kIsa,        &kTransport, &kWorkspace, &kTrace};
+constexpr std::array kVariables = {&kPe,   &kPes, &kRendezvous, &kToken,       &kTimeout,   &kWaitTimeout, &kThreads,
+                                   &kBind, &kIsa, &kTransport,  &kDirectReads, &kWorkspace, &kTrace};
 
 std::string value_of(const Variable& variable) { return lookup(variable.name).value_or(variable.fallback); }
 
@@ -122,6 +123,7 @@ Tuning read_tuning(const InitOptions& options) {
   require(tuning.core_share.value_or(0) >= 0, "core_share is {}, expected 0 or more", tuning.core_share.value_or(0));
   tuning.isa = choice(options.isa, kIsa, {"auto", "portable", "avx2", "avx512", "avx512bf16", "amx", "neon"});
   tuning.transport = choice(options.transport, kTransport, {"auto", "shm", "ucx", "delayed"});
+  tuning.direct_reads = flag(kDirectReads);
   tuning.trace = options.trace.value_or(lookup(kTrace.name).value_or(""));
   tuning.workspace_bytes = options.workspace_bytes ? *options.workspace_bytes : byte_count(kWorkspace);
   check_workspace(tuning.workspace_bytes);

@@ -32,6 +32,7 @@ struct Tuning {
   std::optional<int> core_share;
   std::string isa;
   std::string transport;
+  bool direct_reads = true;
   std::string trace;
   int64_t workspace_bytes = 0;
   Interrupted interrupted_computing;

@@ -15,7 +15,7 @@ namespace symfuse::detail {
 /// `Stager`'s second copy would (base/handover.h). So it serves inputs that are passed again without being written,
 /// such as the shards of a model's weights.
 ///
-/// It belongs to a team. The system may deny the read, as Yama and seccomp filters do, and then the team stops asking.
+/// It belongs to a team. The system may deny the read, as Yama does, and then the team stops asking.
 class Fetcher {
  public:
   /// Where the input of each rank lies, in its own process.

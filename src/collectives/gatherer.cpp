@@ -18,9 +18,10 @@ void Gatherer::offer(Signature& opening, std::span<const std::byte> input, int64
     opening.carry(std::as_bytes(std::span(&has_window_, 1)));
   } else {
     way_ = Way::kStaged;  // Unless all offers allow better.
-    offer_ = {.location = fate == Fate::kOverwritten ? Heap::Location{} : call_.group().heap().locate(input),
-              .address = input.data(),
-              .may_be_fetched = fate == Fate::kKept && state_.fetcher.is_unchanged(input)};
+    offer_ = {
+        .location = fate == Fate::kOverwritten ? Heap::Location{} : call_.group().heap().locate(input),
+        .address = input.data(),
+        .may_be_fetched = call_.job().reads_directly() && fate == Fate::kKept && state_.fetcher.is_unchanged(input)};
     opening.carry(std::as_bytes(std::span(&offer_, 1)));
   }
 }
@@ -33,7 +34,7 @@ void Gatherer::offer_output(std::span<std::byte> out) {
 void Gatherer::learn_offers() {
   state_.inputs.resize(call_.size());
   for (int rank = 0; rank < call_.size() && window_; ++rank) {
-    if (!call_.payload_as<bool>(rank)) window_.reset();  // It takes two.
+    if (!call_.payload_as<bool>(rank)) window_.reset();  // Only if all have one.
   }
   if (way_ != Way::kStaged) return;
   const auto all_offers = [&](auto allow) {

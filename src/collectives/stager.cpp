@@ -46,7 +46,6 @@ void Stager::copy(std::span<std::byte> out, PlaceOf place) {
 }
 
 void Stager::consume(Consume consume) {
-  if (has_many_readers()) return publish([&](Share share, LaneOf lane_of) { consume_share(consume, share, lane_of); });
   trade([&](Share share, LaneOf lane_of) {
     consume_share(consume, share, lane_of);
     for_each_peer([&](int peer) {

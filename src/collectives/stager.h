@@ -18,7 +18,7 @@ class Stager {
 
   // As `Gatherer::copy`, `reduce` and `reduce_and_share`.
   void copy(std::span<std::byte> out, PlaceOf place);
-  void consume(Consume consume);
+  void consume(Consume consume);  ///< Each reader has a piece of its own.
   void consume_and_answer(Consume consume, std::span<std::byte> answers);
 
  private:
@@ -36,8 +36,7 @@ class Stager {
 
   bool has_many_readers() const { return flow_.shared && call_.size() > 2; }
 
-  /// For lanes with one reader. Two PEs have one in each's workspace, and swap them in every round: `read` refills
-  /// them.
+  /// For lanes with one reader. Each pair of PEs has two, which they swap in every round: `read` refills them.
   void trade(Read read);
   /// For lanes with many. Each PE fills two of its own, in turn.
   void publish(Read read);

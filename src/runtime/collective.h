@@ -101,7 +101,7 @@ class Collective final : public Bootstrap {
   int64_t workspace_room(int64_t least);
 
   /// Collective. The team's symmetric workspace, grown to at least `bytes`, which is within the team's limit. Peers may
-  /// still read it when a call ends, so nobody writes it before the next one is open.
+  /// still use it when a call ends, so nobody writes it before the next one is open.
   Address workspace(int64_t bytes);
 
   /// A `T` that belongs to the team, for an operator to keep its buffers in from call to call.

@@ -102,6 +102,7 @@ Job::Job(Bootstrap& peers, const Identity& identity, const Tuning& tuning, std::
       kernels_(select_kernels(tuning.isa)),
       trace_(open_trace(peers, tuning)),
       hosts_(peers, tuning.transport == "ucx"),
+      reads_directly_(tuning.direct_reads),
       seat_(take_seat(peers, hosts_, tuning)),
       binding_(seat_.bind ? std::make_optional<ScopedBinding>(seat_.share.cpus) : std::nullopt),
       board_(peers, hosts_, *mapper_),

@@ -76,6 +76,8 @@ class Job {
   Trace* trace() const { return trace_.get(); }  ///< Null unless the job is traced.
   const KernelTable& kernels() const { return kernels_; }
   Multiplier& multiplier() { return *multiplier_; }
+  /// Whether its collectives may use `Hosts::read_memory`.
+  bool reads_directly() const { return reads_directly_; }
   const Seat& seat() const { return seat_; }
   Interruptible interruptible() const { return Interruptible(interrupted_computing_); }
 
@@ -163,6 +165,7 @@ class Job {
   const KernelTable& kernels_;
   const std::unique_ptr<Trace> trace_;
   const Hosts hosts_;
+  const bool reads_directly_;
   const Seat seat_;
   std::optional<ScopedBinding> binding_;
   Board board_;

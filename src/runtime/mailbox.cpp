@@ -3,11 +3,19 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/error_record.h"
+
 namespace symfuse::detail {
+namespace {
+
+/// What a slot holds in the largest teams: a KiB with its head.
+constexpr int64_t kShortPayload = 1008;
+static_assert(sizeof(ErrorRecord) <= kShortPayload);
+
+}  // namespace
 
 int64_t Mailbox::longest_payload(int64_t members, bool has_network) {
-  constexpr int64_t kShortest = 1008;
-  return std::max(kShortest, (has_network ? 32 : 16) * kKiB / std::max<int64_t>(members - 1, 1));
+  return std::max(kShortPayload, (has_network ? 32 : 16) * kKiB / std::max<int64_t>(members - 1, 1));
 }
 
 int64_t Mailbox::bytes_for(int64_t members, bool has_network) {
@@ -36,7 +44,9 @@ void Mailbox::broadcast(std::uint64_t tag, std::span<const std::byte> payload) {
   const std::span message(reinterpret_cast<const std::byte*>(&mine.tag), sizeof tag + payload.size());
   for (std::size_t step = 1; step < pes_.size(); ++step) {
     const int pe = pes_[(rank_ + step) % pes_.size()];
-    transport_.put_signal(pe, address_of(&mine.tag), message, address_of(&mine.sequence), sequence_, SignalOp::kSet);
+    // A long message may wait for its peer, so it is only begun. The slot stays as it is until that peer has answered.
+    const auto put = std::ssize(payload) <= kShortPayload ? &Transport::put_signal : &Transport::start_put_signal;
+    (transport_.*put)(pe, address_of(&mine.tag), message, address_of(&mine.sequence), sequence_, SignalOp::kSet);
   }
 }
 

@@ -116,12 +116,12 @@ TEST_P(Collectives, AnySizeMemoryAndOverlapGivesTheDefinition) {
 }
 
 template <class T>
-void check_reductions(const Team& world) {
+void check_reductions(const Team& world, std::size_t count) {
   constexpr bool kHalf = !std::is_arithmetic_v<T>;
   using Wide = std::conditional_t<kHalf, float, T>;
-  const auto input = [](int pe) {
+  const auto input = [&](int pe) {
     std::mt19937_64 random(pe);
-    std::vector<T> values(301);
+    std::vector<T> values(count);
     for (T& value : values) {
       const auto bits = static_cast<int64_t>(random());
       value = static_cast<T>(std::is_integral_v<T> ? static_cast<Wide>(bits)
@@ -137,7 +137,7 @@ void check_reductions(const Team& world) {
   };
   const std::vector<T> inputs[] = {input(0), input(1), input(2)};
   for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kProduct, ReduceOp::kMin, ReduceOp::kMax}) {
-    std::vector<T> out(301);
+    std::vector<T> out(count);
     world.all_reduce(out, inputs[world.pe()], {op});
     for (std::size_t i = 0; i < out.size(); ++i) {
       const Wide want = apply(op, apply(op, Wide(inputs[0][i]), Wide(inputs[1][i])), Wide(inputs[2][i]));
@@ -149,7 +149,8 @@ void check_reductions(const Team& world) {
 
 template <class... Types>
 void check_reductions_of(const Team& world) {
-  (check_reductions<Types>(world), ...);
+  for (const std::size_t count : {301, 8301})
+    (check_reductions<Types>(world, count), ...);  // In one step, and in shares.
 }
 
 TEST(Reductions, EveryTypeAndOperationGoesInPeOrderAndRoundsOnce) {
@@ -164,7 +165,7 @@ TEST(Reductions, EveryTypeAndOperationGoesInPeOrderAndRoundsOnce) {
 
 TEST(Reductions, EveryAlgorithmAddsInPeOrder) {
   run_threads(3, [](Team& world) {
-    for (const int64_t count : {1, 2000, 300001}) {
+    for (const int64_t count : {1, 2000, 9001, 300001}) {
       std::vector<float> values(count, std::array{1e8F, -1e8F, 1.F}[world.pe()]);
       world.all_reduce(values, values);
       EXPECT_EQ(std::count(values.begin(), values.end(), 1.F), count);
@@ -190,13 +191,25 @@ TEST_P(Collectives, BackToBackCallsOnTwoTeamsAreAllRight) {
     std::mt19937 random(world.pe());
     for (int call = 0; call < calls; ++call) {
       if (random() % 500 == 0) std::this_thread::sleep_for(std::chrono::microseconds(random() % 600));
-      Ints values(call % 97 == 0 ? 9000 : call % 7 == 0 ? 700 : 3, call + world.pe());
+      Ints values(call % 97 == 0 ? 9000 : call % 7 == 0 ? 700 : call % 11 == 0 ? 2100 : 3, call + world.pe());
       (call % 5 == 0 ? reversed : world).all_reduce(values, values);
       if (std::count(values.begin(), values.end(), 3 * call + 3) != std::ssize(values))
         throw std::runtime_error("a wrong sum");
     }
   };
   EXPECT_NO_THROW(run(3, body, {.workspace_bytes = 4096}));
+}
+
+TEST_P(Collectives, AnAllToAllMayBeInPlaceOnOnePeAlone) {
+  run(3, [](Team& world) {
+    constexpr int kPart = 100000;
+    Ints in(std::size_t{3} * kPart);
+    Ints apart(in.size());
+    std::iota(in.begin(), in.end(), 1000000 * world.pe());
+    Ints& out = world.pe() == 1 ? in : apart;
+    world.all_to_all(out, in);
+    for (int i = 0; i < 3 * kPart; ++i) ASSERT_EQ(out[i], 1000000 * (i / kPart) + kPart * world.pe() + i % kPart);
+  });
 }
 
 TEST_P(Collectives, BadOrUnequalArgumentsAreErrorsOnAll) {

@@ -19,6 +19,13 @@ namespace {
 using testing::Each;
 using testing::ElementsAre;
 
+InitOptions in_shared_memory(InitOptions options = {}) {
+  options.transport = "shm";
+  return options;
+}
+
+void run_sharing(int pes, const std::function<void(Team&)>& body) { run_job(pes, body, in_shared_memory()); }
+
 /// From now on this thread's `process_vm_readv` meets `action`. Of several, the gravest counts.
 void filter_reads(std::uint32_t action) {
   std::array<sock_filter, 4> steps = {{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
@@ -88,7 +95,7 @@ TEST(UnchangedInputs, ProcessesAskTheKernelForThem) {
   for (int kind = 0; kind < Calls::kKinds; ++kind) {
     const int reader = kind == 2 ? 1 : 0;
     const auto body = [&](const InitOptions& options) {
-      const Team world = init(options);
+      const Team world = init(in_shared_memory(options));
       Calls calls(world);
       calls.write_input(1);
       calls.check(kind);
@@ -103,7 +110,7 @@ TEST(UnchangedInputs, ProcessesAskTheKernelForThem) {
 }
 
 TEST(UnchangedInputs, ProcessesStageThoseThatAreRewritten) {
-  run_job(2, [](Team& world) {
+  run_sharing(2, [](Team& world) {
     filter_reads(SECCOMP_RET_KILL_PROCESS);
     Calls calls(world);
     for (int call = 0; call < 3 * Calls::kKinds; ++call) {
@@ -113,10 +120,23 @@ TEST(UnchangedInputs, ProcessesStageThoseThatAreRewritten) {
   });
 }
 
+TEST(UnchangedInputs, ProcessesStageThemIfOneHasTurnedDirectReadsOff) {
+  const auto body = [](const InitOptions& options) {
+    if (options.pe == 1) set_variable("SYMFUSE_DIRECT_READS", "0");
+    const Team world = init(in_shared_memory(options));
+    filter_reads(SECCOMP_RET_KILL_PROCESS);
+    Calls calls(world);
+    calls.write_input(1);
+    for (int call = 0; call < 2 * Calls::kKinds; ++call) calls.check(call % Calls::kKinds);
+    world.close();
+  };
+  EXPECT_THAT(run_processes(2, body), ElementsAre(0, 0));
+}
+
 TEST(UnchangedInputs, ProcessesGetTheSameResultsWhenOneIsDeniedAndThenStopAsking) {
   for (const int pes : {2, 3}) {
     for (int first_denied = 0; first_denied < (pes == 2 ? Calls::kKinds : 3); ++first_denied) {
-      run_job(pes, [&](Team& world) {
+      run_sharing(pes, [&](Team& world) {
         Calls calls(world);
         calls.write_input(1);
         for (int kind = 0; kind < Calls::kKinds; ++kind) calls.check(kind);
@@ -130,7 +150,7 @@ TEST(UnchangedInputs, ProcessesGetTheSameResultsWhenOneIsDeniedAndThenStopAsking
 }
 
 TEST(UnchangedInputs, ProcessesSeeAChangeToAnyWord) {
-  run_job(2, [](Team& world) {
+  run_sharing(2, [](Team& world) {
     std::vector<int> data(100000, 7);
     for (int call = 0; call < 4; ++call) {
       if (world.pe() == 0) data[12345] = call;
@@ -142,7 +162,7 @@ TEST(UnchangedInputs, ProcessesSeeAChangeToAnyWord) {
 
 /// A sum that has begun to replace its term could not start again.
 TEST(UnchangedInputs, ProcessesReduceInPlaceWhenDenied) {
-  run_job(2, [](Team& world) {
+  run_sharing(2, [](Team& world) {
     filter_reads(SECCOMP_RET_ERRNO | EPERM);
     std::vector<int> values(100000);
     for (int call = 0; call < 3; ++call) {
@@ -158,7 +178,7 @@ TEST(UnchangedInputs, ProcessesDoNotTrustOneWhoseOwnerGaveUp) {
   for (const bool is_symmetric : {false, true}) {
     const auto body = [&](InitOptions options) {
       options.threads = 2;
-      const Team world = init(options);
+      const Team world = init(in_shared_memory(options));
       const auto overwritten = world.alloc<int>(1);
       const auto symmetric = world.alloc<int>(1 << 19);
       std::vector<int> ordinary(symmetric.size());

@@ -102,6 +102,7 @@ void Exchange::for_each_request(int64_t round, const RoutingPlan& plan, TokenAt 
 }
 
 void Exchange::hand_back_requests(int64_t round) const {
+  if (!stores_to_read_lines_are_slow()) return;
   rail_.for_each_other([&](int source) {
     const Address message = workspace_ + schedule_.message(round, me_, source);
     if (!schedule_.is_source(source) || rail_.mapped(source, message) == nullptr) return;

@@ -42,7 +42,7 @@ class Exchange {
 
   /// By source, and then as in its plan. `plan` and `token_at` are this PE's own.
   void for_each_request(int64_t round, const RoutingPlan& plan, TokenAt token_at, Visit visit) const;
-  /// Once the tokens that `for_each_request` showed have been used: lets their sources write the next ones quickly.
+  /// Spoils the tokens that `for_each_request` showed, so that their sources write the next ones faster.
   void hand_back_requests(int64_t round) const;
   /// Those in a plan that this PE has made itself.
   void for_each_request_in(const RoutingPlan& plan, TokenAt token_at, Visit visit) const;

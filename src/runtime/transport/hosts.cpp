@@ -81,6 +81,7 @@ bool Hosts::has_ended(int pe) const {
 }
 
 bool Hosts::read_memory(int pe, std::byte* dest, const std::byte* source, int64_t bytes) const {
+  if (cards_[pe].pid_namespace == 0) return false;  // Without /proc, its number may mean another process here.
   const iovec to{dest, static_cast<std::size_t>(bytes)};
   const iovec from{const_cast<std::byte*>(source), to.iov_len};
   // A process that has ended may have left its number to another.
