@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
+
 from tables import Result
 
 AHEAD, BEHIND = "#2166ac", "#999999"

@@ -35,8 +35,10 @@ inline Library mpi_library(const std::string& name, int pes) {
 /// Runs `body` on a job whose PEs are the ranks of `mpirun`, so that both libraries use the same processes and cores.
 inline int run_under_mpi(const std::function<void(const symfuse::Team&)>& body) {
   // Open MPI allocates buffers in its reductions. It would spend most of its time on fresh pages for them.
+  // NOLINTBEGIN(concurrency-mt-unsafe): no other thread has started.
   ::mallopt(M_MMAP_MAX, 0);
   ::mallopt(M_TRIM_THRESHOLD, -1);
+  // NOLINTEND(concurrency-mt-unsafe)
   MPI_Init(nullptr, nullptr);
   int rank = 0;
   int ranks = 0;

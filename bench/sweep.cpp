@@ -71,7 +71,8 @@ std::string name_of_size(int64_t bytes) {
 
 /// Small whole numbers, whose sums are exact in any order.
 void write(Floats input, int version) {
-  for (int i = 0; i < static_cast<int>(input.size()); ++i) input[i] = static_cast<float>((i + version) & 0xffff);
+  const auto count = static_cast<int>(input.size());
+  for (int i = 0; i < count; ++i) input[i] = static_cast<float>((i + version) & 0xffff);
 }
 
 /// Reads a word of each cache line.

@@ -50,7 +50,7 @@ if isa_is_capped; then # ggml gets the same cap.
 fi
 targets=(all)
 if [[ " $* " == *" intel "* ]]; then
-  need_intel_libraries
+  need_intel everything
   targets+=(bench_intel)
 fi
 if command -v micromamba >/dev/null; then

@@ -12,7 +12,7 @@ need_packages git clang-format-14 clang-tidy-22 shellcheck g++-aarch64-linux-gnu
 need_python scripts/requirements.txt
 need_cuda
 need_llama_source
-need_intel_libraries --no-deps
+need_intel headers
 
 files() { git ls-files -z --cached --others --exclude-standard "$@"; }
 sources() { files '*.c' '*.cpp' '*.h' '*.cu' '*.cuh'; }

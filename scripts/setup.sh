@@ -184,14 +184,15 @@ need_kt_kernel() {
     kt-kernel==0.7.2 >&2 || say "Going on without kt-kernel."
 }
 
-# Installs oneCCL and Intel MPI into build-intel: 2 GB, or with --no-deps their headers alone.
-need_intel_libraries() {
-  local folder=$root/build-intel
-  [[ -e $folder/installed || -e $folder/installed${1-} ]] && return
-  say "Installing oneCCL and Intel MPI into $folder"
-  "$venv/bin/pip" install --quiet --no-compile --ignore-installed --no-warn-script-location --prefix "$folder" "$@" \
-    oneccl-devel==2022.1.2 impi-devel==2021.18.1 >&2
-  touch "$folder/installed${1-}"
+# Installs the `headers` of oneCCL and Intel MPI into build-intel, or `everything`, which takes 2 GB.
+need_intel() {
+  local folder=$root/build-intel options=()
+  [[ -e $folder/has-everything || -e $folder/has-$1 ]] && return
+  if [[ $1 == headers ]]; then options=(--no-deps --only-binary :all:); fi
+  say "Installing oneCCL and Intel MPI into $folder: $1"
+  "$venv/bin/pip" install --quiet --no-compile --ignore-installed --no-warn-script-location --prefix "$folder" \
+    "${options[@]}" oneccl-devel==2022.1.2 impi-devel==2021.18.1 >&2
+  touch "$folder/has-$1"
 }
 
 # Configures a preset, without llama.cpp, and builds the named targets, or all. Progress goes to standard error.
