@@ -62,7 +62,7 @@ void print(const MachineInfo& machine) {
   }
   fmt::print("\nSettings, with defaults in brackets:\n");
   for (const Setting& setting : settings()) {
-    fmt::print("{:<19} {:<15} {}\n", setting.name, setting.value.value_or(fmt::format("[{}]", setting.fallback)),
+    fmt::print("{:<20} {:<15} {}\n", setting.name, setting.value.value_or(fmt::format("[{}]", setting.fallback)),
                setting.description);
   }
 }
