@@ -11,7 +11,8 @@ usage: scripts/gpu-check.sh --pack [FOLDER]   where there are a compiler and mic
 
 FOLDER is build-gpu-check by default. The run needs NVIDIA's driver, cuBLASLt 13, compute-sanitizer, and PyTorch and
 NumPy in $PYTHON (python3), which is Python 3.12. It goes on after a failure and ends with a table. Its log is $LOG
-(FOLDER/log.txt). The exit status is 0 if nothing failed.
+(FOLDER/log.txt). The exit status is 0 if nothing failed. $PARTS chooses among workloads, benchmarks, tests and
+sanitizers, which all run by default.
 USAGE
 }
 
@@ -124,7 +125,7 @@ run_sanitizers() {
 
 run() {
   [[ -x $folder/bin/gpu_test ]] || { say "$folder has no programs; make them with --pack" && exit 2; }
-  local wheels
+  local wheels part
   python=${PYTHON:-python3}
   due=0
   log=${LOG:-$folder/log.txt}
@@ -137,10 +138,15 @@ run() {
 
   # What this leaves is for the first workload, which reads CUDA's libraries from the disk.
   step 25 "the cards" nvidia-smi --list-gpus
-  run_workloads
-  run_benchmarks
-  run_tests
-  run_sanitizers
+  for part in ${PARTS:-workloads benchmarks tests sanitizers}; do
+    case $part in
+      workloads) run_workloads ;;
+      benchmarks) run_benchmarks ;;
+      tests) run_tests ;;
+      sanitizers) run_sanitizers ;;
+      *) say "unknown part: $part" && usage >&2 && exit 2 ;;
+    esac
+  done
 
   printf '%s\n' "${rows[@]}" | awk -F '\t' '{ printf "%-5s %-58s %s\n", $1, $2, $3 }' | tee -a "$log"
   ! printf '%s\n' "${rows[@]}" | grep '^FAIL' >/dev/null
