@@ -62,11 +62,12 @@ TEST(Memory, APeTakesItsWeightsItsTensorsAndAtMost256MiB) {
     const auto stack = [&](int64_t outputs, int64_t inputs) {
       return Weight{{&weight, {2, outputs, inputs}, {0, 0, 0}}, {&scale, {2, outputs}, {0, 0}}};
     };
+    MoeConfig config{4, kHidden, kIntermediate, DType::kFloat16};
+    config.arithmetic = Arithmetic::kNarrow;
     std::vector<MoeLayer> layers;
     layers.reserve(3);
     for (int i = 0; i < 3; ++i) {
-      layers.emplace_back(world, MoeConfig{4, kHidden, kIntermediate, DType::kFloat16},
-                          MoeWeights{stack(2 * kIntermediate, kHidden), stack(kHidden, kIntermediate)});
+      layers.emplace_back(world, config, MoeWeights{stack(2 * kIntermediate, kHidden), stack(kHidden, kIntermediate)});
     }
     // The reference batch, ten times that, and one that takes several rounds and goes to one expert.
     for (const int64_t count : {64, 640, 2500}) {
@@ -119,6 +120,32 @@ TEST(Memory, SteadyCallsAllocateNothing) {
     }
   };
   run_job(2, body, {.threads = 2, .workspace_bytes = 40000});
+}
+
+TEST(Memory, AttentionTakesOnlyItsCacheAsTheContextGrows) {
+  const auto body = [](Team& world) {
+    constexpr int64_t kStep = 8192;
+    KvCache cache(world, {.capacity = kMaxPositions, .kv_heads = 1, .key_size = 128});
+    std::mt19937_64 random(1);
+    const Values kv = Values::random(DType::kFloat16, {kStep, 1, 128}, random);
+    const Values q = Values::random(DType::kFloat32, {16, 8, 128}, random);
+    Values out = q;
+    std::vector<int64_t> beyond;
+    for (int64_t count = 0; count < 16 * kStep; count += kStep) {
+      cache.write(RowRange{count, kStep}, RowRange{count, kStep}, kv.view(), kv.view());
+      const auto attend = [&] { cache.attend(out.view(), q.view(), {{16, RowRange{0, count + kStep}}}); };
+      attend();
+      const int64_t before = allocations;
+      attend();
+      EXPECT_EQ(allocations, before);
+      beyond.push_back(proportional_set_size() - cache.held_bytes());
+    }
+    EXPECT_EQ(cache.held_bytes(), 8 * kStep * 520);
+    EXPECT_LE(beyond[0], 40 * kMiB);
+    // Room for the cache's index, its unused slots, and a thread's scratch memory that was first touched late.
+    EXPECT_LE(beyond.back(), beyond[0] + 10 * kMiB);
+  };
+  run_job(2, body, {.threads = 2});
 }
 
 TEST(Memory, SteadyCallsOnFormatsAllocateNothing) {

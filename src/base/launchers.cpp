@@ -6,11 +6,8 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
-#include <fstream>
-#include <initializer_list>
-#include <set>
-#include <vector>
 
+#include "base/ancestors.h"
 #include "base/environment.h"
 #include "base/file_descriptor.h"
 
@@ -32,42 +29,11 @@ constexpr std::array<Known, 5> kKnown = {{
     {{"srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}, {"slurmstepd"}},
 }};
 
-/// The process that gave a descendant some variables.
-struct Origin {
-  int generations = 0;  ///< Between it and this process.
-  std::string program;
-};
-
-std::set<std::string> environment_of(pid_t pid) {
-  std::ifstream file(fmt::format("/proc/{}/environ", pid));
-  std::set<std::string> entries;
-  for (std::string entry; std::getline(file, entry, '\0');) entries.insert(entry);
-  return entries;
-}
-
-/// The nearest ancestor that did not start with this process's values of `variables`, or whose start is closed to it.
-Origin origin_of(std::initializer_list<const char*> variables) {
-  Origin origin;
-  for (pid_t pid = ::getppid();; ++origin.generations) {
-    const std::set<std::string> theirs = environment_of(pid);
-    std::ifstream status(fmt::format("/proc/{}/status", pid));
-    pid = 0;
-    for (std::string key, rest; status >> key && std::getline(status >> std::ws, rest);) {
-      if (key == "Name:") origin.program = rest;
-      if (key == "PPid:") pid = std::stoi(rest);
-    }
-    const auto is_inherited = [&](const char* name) {
-      return theirs.contains(fmt::format("{}={}", name, lookup(name).value_or("")));
-    };
-    if (!std::ranges::all_of(variables, is_inherited)) return origin;
-  }
-}
-
-Origin origin_of(const Launcher& launcher) { return origin_of({launcher.sign, launcher.pe, launcher.pes}); }
+Ancestor process_of(const Launcher& launcher) { return origin_of({launcher.sign, launcher.pe, launcher.pes}); }
 
 /// Less is further in.
 std::pair<int, bool> depth_of(const Known& known) {
-  const Origin origin = origin_of(known.launcher);
+  const Ancestor origin = process_of(known.launcher);
   const bool by_own_daemon = !origin.program.empty() && std::ranges::count(known.daemons, origin.program) > 0;
   return {origin.generations, !by_own_daemon};
 }
@@ -97,7 +63,7 @@ std::optional<Launcher> find_launcher() {
 
 bool offers_pmix(const Launcher& launcher) {
   if (!lookup("PMIX_RANK")) return false;
-  const Origin origin = origin_of(launcher);
+  const Ancestor origin = process_of(launcher);
   // These daemons hand on an outer launcher's variables with their own. MPICH's has no PMIx, and Slurm's signs its
   // jobs.
   if (origin.program == "hydra_pmi_proxy") return false;

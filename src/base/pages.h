@@ -20,7 +20,8 @@ struct Unmap {
 };
 
 /// Zeroed private memory, on huge pages where the kernel grants them. A page lands on the NUMA node of the thread that
-/// first writes it.
+/// first writes it. If memory is short, all are written at once, so that running out is an error here and no signal
+/// later.
 class Pages {
  public:
   Pages() = default;
@@ -29,11 +30,6 @@ class Pages {
 
   std::byte* data() const { return data_; }
   int64_t size() const { return size_; }
-
-  bool contains(const void* pointer) const {
-    return reinterpret_cast<std::uintptr_t>(pointer) - reinterpret_cast<std::uintptr_t>(data_) <
-           static_cast<std::uintptr_t>(size_);
-  }
 
   /// Asks that the pages of `bytes` land on NUMA node `node`, whoever writes them first. It is only a hint.
   void prefer_node(Range bytes, int node) const;

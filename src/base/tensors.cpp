@@ -1,7 +1,6 @@
 #include "base/tensors.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/errors.h"
@@ -111,11 +110,6 @@ std::span<const std::byte> flat_input(std::string_view name, const ConstTensorVi
 void check_rows_contiguous(std::string_view name, const ConstTensorView& view) {
   require(view.stride(1) == 1 || view.size(1) <= 1 || view.size(0) == 0,
           "{} has a stride of {} along its rows, which must be contiguous", name, view.stride(1));
-}
-
-void check_rows_disjoint(std::string_view name, const ConstTensorView& view) {
-  require(view.size(0) <= 1 || std::abs(view.stride(0)) >= view.size(1),
-          "the rows of {} overlap: they have {} elements and start {} apart", name, view.size(1), view.stride(0));
 }
 
 }  // namespace symfuse::detail

@@ -42,9 +42,6 @@ std::span<const std::byte> flat_input(std::string_view name, const ConstTensorVi
 /// Checks that each row of a matrix is contiguous.
 void check_rows_contiguous(std::string_view name, const ConstTensorView& view);
 
-/// Checks that no two rows of a matrix with contiguous rows share memory.
-void check_rows_disjoint(std::string_view name, const ConstTensorView& view);
-
 /// Where entry `index` of the first axis starts.
 template <class Void>
 auto* row_of(const BasicTensorView<Void>& view, int64_t index) {

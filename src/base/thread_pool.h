@@ -30,7 +30,7 @@ std::thread start_thread(const char* name, std::function<void()> body);
 class ThreadPool {
  public:
   /// Each thread has this much page-aligned memory of its own for a task to use.
-  static constexpr int64_t kScratchBytes = 2 * kMiB;
+  static constexpr int64_t kScratchBytes = 4 * kMiB;
   using Body = FunctionRef<void(Range items, std::byte* scratch)>;
 
   /// The seats on one NUMA node.

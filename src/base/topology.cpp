@@ -1,16 +1,15 @@
 #include "base/topology.h"
 
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <csignal>
+#include <span>
 
 #include <climits>
 #include <hwloc.h>
 
 #include "base/errors.h"
+#include "base/partition.h"
 #include "base/resources.h"
+#include "symfuse/init.h"
 
 namespace symfuse::detail {
 namespace {
@@ -42,28 +41,83 @@ std::string to_list(hwloc_const_bitmap_t bitmap) {
 /// Cores, or logical CPUs on a machine that does not show its cores.
 int core_depth(hwloc_topology_t topology) { return hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE); }
 
-Bitmap cpus_of_part(hwloc_topology_t topology, int index, int parts) {
-  std::vector<hwloc_cpuset_t> sets(parts);
-  hwloc_obj_t root = hwloc_get_root_obj(topology);
-  hwloc_distrib(topology, &root, 1, sets.data(), parts, core_depth(topology), 0);
-  Bitmap cpus = own(hwloc_bitmap_dup(sets[index]));
-  std::for_each(sets.begin(), sets.end(), hwloc_bitmap_free);
-  if (std::cmp_greater(parts, hwloc_get_nbobjs_by_depth(topology, core_depth(topology)))) {
-    const Bitmap nodes = own(hwloc_bitmap_alloc());
-    hwloc_cpuset_to_nodeset(topology, cpus.get(), nodes.get());
-    hwloc_cpuset_from_nodeset(topology, cpus.get(), nodes.get());
-  }
-  return cpus;
+/// The nearest object above `core` that has memory. High-bandwidth and CXL memory are further NUMA nodes, on the same
+/// object or higher in the tree. The cores whose own node a control group forbids all end up at the root.
+hwloc_obj_t home_of(hwloc_obj_t core) {
+  hwloc_obj_t home = core;
+  while (home->memory_arity == 0 && home->parent != nullptr) home = home->parent;
+  return home;
 }
 
-/// Notes the next core of a share.
-void add_core(Locality& locality, hwloc_obj_t core) {
-  const auto index = static_cast<int>(locality.node_of_core.size());
-  locality.node_of_core.push_back(std::max(0, hwloc_bitmap_first(core->nodeset)));
+/// The system's number of the NUMA node that `core` takes its memory from. Linux numbers those with CPUs first.
+int home_node(hwloc_obj_t core) {
+  hwloc_obj_t home = home_of(core);
+  if (home->memory_arity == 0) return hwloc_bitmap_first(home->nodeset);
+  const Bitmap nodes = own(hwloc_bitmap_alloc());
+  for (hwloc_obj_t memory = home->memory_first_child; memory != nullptr; memory = memory->next_sibling)
+    hwloc_bitmap_or(nodes.get(), nodes.get(), memory->nodeset);
+  return hwloc_bitmap_first(nodes.get());
+}
+
+using Cores = std::vector<hwloc_obj_t>;
+
+/// The cores of each NUMA node that has any, in the order of the topology.
+std::vector<Cores> cores_by_node(hwloc_topology_t topology) {
+  std::vector<Cores> nodes;
+  for (hwloc_obj_t core = nullptr;
+       (core = hwloc_get_next_obj_by_depth(topology, core_depth(topology), core)) != nullptr;) {
+    const auto known = std::ranges::find(nodes, home_of(core), [](const Cores& node) { return home_of(node.front()); });
+    (known != nodes.end() ? *known : nodes.emplace_back()).push_back(core);
+  }
+  return nodes;
+}
+
+/// The row of pieces that `groups` make.
+std::vector<Piece> to_pieces(hwloc_topology_t topology, std::span<const Cores> groups) {
+  std::vector<Piece> pieces;
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    const int closeness =
+        i > 0 ? hwloc_get_common_ancestor_obj(topology, groups[i - 1].back(), groups[i].front())->depth : 0;
+    pieces.push_back({static_cast<int>(groups[i].size()), closeness});
+  }
+  return pieces;
+}
+
+/// Joins neighbours among `groups` until `parts` are left.
+std::vector<Cores> join_evenly(hwloc_topology_t topology, std::span<const Cores> groups, int parts) {
+  std::vector<Cores> joined;
+  for (const Range run : cut_evenly(to_pieces(topology, groups), parts)) {
+    Cores& cores = joined.emplace_back();
+    for (const Cores& group : groups.subspan(run.first, run.count))
+      cores.insert(cores.end(), group.begin(), group.end());
+  }
+  return joined;
+}
+
+/// The cores of each of `parts` PEs.
+std::vector<Cores> divide(hwloc_topology_t topology, int parts, bool is_crowded) {
+  const std::vector<Cores> nodes = cores_by_node(topology);
+  if (parts <= std::ssize(nodes)) return join_evenly(topology, nodes, parts);
+  const std::vector<int> counts = apportion(to_pieces(topology, nodes), parts);
+  std::vector<Cores> all;
+  for (std::size_t node = 0; node < nodes.size(); ++node) {
+    std::vector<Cores> singles;
+    for (hwloc_obj_t core : nodes[node]) singles.push_back({core});
+    const std::vector<Cores> own =
+        is_crowded ? std::vector(counts[node], nodes[node]) : join_evenly(topology, singles, counts[node]);
+    all.insert(all.end(), own.begin(), own.end());
+  }
+  return all;
+}
+
+void add_core(Share& share, hwloc_obj_t core) {
+  Locality& locality = share.locality;
   for (int cpu = hwloc_bitmap_first(core->cpuset); cpu >= 0; cpu = hwloc_bitmap_next(core->cpuset, cpu)) {
     locality.core_of_cpu.resize(std::max<std::size_t>(locality.core_of_cpu.size(), cpu + 1));
-    locality.core_of_cpu[cpu] = index;
+    locality.core_of_cpu[cpu] = static_cast<int>(share.cores.size());
   }
+  locality.node_of_core.push_back(home_node(core));
+  share.cpus.add(share.cores.emplace_back(to_cpu_set(core->cpuset)));
 }
 
 /// A cache that several cores have in common is shared out evenly among them.
@@ -79,21 +133,9 @@ Caches caches_of(hwloc_topology_t topology, hwloc_const_cpuset_t cpus, int64_t c
           for_each_core(HWLOC_OBJ_L3CACHE, 2 * kMiB) * cores};
 }
 
+int cores_in_quota() { return static_cast<int>(std::clamp<double>(cpu_quota().value_or(INT_MAX), 1, INT_MAX)); }
+
 }  // namespace
-
-CpuSet CpuSet::of_thread(pid_t thread) {
-  CpuSet cpus;
-  ::sched_getaffinity(thread, sizeof cpus.sets_, cpus.sets_);  // A thread that has ended leaves the set empty.
-  return cpus;
-}
-
-bool CpuSet::intersects(const CpuSet& other) const {
-  CpuSet both;
-  CPU_AND_S(sizeof sets_, both.sets_, sets_, other.sets_);
-  return both != CpuSet{};
-}
-
-void CpuSet::bind(pid_t thread) const { ::sched_setaffinity(thread, sizeof sets_, sets_); }
 
 Topology::Topology(const CpuSet& allowed) {
   hwloc_topology_t topology = nullptr;
@@ -108,29 +150,24 @@ Topology::Topology(const CpuSet& allowed) {
   }
 }
 
-Share Topology::share(int index, int parts, int pes) const {
+std::vector<Share> Topology::shares(int parts, int pes) const {
   hwloc_topology_t topology = topology_.get();
-  const Bitmap cpus = cpus_of_part(topology, index, parts);
-  const int depth = core_depth(topology);
-  Share share{to_cpu_set(cpus.get()), {}, 1};
-  for (hwloc_obj_t core = nullptr;
-       (core = hwloc_get_next_obj_inside_cpuset_by_depth(topology, cpus.get(), depth, core)) != nullptr;) {
-    share.cores.push_back(to_cpu_set(core->cpuset));
-    add_core(share.locality, core);
+  const bool is_crowded = std::cmp_greater(parts, hwloc_get_nbobjs_by_depth(topology, core_depth(topology)));
+  const int most_threads = is_crowded ? 1 : std::max(1, cores_in_quota() / pes);
+  std::vector<Share> shares;
+  for (const Cores& cores : divide(topology, parts, is_crowded)) {
+    Share& share = shares.emplace_back();
+    for (hwloc_obj_t core : cores) add_core(share, core);
+    share.locality.caches = caches_of(topology, to_bitmap(share.cpus).get(), std::ssize(cores));
+    share.threads = std::min({most_threads, static_cast<int>(cores.size()), kMaxThreads});
   }
-  share.locality.caches = caches_of(topology, cpus.get(), std::ssize(share.cores));
-  if (std::cmp_less_equal(parts, hwloc_get_nbobjs_by_depth(topology, depth))) {
-    const double quota = cpu_quota().value_or(INT_MAX) / pes;
-    share.threads = std::max(1, static_cast<int>(std::min(quota, static_cast<double>(share.cores.size()))));
-  }
-  return share;
+  return shares;
 }
 
-CoreShare Topology::describe(const Share& share) const {
-  const Bitmap cpus = to_bitmap(share.cpus);
+CoreShare Topology::describe(const Share& share) {
   const Bitmap nodes = own(hwloc_bitmap_alloc());
-  hwloc_cpuset_to_nodeset(topology_.get(), cpus.get(), nodes.get());
-  return {to_list(cpus.get()), to_list(nodes.get()), share.threads};
+  for (const int node : share.locality.node_of_core) hwloc_bitmap_set(nodes.get(), node);
+  return {to_list(to_bitmap(share.cpus).get()), to_list(nodes.get()), share.threads};
 }
 
 void Topology::describe(MachineInfo& info) const {
@@ -138,22 +175,11 @@ void Topology::describe(MachineInfo& info) const {
   hwloc_obj_t package = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PACKAGE, 0);
   const char* model = package != nullptr ? hwloc_obj_get_info_by_name(package, "CPUModel") : nullptr;
   info.cpu_model = model != nullptr ? model : "unknown";
-  info.numa_nodes = hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_NUMANODE);
+  info.numa_nodes = static_cast<int>(cores_by_node(topology).size());
+  info.recommended_pes = std::min({info.numa_nodes, cores_in_quota(), kMaxPes});
   info.l3_caches = hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_L3CACHE);
   info.cores = static_cast<int>(hwloc_get_nbobjs_by_depth(topology, core_depth(topology)));
   info.hardware_threads = hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PU);
-}
-
-ScopedBinding::ScopedBinding(const CpuSet& cpus)
-    : thread_(static_cast<pid_t>(::syscall(SYS_gettid))), before_(CpuSet::of_thread()) {
-  cpus.bind();
-  bound_ = CpuSet::of_thread();
-}
-
-ScopedBinding::~ScopedBinding() {
-  // The thread may have ended, and its id been reused.
-  const bool still_ours = ::syscall(SYS_tgkill, ::getpid(), thread_, 0) == 0;
-  if (still_ours && CpuSet::of_thread(thread_) == bound_) before_.bind(thread_);
 }
 
 }  // namespace symfuse::detail

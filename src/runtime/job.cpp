@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/openmp.h"
 #include "base/resources.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/isa.h"
@@ -15,10 +16,19 @@ namespace {
 
 using namespace std::chrono_literals;
 
+/// Instruction sets round differently, so all PEs use the same one.
+const KernelTable& agree_on_kernels(Bootstrap& peers, const Tuning& tuning) {
+  IsaSet common = usable_isas(tuning.isa);
+  for (const IsaSet theirs : peers.all_gather(common)) common &= theirs;
+  const KernelTable* kernels = nullptr;
+  peers.together([&] { kernels = &select_kernels(common); });
+  return *kernels;
+}
+
 /// The PEs of a machine that were given the same CPUs share them out. One that its launcher placed apart keeps what it
 /// has.
 Seat take_seat(Bootstrap& peers, const Hosts& hosts, const Tuning& tuning) {
-  const CpuSet allowed = CpuSet::of_thread();
+  const CpuSet allowed = usable_cpus();
   const std::vector<CpuSet> all_allowed = peers.all_gather(allowed);
   int here = 0;
   int parts = 0;
@@ -30,8 +40,12 @@ Seat take_seat(Bootstrap& peers, const Hosts& hosts, const Tuning& tuning) {
     if (all_allowed[pe] == allowed) ++parts;
   }
 
+  expect_pes_on_this_machine(here);
+
   Seat seat;
-  peers.together([&] { seat.share = Topology(allowed).share(tuning.core_share.value_or(turn) % parts, parts, here); });
+  seat.usable = allowed;
+  seat.is_confined_by_openmp = allowed != CpuSet::of_thread();
+  peers.together([&] { seat.share = Topology(allowed).shares(parts, here)[tuning.core_share.value_or(turn) % parts]; });
   seat.threads = tuning.threads.value_or(seat.share.threads);
   seat.bind = tuning.bind;
 
@@ -58,7 +72,10 @@ Seat take_seat(Bootstrap& peers, const Hosts& hosts, const Tuning& tuning) {
 
 /// A worker gets a core of its own only if the PE fills its share. Otherwise two jobs would pick the same cores.
 void place_worker(const Seat& seat, int index) {
-  if (!seat.bind) return;
+  if (!seat.bind) {
+    if (seat.is_confined_by_openmp) seat.usable.bind();
+    return;
+  }
   const bool pin = seat.spin == Spin::kOwnCore && seat.threads == std::ssize(seat.share.cores);
   (pin && index > 0 ? seat.share.cores[index] : seat.share.cpus).bind();
 }
@@ -99,12 +116,12 @@ Job::Job(Bootstrap& peers, const Identity& identity, const Tuning& tuning, std::
     : mapper_(std::move(mapper)),
       interrupted_(identity.interrupted),
       interrupted_computing_(tuning.interrupted_computing),
-      kernels_(select_kernels(tuning.isa)),
+      kernels_(agree_on_kernels(peers, tuning)),
       trace_(open_trace(peers, tuning)),
       hosts_(peers, tuning.transport == "ucx"),
       reads_directly_(tuning.direct_reads),
       seat_(take_seat(peers, hosts_, tuning)),
-      binding_(seat_.bind ? std::make_optional<ScopedBinding>(seat_.share.cpus) : std::nullopt),
+      binding_(seat_.bind ? std::make_optional<Binding>(seat_.share.cpus, seat_.usable) : std::nullopt),
       board_(peers, hosts_, *mapper_),
       network_(open_network(peers, board_, tuning, {seat_.spin, identity.timeout, identity.interrupted})),
       transport_(make_transport(tuning, board_, network_.get())),
@@ -115,6 +132,21 @@ Job::Job(Bootstrap& peers, const Identity& identity, const Tuning& tuning, std::
 
 Job::~Job() {
   if (!closed_) close(std::uncaught_exceptions() > exceptions_at_start_ ? Presence::kUnwound : Presence::kLeft);
+}
+
+/// OpenMP may have bound its threads to another PE's cores, and does so anew for each thread that it starts.
+void Job::borrow_threads(ForkJoin fork_join) {
+  if (!binding_ || !fork_join) return pool_.borrow(std::move(fork_join));
+  pool_.borrow([&binding = *binding_, lent = std::move(fork_join)](int threads, const std::function<void()>& body) {
+    lent(threads, [&] {
+      binding.add_thread_once();
+      body();
+    });
+  });
+}
+
+void Job::bind_thread() {
+  if (binding_) binding_->add_thread();
 }
 
 std::unique_ptr<Segment> Job::make_segment(Bootstrap& peers, std::span<const int> members, std::span<const int> pes,
@@ -219,7 +251,7 @@ void Job::close(Presence how) {
   network_ ? network_->leave(how) : transport_->quiet();
   closed_ = true;
   board_.leave(how);
-  binding_.reset();
+  if (binding_) binding_->release();
   if (trace_) trace_->append_to_file();
 }
 

@@ -27,6 +27,8 @@ class Multiplier;
 
 /// Where this PE runs among the others.
 struct Seat {
+  CpuSet usable;                       ///< What the PE may use, of which `share` is its part.
+  bool is_confined_by_openmp = false;  ///< The thread that called `init` had less than that.
   Share share;
   int threads = 1;
   bool bind = true;
@@ -80,6 +82,10 @@ class Job {
   bool reads_directly() const { return reads_directly_; }
   const Seat& seat() const { return seat_; }
   Interruptible interruptible() const { return Interruptible(interrupted_computing_); }
+
+  /// As `use_threads` and `bind_thread`.
+  void borrow_threads(ForkJoin fork_join);
+  void bind_thread();
 
   /// A layer's name, for a `Subject`.
   std::string_view traced_name(const std::string& name) const { return trace_ ? trace_->keep(name) : ""; }
@@ -167,7 +173,7 @@ class Job {
   const Hosts hosts_;
   const bool reads_directly_;
   const Seat seat_;
-  std::optional<ScopedBinding> binding_;
+  std::optional<Binding> binding_;
   Board board_;
   const std::unique_ptr<Network> network_;
   const std::unique_ptr<Transport> transport_;

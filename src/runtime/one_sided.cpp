@@ -1,6 +1,7 @@
 // A team's one-sided calls: they check their arguments and hand them to the transport or the copy engine.
 
 #include "base/errors.h"
+#include "base/overlap.h"
 #include "runtime/gpu/job_gpu.h"
 #include "runtime/group.h"
 #include "symfuse/team.h"
@@ -53,6 +54,20 @@ class Access {
     const JobGpu* const used = JobGpu::of(job_);
     require(used == nullptr || local.empty() || used->gpu().locate(local.data()).is_cpu(),
             "the array is on the host, and the other side of the transfer is on a GPU");
+  }
+
+  /// A transfer that moves in pieces would overwrite what it has yet to read, unless it copies each onto itself.
+  void require_apart(int pe, const void* dest, const void* source, const Strided& layout, int64_t element_size) const {
+    if (pe != job_.pe() || (dest == source && layout.dest_stride == layout.source_stride)) return;
+    const auto blocks = [&](const void* first, int64_t stride) {
+      const Dims shape{layout.count, layout.block, element_size};
+      return Footprint("", ConstTensorView(first, DType::kUInt8, shape, {stride * element_size, element_size, 1}));
+    };
+    require(!blocks(dest, layout.dest_stride).overlaps(blocks(source, layout.source_stride)),
+            "the source and the destination share memory, and must not overlap");
+  }
+  void require_apart(int pe, const void* dest, const void* source, int64_t bytes) const {
+    require_apart(pe, dest, source, {.count = 1, .block = bytes}, 1);
   }
 
   /// A transfer with an array on a GPU.
@@ -149,6 +164,8 @@ void Team::put_bytes(const Region& dest, Bytes source, int pe, Mode mode, Stream
   const Access access(group(), mode == Mode::kAsync ? "put_async" : "put");
   const int target = access.target(pe, dest, std::ssize(source));
   if (source.empty()) return;
+  if (mode == Mode::kAsync || dest.gpu_segment != nullptr)
+    access.require_apart(target, dest.local, source.data(), std::ssize(source));
   if (dest.gpu_segment != nullptr)
     return access.copy_on_gpu(on_gpu(dest, target), source.data(), std::ssize(source), stream, mode == Mode::kBlocking);
   access.require_host(source);
@@ -161,6 +178,8 @@ void Team::get_bytes(std::span<std::byte> dest, const Region& source, int pe, Mo
   const Access access(group(), mode == Mode::kAsync ? "get_async" : "get");
   const int target = access.target(pe, source, std::ssize(dest));
   if (dest.empty()) return;
+  if (mode == Mode::kAsync || source.gpu_segment != nullptr)
+    access.require_apart(target, dest.data(), source.local, std::ssize(dest));
   if (source.gpu_segment != nullptr)
     return access.copy_on_gpu(dest.data(), on_gpu(source, target), std::ssize(dest), stream, mode == Mode::kBlocking);
   access.require_host(dest);
@@ -178,6 +197,7 @@ void Team::put_blocks(const Region& dest, Bytes source, const Strided& layout, s
   const std::int64_t local = access.extent(layout, layout.source_stride, element_size);
   access.require(local <= std::ssize(source), "{} bytes do not fit the source of {}", local, source.size());
   const int target = access.target(pe, dest, access.extent(layout, layout.dest_stride, element_size));
+  access.require_apart(target, dest.local, source.data(), layout, element_size);
   for (std::int64_t i = 0; local > 0 && i < layout.count; ++i) {
     access.transport().put(target, address_of(dest) + i * layout.dest_stride * element_size,
                            source.subspan(i * layout.source_stride * element_size, layout.block * element_size));
@@ -192,6 +212,7 @@ void Team::get_blocks(std::span<std::byte> dest, const Region& source, const Str
   const std::int64_t local = access.extent(layout, layout.dest_stride, element_size);
   access.require(local <= std::ssize(dest), "{} bytes do not fit the destination of {}", local, dest.size());
   const int target = access.target(pe, source, access.extent(layout, layout.source_stride, element_size));
+  access.require_apart(target, dest.data(), source.local, layout, element_size);
   for (std::int64_t i = 0; local > 0 && i < layout.count; ++i) {
     const std::span block = dest.subspan(i * layout.dest_stride * element_size, layout.block * element_size);
     const detail::Address there = address_of(source) + i * layout.source_stride * element_size;

@@ -17,6 +17,9 @@ constexpr std::uint64_t mix_hash(std::uint64_t hash, std::uint64_t value) {
   return static_cast<std::uint64_t>(product ^ product >> 64);
 }
 
+/// Of values that PEs compare.
+std::uint64_t hash_of(std::span<const std::byte> data);
+
 /// The arguments of a collective call that must be equal on all PEs. They compare a hash of it, and turn it into words
 /// only if that differs.
 class Signature {

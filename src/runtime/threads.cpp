@@ -2,8 +2,17 @@
 
 #include <utility>
 
+#include "base/openmp.h"
 #include "runtime/group.h"
 
-void symfuse::use_threads(const Team& team, ForkJoin fork_join) {
-  detail::Group::of(team).job().pool().borrow(std::move(fork_join));
+namespace symfuse {
+
+void use_threads(const Team& team, ForkJoin fork_join) {
+  detail::Group::of(team).job().borrow_threads(std::move(fork_join));
 }
+
+void bind_thread(const Team& team) { detail::Group::of(team).job().bind_thread(); }
+
+void undo_openmp_binding() { detail::usable_cpus().bind(); }
+
+}  // namespace symfuse

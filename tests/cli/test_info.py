@@ -21,10 +21,12 @@ def test_pes_are_placed_by_numa_node_and_then_by_cache(symfuse):
 def test_a_pe_that_spans_numa_nodes_is_told_the_way_out(symfuse):
     for nodes, pes, spans in [(1, 1, False), (2, 1, True), (2, 2, False), (2, 3, False), (4, 2, True), (4, 3, True)]:
         env = {"HWLOC_SYNTHETIC": f"package:{nodes} numa:1 core:4 pu:1"}
-        assert symfuse.json("info", "-n", pes, env=env)["pe_spans_numa_nodes"] is spans
+        info = symfuse.json("info", "-n", pes, env=env)
+        assert info["pe_spans_numa_nodes"] is spans
         advice = [line for line in symfuse("info", "-n", pes, env=env)[0].splitlines() if "spans" in line]
-        assert len(advice) == int(spans)
-        assert all(f"run {nodes} PEs, one for each node, with a sliced placement." in line for line in advice)
+        if (info["cpu_quota"] or nodes) >= nodes:
+            assert len(advice) == int(spans)
+            assert all(f"run {nodes} PEs, one for each node, with a sliced placement." in line for line in advice)
 
 
 def test_a_pe_has_a_thread_for_each_core_within_the_quota(symfuse):

@@ -5,6 +5,7 @@
 
 #include "base/errors.h"
 #include "base/module.h"
+#include "base/overlap.h"
 
 namespace symfuse {
 namespace detail {
@@ -63,6 +64,7 @@ void copy_tensor(const TensorView& dest, const ConstTensorView& source, const Co
   const Device device = source.device().is_cpu() ? dest.device() : source.device();
   if (bytes == 0) return;
   if (device.is_cpu()) return void(std::memmove(dest.data(), source.data(), bytes));
+  check_apart({{"copy_tensor: dest", dest}}, {{"source", source}});
   gpu_of(device).copy(dest.data(), source.data(), bytes, options.stream);
   synchronize(device, options.stream);
 }

@@ -179,7 +179,10 @@ SharedSlices share_memory(Bootstrap& peers, std::span<const int> members, int64_
     if (count == 0) return;
     if (follows) file = receive_file(socket);
     slices.mapping = mapper.map(file, slices.stride * count);
-    commit(file, slices.mapping.get(), {position * slices.stride, slices.stride});
+    const auto commit_own = [&](Range part) {
+      commit(file, slices.mapping.get(), {position * slices.stride + part.first, part.count});
+    };
+    is_memory_ample(slices.stride) ? commit_own({0, slices.stride}) : commit_memory(purpose, slices.stride, commit_own);
   });
   if (slices.stride >= kHugePage) collapse(slices.mapping.get(), {0, slices.stride * count});  // Maps the peers' pages.
   return slices;
