@@ -25,6 +25,20 @@ list(APPEND isa_sources ${cpu}/portable.cpp)
 # In every build type: without optimization the sums live in memory.
 set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_OPTIONS -O2)
 
+# Attention's kernels have a file of the same name, and the same flags, for each instruction set that has its own.
+foreach(source IN LISTS isa_sources)
+  cmake_path(GET source FILENAME name)
+  if(EXISTS ${cpu}/attention/${name})
+    get_source_file_property(flags ${source} COMPILE_OPTIONS)
+    set_source_files_properties(${cpu}/attention/${name} PROPERTIES COMPILE_OPTIONS "${flags}")
+    list(APPEND isa_sources ${cpu}/attention/${name})
+  endif()
+endforeach()
+
+set(attention_sources attender kv_rows lookahead states tiles)
+list(TRANSFORM attention_sources REPLACE ".+" "${cpu}/attention/\\0.cpp")
+set_source_files_properties(${attention_sources} PROPERTIES UNITY_GROUP attention)
+
 set(format_sources dequantize fp4 fp8 gguf_small_blocks gguf_super_blocks integers plain quantizers readers stack table)
 list(TRANSFORM format_sources REPLACE ".+" "${src}/kernels/formats/\\0.cpp")
 set(gemm_sources block_sums coded_gemm coded_packing dense_gemm dense_packing gemm packed_weights)
@@ -37,6 +51,7 @@ add_library(symfuse_kernels OBJECT
   ${src}/base/dtype.cpp
   ${src}/base/errors.cpp
   ${src}/base/interruptible.cpp
+  ${src}/base/overlap.cpp
   ${src}/base/pages.cpp
   ${src}/base/resources.cpp
   ${src}/base/tensors.cpp
@@ -44,6 +59,7 @@ add_library(symfuse_kernels OBJECT
   ${src}/base/trace.cpp
   ${cpu}/cpu_features.cpp
   ${cpu}/isa.cpp
+  ${attention_sources}
   ${format_sources}
   ${gemm_sources}
   ${isa_sources})

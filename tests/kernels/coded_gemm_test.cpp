@@ -123,9 +123,8 @@ TEST_P(CodedGemm, TheLargestCodesAndActivationsAreExact) {
   }
 }
 
-TEST_P(CodedGemm, EveryByteOfScaleAndEveryE4m3CodeKeepsItsValue) {
+TEST_P(CodedGemm, EveryFiniteByteOfScaleAndE4m3CodeKeepsItsValue) {
   std::vector<std::uint8_t> bytes(256);
-  std::iota(bytes.begin(), bytes.end(), 0);
   const ConstTensorView each(bytes.data(), {1, 256, 1});
   const std::uint8_t one_in_e2m1 = 2;
   const ConstTensorView ones(&one_in_e2m1, {1, 256, 1}, {0, 0, 0});
@@ -134,12 +133,14 @@ TEST_P(CodedGemm, EveryByteOfScaleAndEveryE4m3CodeKeepsItsValue) {
                                Weight{.data = ones, .scales = each, .format = "nvfp4", .inputs = 1},
                                Weight{.data = each, .scales = {&one, {1}}, .format = "fp8"}}) {
     Values values(DType::kFloat32, {1, 256, 1});
+    std::iota(bytes.begin(), bytes.end(), 0);
+    dequantize(values.view(), weight);
+    for (int64_t i = 0; i < 256; ++i) bytes[i] = std::isnan(values[i]) ? 0 : i;
     dequantize(values.view(), weight);
     Values a(DType::kFloat32, {1, 1});
     a.fill(1);
     const std::vector<float> result = test::finished_product(*GetParam(), a, weight, false);
-    for (int64_t i = 0; i < 256; ++i)
-      ASSERT_TRUE(std::isnan(values[i]) ? std::isnan(result[i]) : result[i] == values[i]) << weight.format << ' ' << i;
+    for (int64_t i = 0; i < 256; ++i) ASSERT_EQ(result[i], values[i]) << weight.format << ' ' << i;
   }
 }
 

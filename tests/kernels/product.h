@@ -10,7 +10,9 @@ struct KernelOperands {
   KernelOperands(const detail::KernelTable& table, const Values& a, const Weight& weight, bool quantize_activations,
                  int threads)
       : pool(threads), rows(a.size(0)) {
-    const detail::Stack stack(weight, detail::expect_own_shape("b", weight, true));
+    detail::Expected expected = detail::expect_own_shape("b", weight, true);
+    expected.arithmetic = Arithmetic::kNarrow;
+    const detail::Stack stack(weight, expected);
     columns = stack.expected.outputs;
     b.reserve(table, pool, {stack.kind, 1, columns, a.size(1), quantize_activations});
     b.pack(pool, 0, stack);

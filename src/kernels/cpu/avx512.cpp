@@ -31,6 +31,6 @@ struct Avx512Dot : IntegerDot<Avx512, 3> {
 
 }  // namespace
 
-constinit const KernelTable kAvx512Kernels = kernel_table<Avx512, Avx512Int8, Avx512Dot>("avx512");
+constinit const KernelTable kAvx512Kernels = kernel_table<Avx512, Avx512Int8, Avx512Dot>("avx512", kAvx512Attention);
 
 }  // namespace symfuse::detail

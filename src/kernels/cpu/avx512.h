@@ -22,6 +22,15 @@ struct Avx512 : Vectors<16> {
     return bits_as<U16>(_mm512_maskz_cvtps_ph(kAll, value, _MM_FROUND_TO_NEAREST_INT));
   }
 
+#ifdef __AVX512F__  // GCC would widen each half by itself.
+  SYMFUSE_INLINE static U32 extend(U16 value) {
+    return bits_as<U32>(_mm512_maskz_cvtepu16_epi32(kAll, bits_as<__m256i>(value)));
+  }
+  SYMFUSE_INLINE static I32 from_int8(I8 value) {
+    return bits_as<I32>(_mm512_maskz_cvtepi8_epi32(kAll, bits_as<__m128i>(value)));
+  }
+#endif
+
   SYMFUSE_INLINE static U32 look_up(Table table, U32 indices) {
     const auto words = bits_as<Vector<std::uint32_t, 4>>(table);
     const U32 all_quarters = __builtin_shufflevector(words, words, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3);

@@ -1,6 +1,7 @@
 // A task's product with coded panels.
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 
@@ -49,6 +50,26 @@ class StageReader {
 };
 
 }  // namespace
+
+void CodedPanels::decode_factors(const std::byte* stage, float* scales, float* offsets) const {
+  FactorArgs factors{stage, groups_, std::max(1, coding_.group / kBlockInputs),
+                     static_cast<float>(1 << (kBitsOfCodes[static_cast<int>(coding_.codes)] - 1)), scales};
+  table_->factors.scales[static_cast<int>(coding_.scales)](scales, factors);
+  if (coding_.offsets == Factor::kNone) return;
+  factors.stored += offsets_at_;
+  table_->factors.offsets[static_cast<int>(coding_.offsets)](offsets, factors);
+}
+
+bool CodedPanels::is_finite(const std::byte* panel) const {
+  std::array<float, kStageFactors * kColumnStep * 2> room;
+  const int64_t scales = int64_t{table_->panel_columns} * std::max<int64_t>(groups_, kStageBlocks);
+  const std::span factors = std::span(room).first(coding_.offsets == Factor::kNone ? scales : 2 * scales);
+  for (int64_t first = 0; first < depth_; first += kStageInputs, panel += stage_bytes()) {
+    decode_factors(panel, factors.data(), factors.data() + scales);
+    if (!are_finite(std::as_bytes(factors), DType::kFloat32)) return false;
+  }
+  return true;
+}
 
 class CodedPanels::Product {
  public:
@@ -117,18 +138,10 @@ class CodedPanels::Product {
   }
 
   void decode_factors(const std::byte* stage) const {
-    const Coding& coding = b_.coding_;
-    const FactorKernels& decoders = b_.table_->factors;
     for (int64_t panel = 0; panel < panels_at_once_; ++panel) {
       const int64_t place = panel * kStageFactors * columns_;
       prefetch(args_.prefetch + panel * panel_bytes_, head_bytes_);
-      FactorArgs factors = factors_;
-      factors.stored = stage + panel * panel_bytes_;
-      factors.scales = buffers_.scales + place;
-      decoders.scales[static_cast<int>(coding.scales)](buffers_.scales + place, factors);
-      if (coding.offsets == Factor::kNone) continue;
-      factors.stored += b_.offsets_at_;
-      decoders.offsets[static_cast<int>(coding.offsets)](buffers_.offsets + place, factors);
+      b_.decode_factors(stage + panel * panel_bytes_, buffers_.scales + place, buffers_.offsets + place);
     }
   }
 
@@ -187,8 +200,6 @@ class CodedPanels::Product {
   const int64_t panels_at_once_;
   const int64_t tile_rows_;
   const int64_t expanded_blocks_ = b_.expanded_bytes_ / kernel_.expanded_bytes;
-  const FactorArgs factors_{nullptr, kStageInputs / b_.coding_.group, std::max(1, b_.coding_.group / kBlockInputs),
-                            static_cast<float>(1 << (kBitsOfCodes[static_cast<int>(b_.coding_.codes)] - 1)), nullptr};
   /// A wide panel is read from front to back, and a whole stage would be too far ahead. The CPU's own prefetcher keeps
   /// more lines under way than instructions can, and only helps while they are near. That counts for one row of bytes,
   /// which waits for memory alone. Anything else stops to compute, and needs the longer lead.

@@ -90,7 +90,7 @@ void pack_planes(Lane lane, const std::uint8_t* codes, int64_t blocks) {
 }
 
 /// Swaps the nibbles of e4m3 codes, and returns the blocks to be marked. Kernels do not look for NaN among the codes,
-/// so its group's scale takes it over: all ones is NaN in every type.
+/// so its group's scale takes it over, for `is_finite` to see: all ones is NaN in every type.
 std::byte prepare_e4m3(Stage& stage, int64_t inputs, int group) {
   std::byte marks{};
   for (int64_t first = 0; first < kStageInputs; first += kSmallestGroup) {
@@ -129,10 +129,10 @@ CodedPanels::CodedPanels(const KernelTable& table, Coding coding, int64_t depth,
                     ? Encoding::kInt8Blocks
                     : Encoding::kFloats),
       depth_(depth),
-      offsets_at_(table.panel_columns * factor_bytes(coding.scales, kStageInputs / coding.group)),
+      groups_(kStageInputs / coding.group),
+      offsets_at_(table.panel_columns * factor_bytes(coding.scales, groups_)),
       codes_at_(offsets_at_ +
-                table.panel_columns *
-                    (coding.codes == Codes::kE4m3 ? 4 : factor_bytes(coding.offsets, kStageInputs / coding.group))),
+                table.panel_columns * (coding.codes == Codes::kE4m3 ? 4 : factor_bytes(coding.offsets, groups_))),
       block_bytes_(int64_t{4} * table.panel_columns * bits_of(coding.codes)),
       expanded_bytes_(std::clamp(caches.l1 / 2, kMostExpandedBytes / 2, kMostExpandedBytes)),
       pass_bytes_(caches.l2 / 2) {}
@@ -143,21 +143,21 @@ int64_t CodedPanels::panel_bytes() const {
 
 void CodedPanels::pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* /*scratch*/) const {
   const int64_t columns = table_->panel_columns;
-  const int groups = kStageInputs / coding_.group;
   const auto pack_codes =
       (encoding_ == Encoding::kFloats ? kPackersByBits<true> : kPackersByBits<false>)[bits_of(coding_.codes)];
   for (int64_t column = 0; column < columns; ++column) {
     std::byte* lines = place.panel;
+    const Stage blank = column < outputs.count ? matrix.blank_stage(outputs[column]) : Stage{};
     for (int64_t first = 0; first < depth_; first += kStageInputs, lines += stage_bytes()) {
       const Range inputs = Range{0, depth_}.part(first, kStageInputs);
-      Stage stage{};
+      Stage stage = blank;
       if (column < outputs.count) matrix.format->read(matrix, outputs[column], inputs, stage);
       if (coding_.codes == Codes::kE4m3) {
         const std::byte marks = prepare_e4m3(stage, column < outputs.count ? inputs.count : 0, coding_.group);
         lines[offsets_at_] = column == 0 ? marks : lines[offsets_at_] | marks;
       }
-      pack_factors({lines, column, columns}, coding_.scales, groups, stage.scales);
-      pack_factors({lines + offsets_at_, column, columns}, coding_.offsets, groups, stage.offsets);
+      pack_factors({lines, column, columns}, coding_.scales, groups_, stage.scales);
+      pack_factors({lines + offsets_at_, column, columns}, coding_.offsets, groups_, stage.offsets);
       pack_codes({lines + codes_at_, column, columns}, stage.codes, ceil_div(inputs.count, kBlockInputs));
     }
   }

@@ -145,7 +145,24 @@ void cancel_offset(std::uint32_t* start, std::span<const std::byte> panel, int64
   for (int64_t i = 0; i < step_bytes; ++i) start[i / 4] -= static_cast<std::uint32_t>(sums[i]) * a_offset;
 }
 
+/// Only infinity and NaN have all bits of the exponent set. The loop has no early exit, so that it is vectorized.
+template <class Bits>
+bool lack_exponent(std::span<const std::byte> bytes, Bits all_set) {
+  Bits found = 0;
+  for (std::size_t i = 0; i < bytes.size() / sizeof(Bits); ++i) {
+    Bits value;
+    std::memcpy(&value, bytes.data() + i * sizeof value, sizeof value);
+    found |= static_cast<Bits>(value & all_set) == all_set ? 1 : 0;
+  }
+  return found == 0;
+}
+
 }  // namespace
+
+bool are_finite(std::span<const std::byte> bytes, DType type) {
+  if (type == DType::kFloat32) return lack_exponent<std::uint32_t>(bytes, 0x7f800000);
+  return lack_exponent<std::uint16_t>(bytes, type == DType::kFloat16 ? 0x7c00 : 0x7f80);
+}
 
 DensePanels::DensePanels(const KernelTable& table, Dense layout, int64_t depth, const Caches& caches)
     : table_(&table), type_(layout.type), depth_(depth) {
@@ -169,6 +186,10 @@ void DensePanels::pack(const PanelPlace& place, const Matrix& matrix, Outputs ou
     quantize_panel(place.panel, place.scales, columns, *table_, matrix.data.type, scratch);
   }
   if (gemm.a_offset != 0) cancel_offset(place.start, {place.panel, place.panel + panel_bytes_}, width, gemm.a_offset);
+}
+
+bool DensePanels::is_finite(const std::byte* panel) const {
+  return type_ == DType::kInt8 || are_finite({panel, panel + panel_bytes_}, type_);
 }
 
 }  // namespace symfuse::detail

@@ -6,21 +6,28 @@
 namespace symfuse::detail {
 namespace {
 
-/// Each includes those before it.
-constexpr std::array<std::string_view, 4> kX86 = {"avx2", "avx512", "avx512bf16", "amx"};
+/// Each of x86-64's includes those before it.
+constexpr std::array<std::string_view, 6> kIsas = {"portable", "avx2", "avx512", "avx512bf16", "amx", "neon"};
 
-bool is_allowed(std::string_view isa, std::string_view cap) {
-  if (cap == "auto") return isa != "amx";
-  const auto* const highest = std::ranges::find(kX86, cap);
-  return isa == cap || (highest != kX86.end() && std::ranges::find(kX86, isa) < highest);
+IsaSet bit_of(std::string_view isa) { return IsaSet{1} << (std::ranges::find(kIsas, isa) - kIsas.begin()); }
+
+IsaSet allowed_by(std::string_view cap) {
+  if (cap == "auto") return ~bit_of("amx");
+  return cap == "neon" ? bit_of("portable") | bit_of("neon") : 2 * bit_of(cap) - 1;
 }
 
 }  // namespace
 
-const KernelTable& select_kernels(std::string_view cap) {
+IsaSet usable_isas(std::string_view cap) {
+  IsaSet runnable = 0;
+  for (const KernelTable* table : runnable_kernels()) runnable |= bit_of(table->isa);
+  return runnable & allowed_by(cap);
+}
+
+const KernelTable& select_kernels(IsaSet isas) {
   const KernelTable* chosen = &kPortableKernels;
   for (const KernelTable* table : runnable_kernels()) {
-    if (is_allowed(table->isa, cap)) chosen = table;
+    if ((isas & bit_of(table->isa)) != 0) chosen = table;
   }
   enable_kernels(*chosen);
   return *chosen;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 #include <vector>
 
@@ -14,9 +15,16 @@ std::vector<const KernelTable*> runnable_kernels();
 /// Asks the operating system for what `table` needs, before its first use. Throws if that is refused.
 void enable_kernels(const KernelTable& table);
 
-/// The fastest table up to `cap`, a value of SYMFUSE_ISA, enabled. A cap for another architecture leaves only the
-/// portable one. AMX has never run on its hardware, so "auto" stops short of it.
-const KernelTable& select_kernels(std::string_view cap);
+/// Instruction sets, with a bit for each that means the same on every architecture.
+using IsaSet = std::uint32_t;
+
+/// Those that this CPU can run, up to `cap`, a value of SYMFUSE_ISA. The portable one is always among them, and is all
+/// that a cap for another architecture leaves. AMX has never run on its hardware, so "auto" stops short of it.
+IsaSet usable_isas(std::string_view cap);
+
+/// The fastest table of `isas` that this CPU can run, enabled.
+const KernelTable& select_kernels(IsaSet isas);
+inline const KernelTable& select_kernels(std::string_view cap) { return select_kernels(usable_isas(cap)); }
 
 // On x86-64: AVX-512's table, with the kernels of these extensions in it.
 const KernelTable& avx512_bf16_kernels();

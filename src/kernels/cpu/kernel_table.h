@@ -22,18 +22,18 @@ inline constexpr int64_t kPackedRowSlack = 192;
 
 /// One call of a micro-kernel: sums = start + a * b, for a few rows and one or more panels. Strides are in bytes.
 struct TileArgs {
-  const std::byte* a;
-  int64_t a_stride;
-  const std::byte* b;
-  int64_t panel_stride;
-  int64_t rows;
-  int64_t depth;
-  const std::byte* start;
-  int64_t start_stride;
-  std::byte* sums;
-  int64_t sums_stride;
-  std::uintptr_t prefetch;  ///< Where to prefetch from: it advances by `prefetch_step` for each cache line of b.
-  int64_t prefetch_step;
+  const std::byte* a{};
+  int64_t a_stride{};
+  const std::byte* b{};
+  int64_t panel_stride{};
+  int64_t rows{};
+  int64_t depth{};
+  const std::byte* start{};
+  int64_t start_stride{};
+  std::byte* sums{};
+  int64_t sums_stride{};
+  std::uintptr_t prefetch{};  ///< Where to prefetch from: it advances by `prefetch_step` for each cache line of b.
+  int64_t prefetch_step{};
 };
 
 struct TileKernel {
@@ -71,6 +71,10 @@ struct ReduceKernels {
   Reductions by_type[12];
 };
 
+/// out = the sum of weights[i] * rows[i], in that order, in fp32.
+using WeightedSum = void (*)(std::byte* out, const std::byte* const* rows, const float* weights, int64_t terms,
+                             int64_t count);
+
 /// Operations on one row of fp32, fp16 or bf16.
 struct FloatKernels {
   GemmKernel gemm[3];         ///< For rows of this type, by the `DType` of the weights.
@@ -81,9 +85,8 @@ struct FloatKernels {
   /// out = in / scale, rounded to nearest even. Returns the scale: max |in| / 127, or 1 if that is 0.
   /// `out` may be `in`.
   float (*quantize)(std::int8_t* out, const std::byte* in, int64_t count);
-  /// out = the sum of weights[i] * rows[i], in that order, in fp32.
-  void (*weighted_sum)(std::byte* out, const std::byte* const* rows, const float* weights, int64_t terms,
-                       int64_t count);
+  WeightedSum weighted_sum;
+  WeightedSum weighted_sum_of_floats;  ///< Takes fp32 rows, and rounds once to this type.
 };
 
 // The next three round `count` up to whole vectors, which panels are.
@@ -106,6 +109,8 @@ struct Activations {
   Activate by_kind[6];  ///< By `Activation`.
 };
 
+struct AttentionKernels;
+
 struct KernelTable {
   const char* isa;
   int panel_columns;
@@ -118,12 +123,18 @@ struct KernelTable {
   ScaleAndShift scale_and_shift;
   Activations activations;
   ReduceKernels reduce;
+  const AttentionKernels* attention;
 };
 
 extern const KernelTable kPortableKernels;
 extern const KernelTable kAvx2Kernels;
 extern const KernelTable kAvx512Kernels;
 extern const KernelTable kNeonKernels;
+
+extern const AttentionKernels kPortableAttention;
+extern const AttentionKernels kAvx2Attention;
+extern const AttentionKernels kAvx512Attention;
+extern const AttentionKernels kNeonAttention;
 
 // What AVX512-BF16 and AMX put in the place of AVX-512's kernels.
 extern const GemmKernel kAvx512Bf16Gemm;

@@ -23,12 +23,13 @@ constexpr FloatKernels float_kernels() {
           .sum_floats = reduce<Fp32<Isa>, Format, ReduceOp::kSum>,
           .narrow = narrow<Isa, Format>,
           .quantize = quantize<Isa, Format>,
-          .weighted_sum = weighted_sum<Isa, Format>};
+          .weighted_sum = weighted_sum<Isa, Format, Format>,
+          .weighted_sum_of_floats = weighted_sum<Isa, Fp32<Isa>, Format>};
 }
 
 /// `Int8` is the product for dense int8, and `Dots` are one or two for coded weights with A in int8 blocks.
 template <class Isa, class Int8, class... Dots>
-constexpr KernelTable kernel_table(const char* name) {
+constexpr KernelTable kernel_table(const char* name, const AttentionKernels& attention) {
   return {.isa = name,
           .panel_columns = Isa::kPanelVectors * Isa::kLanes,
           .floats = {float_kernels<Isa, Fp32<Isa>>(), float_kernels<Isa, Fp16<Isa>>(), float_kernels<Isa, Bf16<Isa>>()},
@@ -39,7 +40,8 @@ constexpr KernelTable kernel_table(const char* name) {
           .dequantize_round11 = dequantize<Isa, true>,
           .scale_and_shift = scale_and_shift<Isa>,
           .activations = activations<Isa>(),
-          .reduce = reduce_kernels<Isa>()};
+          .reduce = reduce_kernels<Isa>(),
+          .attention = &attention};
 }
 
 }  // namespace

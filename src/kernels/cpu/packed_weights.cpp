@@ -1,12 +1,22 @@
 #include "kernels/cpu/packed_weights.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "base/errors.h"
 #include "base/interruptible.h"
 
 namespace symfuse::detail {
+namespace {
+
+/// An infinite bias is allowed, since models mask outputs with it.
+void check_bias(std::string_view name, const Grid& bias, Outputs outputs) {
+  for (int64_t i = 0; bias.data != nullptr && i < outputs.count; ++i)
+    require(!std::isnan(bias.real(outputs[i])), "the bias of {} is nan at [{}]", name, outputs[i]);
+}
+
+}  // namespace
 
 PackedWeights::Panels PackedWeights::panels_for(const KernelTable& table, const StackPlan& plan, const Caches& caches) {
   if (const auto* dense = std::get_if<Dense>(&plan.kind.layout)) return DensePanels(table, *dense, plan.inputs, caches);
@@ -81,6 +91,13 @@ void PackedWeights::pack(ThreadPool& pool, int64_t index, const Matrix& matrix, 
     copy(bias(index, column), matrix.bias);
     const PanelPlace place{panel(index, column), start(index, column), scales(index, column)};
     std::visit([&](const auto& panels) { panels.pack(place, matrix, outputs, scratch); }, panels_);
+    if (matrix.name.empty()) return;
+    // Looking at the packed form is quick, and only a suspect panel is read again to find the value.
+    const std::span own_scales(place.scales, place.scales != nullptr ? outputs.count : 0);
+    if (!are_finite(std::as_bytes(own_scales), DType::kFloat32) ||
+        !std::visit([&](const auto& panels) { return panels.is_finite(place.panel); }, panels_))
+      check_finite(matrix, plan_.kind.layout, outputs);
+    check_bias(matrix.name, matrix.bias, outputs);
   };
   pool.parallel_ranges(sizes_.columns / width, 1, [&](Range panels, std::byte* scratch) {
     for (int64_t each = panels.first; each < panels.end(); ++each) pack_panel(each * width, scratch);
@@ -92,9 +109,11 @@ void PackedWeights::pack(ThreadPool& pool, int64_t index, const Stack& stack) {
     pack(pool, index + i, stack.matrix(i), stack.read().first, stack.read().step);
 }
 
-void PackedWeights::add_bias(const Grid& bias) {
+void PackedWeights::add_bias(std::string_view name, const Grid& bias) {
   later_bias_ = std::make_shared<float[]>(plan_.matrices * sizes_.columns + kColumnStep);
   for (int64_t index = 0; index < plan_.matrices; ++index) {
+    check_bias(fmt::format("{}[{}]", name, index), {bias.at(index), bias.type, bias.column_stride},
+               {0, 1, plan_.outputs});
     for (int64_t output = 0; output < plan_.outputs; ++output) *this->bias(index, output) = bias.real(index, output);
   }
 }

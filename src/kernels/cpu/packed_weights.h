@@ -44,7 +44,7 @@ class PackedWeights {
   void pack(ThreadPool& pool, int64_t index, const Stack& stack);
 
   /// Gives this copy of a stack without a bias one, [matrices, outputs].
-  void add_bias(const Grid& bias);
+  void add_bias(std::string_view name, const Grid& bias);
 
   const KernelTable& table() const { return *table_; }
   const StackPlan& plan() const { return plan_; }

@@ -16,7 +16,7 @@ inline constexpr int64_t kBlockRows = 180;
 inline constexpr int64_t kBlockColumns = 1024;
 
 /// What is left of a thread's scratch memory after the sums.
-inline constexpr int64_t kGemmRoom = ThreadPool::kScratchBytes - kBlockRows * (4 * kBlockColumns + kCacheLine);
+inline constexpr int64_t kGemmRoom = 2 * kMiB - kBlockRows * (4 * kBlockColumns + kCacheLine);
 
 /// How much of L1 the expanded codes may take.
 inline constexpr int64_t kMostExpandedBytes = 32 * kKiB;
@@ -28,6 +28,9 @@ inline void prefetch(std::uintptr_t address, int64_t bytes) {
   for (int64_t byte = 0; byte < bytes; byte += kCacheLine)
     __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, 2);
 }
+
+/// Whether floats of this type, which lie in `bytes`, are all finite.
+bool are_finite(std::span<const std::byte> bytes, DType type);
 
 /// A block's rows of A, in the form in which one kind of panels takes them.
 struct PackedRows {
@@ -102,7 +105,10 @@ class DensePanels {
   /// It overwrites whatever was there. `scratch` is a thread pool's.
   void pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
 
-  /// The same for A. `order` is as in `Matrix`.
+  /// Whether a packed panel's values are finite. Where products would come close to overflowing, it may say no.
+  bool is_finite(const std::byte* panel) const;
+
+  /// Packing for A. `order` is as in `Matrix`.
   int64_t packed_bytes(int64_t rows, DType type) const;
   void pack_row(const PackedRows& to, int64_t index, const std::byte* row, std::span<const std::int32_t> order) const;
 
@@ -134,6 +140,7 @@ class CodedPanels {
   int64_t column_step() const;
 
   void pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
+  bool is_finite(const std::byte* panel) const;
 
   int64_t packed_bytes(int64_t rows, DType type) const;
   void pack_row(const PackedRows& to, int64_t index, const std::byte* row, std::span<const std::int32_t> order) const;
@@ -144,12 +151,15 @@ class CodedPanels {
   class Product;
 
   const CodedKernel& kernel(DType rows) const;
+  /// Writes the factors of a stage of one panel as floats: for each block, or half of one, a line of the panel's width.
+  void decode_factors(const std::byte* stage, float* scales, float* offsets) const;
   int64_t stage_bytes() const { return codes_at_ + kStageInputs / kBlockInputs * block_bytes_; }
 
   const KernelTable* table_;
   Coding coding_;
   Encoding encoding_;
   int64_t depth_;
+  int groups_;  ///< In a stage.
   // In a stage, which begins with the scales.
   int64_t offsets_at_;
   int64_t codes_at_;

@@ -1,16 +1,11 @@
 // 128-bit vectors in plain C++, which every x86-64 and aarch64 CPU runs.
 
+#include "kernels/cpu/portable.h"
+
 #include "kernels/cpu/make_table.h"
 
 namespace symfuse::detail {
 namespace {
-
-struct Portable : Vectors<4> {
-  static constexpr int kPanelVectors = 2;
-  static constexpr int kFloatRows = 5;
-
-  SYMFUSE_INLINE static F32 multiply_add(F32 a, F32 b, F32 sum) { return sum + a * b; }
-};
 
 struct PortableInt8 : Int8Product<Portable, 4, 0> {
   using I16 = Vector<std::int16_t, 8>;
@@ -30,6 +25,6 @@ struct PortableInt8 : Int8Product<Portable, 4, 0> {
 }  // namespace
 
 constinit const KernelTable kPortableKernels =
-    kernel_table<Portable, PortableInt8, SignedDot<Portable, PortableInt8>>("portable");
+    kernel_table<Portable, PortableInt8, SignedDot<Portable, PortableInt8>>("portable", kPortableAttention);
 
 }  // namespace symfuse::detail

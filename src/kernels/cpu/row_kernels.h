@@ -30,9 +30,7 @@ float largest_magnitude(const std::byte* in, int64_t count) {
   for_each_vector<Isa::kLanes>(count, [&](int64_t i, int64_t lanes) {
     largest = max(largest, bits_as<I32>(Format::read(in + i * Format::kBytes, lanes)) & 0x7fffffff);
   });
-  std::int32_t bits = 0;
-  for (int lane = 0; lane < Isa::kLanes; ++lane) bits = max<std::int32_t>(bits, largest[lane]);
-  return bits_as<float>(bits);
+  return bits_as<float>(largest_of_lanes(largest));
 }
 
 /// The scale that takes `largest` to 127.
@@ -83,13 +81,13 @@ void scale_and_shift(float* row, const float* scales, float factor, const float*
   }
 }
 
-template <class Isa, class Format>
+template <class Isa, class From, class To>
 void weighted_sum(std::byte* out, const std::byte* const* rows, const float* weights, int64_t terms, int64_t count) {
   for_each_vector<Isa::kLanes>(count, [=](int64_t i, int64_t lanes) {
     typename Isa::F32 sum{};
     for (int64_t term = 0; term < terms; ++term)
-      sum += weights[term] * Format::read(rows[term] + i * Format::kBytes, lanes);
-    Format::write(out + i * Format::kBytes, sum, lanes);
+      sum += weights[term] * From::read(rows[term] + i * From::kBytes, lanes);
+    To::write(out + i * To::kBytes, sum, lanes);
   });
 }
 

@@ -15,8 +15,10 @@
 #define SYMFUSE_INLINE [[gnu::always_inline]] inline
 #ifdef SYMFUSE_ROLLED_KERNELS  // Under a sanitizer or an emulator, where unrolled ones take minutes to compile.
 #define SYMFUSE_UNROLL
+#define SYMFUSE_UNROLL_BY_8
 #else
 #define SYMFUSE_UNROLL _Pragma("GCC unroll 32")
+#define SYMFUSE_UNROLL_BY_8 _Pragma("GCC unroll 8")
 #endif
 
 namespace symfuse::detail {
@@ -104,6 +106,23 @@ SYMFUSE_INLINE T fold_lanes(V value, Combine combine) {
   return combine(two, __builtin_shufflevector(two, two, 1, 0, 3, 2))[0];
 }
 
+template <class V>
+SYMFUSE_INLINE auto sum_of_lanes(V value) {
+  return fold_lanes<decltype(+value[0])>(value, [](auto a, auto b) { return a + b; });
+}
+
+template <class V>
+SYMFUSE_INLINE auto largest_of_lanes(V value) {
+  return fold_lanes<decltype(+value[0])>(value, [](auto a, auto b) { return max(a, b); });
+}
+
+template <class V>
+SYMFUSE_INLINE V lane_numbers() {
+  V numbers{};
+  SYMFUSE_UNROLL for (unsigned lane = 0; lane < sizeof(V) / sizeof(numbers[0]); ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 using Table = Vector<std::uint8_t, 16>;
 
 /// The types of one width, and plain C++ for operations that an instruction set may have a better way to do.
@@ -118,6 +137,7 @@ struct Vectors {
   using Bytes = Vector<std::uint8_t, 4 * kLanes>;  ///< As wide as the 32-bit types.
 
   SYMFUSE_INLINE static U32 extend(U16 value) { return __builtin_convertvector(value, U32); }
+  SYMFUSE_INLINE static I32 from_int8(I8 value) { return __builtin_convertvector(value, I32); }
   SYMFUSE_INLINE static U16 truncate(U32 value) { return __builtin_convertvector(value, U16); }
   SYMFUSE_INLINE static I8 to_int8(I32 value) { return __builtin_convertvector(value, I8); }
   SYMFUSE_INLINE static F32 from_fp16(U16 half) { return widen_fp16<F32>(extend(half)); }

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "base/errors.h"
 #include "base/float_bits.h"
 #include "base/float_mode.h"
+#include "base/overlap.h"
 #include "kernels/formats/format.h"
 
 namespace symfuse {
@@ -51,9 +53,10 @@ float value_of(const Coding& coding, std::uint8_t code, float scale, float offse
 }
 
 void dequantize_row(std::span<float> row, const Coding& coding, const Matrix& matrix, int64_t output) {
+  const Stage blank = matrix.blank_stage(output);
   for (int64_t first = 0; first < matrix.inputs; first += kStageInputs) {
     const Range inputs = Range{0, matrix.inputs}.part(first, kStageInputs);
-    Stage stage{};
+    Stage stage = blank;
     matrix.format->read(matrix, output, inputs, stage);
     for (int64_t group = 0; group * coding.group < inputs.count; ++group) {
       const float scale = value_of(coding.scales, stage.scales, group);
@@ -65,15 +68,18 @@ void dequantize_row(std::span<float> row, const Coding& coding, const Matrix& ma
   }
 }
 
-void dequantize_row(std::span<float> row, const Dense& dense, const Matrix& matrix, int64_t output) {
+/// Floats that the packer is yet to quantize stay as they are.
+void dequantize_row(std::span<float> row, const Dense& /*dense*/, const Matrix& matrix, int64_t output) {
   const Grid& data = matrix.data;
   for (int64_t i = 0; i < matrix.inputs; ++i)
     row[i] = data.type == DType::kInt8 ? static_cast<float>(data.integer(output, i)) : data.real(output, i);
-  if (dense.type == data.type) return;
-  float largest = 0;
-  for (const float value : row) largest = std::isnan(value) ? value : std::max(largest, std::abs(value));
-  const float scale = largest / 127 == 0 ? 1 : largest / 127;
-  for (float& value : row) value = std::clamp(std::nearbyint(value / scale), -127.F, 127.F) * scale;
+}
+
+void dequantize_row(std::span<float> row, const Layout& layout, const Matrix& matrix, int64_t output) {
+  std::visit([&](const auto& each) { dequantize_row(row, each, matrix, output); }, layout);
+  if (matrix.output_scales.data == nullptr) return;
+  const float scale = matrix.output_scales.real(output);
+  for (float& value : row) value *= scale;
 }
 
 Stack check_alone(const Weight& weight, Quantization quantize) {
@@ -83,6 +89,18 @@ Stack check_alone(const Weight& weight, Quantization quantize) {
 }
 
 }  // namespace
+
+void check_finite(const Matrix& matrix, const Layout& layout, Outputs outputs) {
+  std::vector<float> row(matrix.inputs);
+  for (int64_t i = 0; i < outputs.count; ++i) {
+    dequantize_row(row, layout, matrix, outputs[i]);
+    for (int64_t input = 0; input < matrix.inputs; ++input) {
+      require(std::isfinite(row[input]), "{} is {} at [{}, {}]: weights and their scales must be finite", matrix.name,
+              row[input], outputs[i], input);
+    }
+  }
+}
+
 }  // namespace detail
 
 using namespace detail;
@@ -100,6 +118,9 @@ void dequantize(const TensorView& out, const Weight& weight, Quantization quanti
   check_shape("out", out, shape_of(weight));
   check_dtype("out", out, DType::kFloat32);
   check_device("out", out, {});
+  for_each_view(weight, [&](std::string_view part, const ConstTensorView& view) {
+    check_apart({{"out", out}}, {{stack.name_of_part(part), view}});
+  });
   const int last = out.rank() - 1;
   if (inputs == 0) return;
   require(out.stride(last) == 1 || inputs == 1, "out has a stride of {} along its rows, which must be contiguous",
@@ -109,10 +130,7 @@ void dequantize(const TensorView& out, const Weight& weight, Quantization quanti
     for (int64_t output = 0; output < stack.expected.outputs; ++output) {
       const std::span row(static_cast<float*>(out.data()) + expert * out.stride(0) + output * out.stride(last - 1),
                           inputs);
-      std::visit([&](const auto& layout) { dequantize_row(row, layout, matrix, output); }, stack.kind.layout);
-      if (matrix.output_scales.data == nullptr) continue;
-      const float scale = matrix.output_scales.real(output);
-      for (float& value : row) value *= scale;
+      dequantize_row(row, stack.kind.layout, matrix, output);
     }
   }
 }

@@ -16,7 +16,7 @@
 
 namespace symfuse::detail {
 
-/// Weights that are multiplied as they are: floats, or int8 with a scale for each output.
+/// Weights that are multiplied as they are: floats, or in the narrow arithmetic, int8 with a scale for each output.
 struct Dense {
   DType type;
 
@@ -69,6 +69,11 @@ struct Matrix {
   int64_t group_outputs = 0;
   /// The inputs, sorted by group, if they are not so already. Stages follow this order.
   std::vector<std::int32_t> order{};
+  /// "gate_up[3]". A matrix without one is no weight but an operand, whose values may be anything.
+  std::string name{};
+
+  /// For a `Coding`: what each stage of `output` is read into.
+  Stage blank_stage(int64_t output) const;
 };
 
 /// Every `step`-th output of a matrix from `first` on.
@@ -87,6 +92,7 @@ struct Expected {
   int64_t outputs;
   int64_t inputs;
   Quantization quantize = Quantization::kNone;
+  Arithmetic arithmetic = Arithmetic::kStandard;
   std::optional<DType> float_type{};  ///< What floats without a format must be, if anything.
   Device device{};                    ///< Where views may be, besides the host.
   /// The outputs that the caller takes, if not all. No other's memory is read.
@@ -147,10 +153,12 @@ struct Format {
   FormatInfo info;
   /// Checks what is particular to the format.
   Layout (*check)(Stack& stack);
-  /// For a `Coding`: fills a zeroed stage with `inputs` of `output`, which begin at a multiple of `kStageInputs`.
+  /// For a `Coding`: fills a blank stage with `inputs` of `output`, which begin at a multiple of `kStageInputs`.
   void (*read)(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) = nullptr;
   /// Of a code, where scales lie apart from the codes.
   int bits = 0;
+  /// The scale of a whole output, where reading needs it first. A blank stage has it, and is otherwise zero.
+  float (*scale_of)(const Matrix& matrix, int64_t output) = nullptr;
 };
 
 /// What reads `weight`. It throws if there is no such format.
@@ -158,6 +166,12 @@ const Format& format_of(std::string_view name, const Weight& weight, Quantizatio
 
 /// The format that reads floats and makes them into `quantize`. It throws if that is no `Quantization`.
 const Format& quantizer(Quantization quantize);
+
+/// "standard" or "narrow". It throws if that is no `Arithmetic`.
+std::string_view name_of(Arithmetic arithmetic);
+
+/// Throws an error that names the first value of `outputs` that is not finite, if there is one. It is slow.
+void check_finite(const Matrix& matrix, const Layout& layout, Outputs outputs);
 
 /// For callers who have only the weight to go by. It must be a stack, or must not be, as `stacked` says.
 Expected expect_own_shape(std::string_view name, const Weight& weight, bool stacked);

@@ -72,6 +72,8 @@ Layout check_integer_groups(Stack& stack) {
                 has_zero_points ? Factor::kZeroPoints : Factor::kNone};
 }
 
+}  // namespace
+
 void read_integer_groups(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
   read_codes_and_scales(matrix, output, inputs, stage);
   if (matrix.zero_points.data != nullptr) read_factors(matrix, matrix.zero_points, output, inputs, stage.offsets);
@@ -79,8 +81,6 @@ void read_integer_groups(const Matrix& matrix, int64_t output, Range inputs, Sta
   for (std::uint8_t& code : stage.codes) code += bias;
   for (std::uint32_t& zero : stage.offsets.bits) zero = (zero + bias) & 255;
 }
-
-}  // namespace
 
 constinit const Format kInt4{{"int4"}, check_integer_groups, read_integer_groups, 4};
 constinit const Format kInt8Groups{{"int8_groups"}, check_integer_groups, read_integer_groups, 8};

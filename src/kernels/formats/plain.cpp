@@ -22,7 +22,11 @@ Layout check_int8(Stack& stack) {
   check_shape(expected.name, stack.weight.data, stack.stacked({expected.outputs, expected.inputs}));
   check_shape(stack.name_of_part("scales"), stack.weight.scales, stack.stacked({expected.outputs}));
   check_dtype(stack.name_of_part("scales"), stack.weight.scales, DType::kFloat32);
-  stack.weight.global_scale = stack.weight.scales;
+  if (expected.arithmetic == Arithmetic::kNarrow) {
+    stack.weight.global_scale = stack.weight.scales;
+  } else {
+    stack.check_groups();
+  }
   return int8_layout(stack);
 }
 
@@ -64,6 +68,7 @@ void check_floats(const Stack& stack) {
 }
 
 Layout int8_layout(Stack& stack) {
+  if (stack.expected.arithmetic != Arithmetic::kNarrow) return Coding{Codes::k8Bit, kStageInputs, Factor::kFp32};
   require(stack.expected.inputs <= kMaxInt8Depth, "{} has {} inputs, but int8 sums are exact only up to {}",
           stack.expected.name, stack.expected.inputs, kMaxInt8Depth);
   stack.kind.scaled = true;
@@ -72,7 +77,7 @@ Layout int8_layout(Stack& stack) {
 }
 
 constinit const Format kPlainFloats{{"floats"}, check_plain_floats};
-constinit const Format kPlainInt8{{"int8"}, check_int8};
+constinit const Format kPlainInt8{{"int8"}, check_int8, read_integer_groups, 8};
 constinit const Format kF32{{"f32", 1, 4}, check_named_floats<DType::kFloat32>};
 constinit const Format kF16{{"f16", 1, 2}, check_named_floats<DType::kFloat16>};
 constinit const Format kBf16{{"bf16", 1, 2}, check_named_floats<DType::kBFloat16>};

@@ -1,5 +1,7 @@
 // The formats that `quantize` makes from floats, as they are read.
 
+#include "kernels/formats/quantizers.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -41,43 +43,39 @@ float largest_of(std::span<const float> values) {
   return bits_as<float>(largest);
 }
 
-/// Stores a block's scale, and returns what its values are multiplied by: 0 if they are too small, or not finite.
-float store_scale(std::uint32_t& bits, float scale, float largest) {
-  const Float16 half(scale);
-  require(!std::isfinite(largest) || std::isfinite(static_cast<float>(half)),
-          "a weight of magnitude {} is too large to quantize with an fp16 scale", largest);
-  bits = half.bits;
-  return std::isfinite(1 / scale) ? 1 / scale : 0;
-}
+/// What a block's values are multiplied by: 0 if they are too small, or not finite.
+float inverse_of(float scale) { return std::isfinite(1 / scale) ? 1 / scale : 0; }
 
-void read_as_q8_0(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
+template <QuantizeBlock kQuantize>
+void read_as_blocks(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
   const Floats values = read_floats(matrix, output, inputs);
   for (int64_t first = 0; first < inputs.count; first += 32) {
+    const Float16 scale = kQuantize(stage.codes + first, &values[first]);
+    stage.scales.bits[first / 32] = scale.bits;
+    if (std::isfinite(static_cast<float>(scale))) continue;
     const float largest = largest_of({&values[first], 32});
-    const float inverse = store_scale(stage.scales.bits[first / 32], largest / 127, largest);
-    std::fill_n(stage.codes + first, 32, 128);
-    if (inverse == 0) continue;
-    for (int64_t i = first; i < first + 32; ++i) {
-      const float scaled = values[i] * inverse;
-      stage.codes[i] += static_cast<int>(scaled + std::copysign(0x1.fffffep-2F, scaled));  // Ties away from zero.
-    }
+    require(!std::isfinite(largest), "a weight of magnitude {} is too large to quantize with an fp16 scale", largest);
   }
 }
 
-/// The first value of the largest magnitude becomes -8, whatever its sign.
-void read_as_q4_0(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
-  const Floats values = read_floats(matrix, output, inputs);
-  for (int64_t first = 0; first < inputs.count; first += 32) {
-    const std::span block(&values[first], 32);
-    const float largest = largest_of(block);
-    const auto extreme = std::ranges::find_if(block, [&](float value) { return std::abs(value) == largest; });
-    const float inverse =
-        store_scale(stage.scales.bits[first / 32], (extreme != block.end() ? *extreme : largest) / -8, largest);
-    std::fill_n(stage.codes + first, 32, 8);
-    if (inverse == 0) continue;
-    for (int64_t i = first; i < first + 32; ++i)
-      stage.codes[i] = std::min(15, static_cast<int>(values[i] * inverse + 8.5F));
+/// What takes the largest magnitude of an output to 127.
+float int8_scale_of(const Matrix& matrix, int64_t output) {
+  float largest = 0;
+  for (int64_t first = 0; first < matrix.inputs; first += kStageInputs) {
+    const Floats values = read_floats(matrix, output, Range{0, matrix.inputs}.part(first, kStageInputs));
+    largest = largest_of(std::array{largest, largest_of(values)});
   }
+  return largest / 127 == 0 ? 1 : largest / 127;
+}
+
+void read_as_int8(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
+  constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer, ties to even, in the low bits.
+  const auto scale = bits_as<float>(stage.scales.bits[0]);
+  std::ranges::transform(read_floats(matrix, output, inputs), stage.codes, [scale](float value) {
+    const auto code =
+        static_cast<int>(bits_as<std::uint32_t>(value / scale + kRounder) - bits_as<std::uint32_t>(kRounder));
+    return static_cast<std::uint8_t>(std::clamp(code, -127, 127) + 128);
+  });
 }
 
 /// Rounds to nearest even, and stops at the largest finite code.
@@ -107,7 +105,7 @@ Layout check_for(Stack& stack) {
   return kCoding;
 }
 
-/// The packer does the quantizing, with the kernel that it has for activations.
+/// In the narrow arithmetic the packer does the quantizing, with the kernel that it has for activations.
 Layout check_for_int8(Stack& stack) {
   check_floats(stack);
   return int8_layout(stack);
@@ -115,9 +113,34 @@ Layout check_for_int8(Stack& stack) {
 
 }  // namespace
 
-constinit const Format kToInt8{{"int8"}, check_for_int8};
-constinit const Format kToQ8_0{{"q8_0"}, check_for<Coding{Codes::k8Bit, 32, Factor::kFp16}>, read_as_q8_0};
-constinit const Format kToQ4_0{{"q4_0"}, check_for<Coding{Codes::k4Bit, 32, Factor::kFp16}>, read_as_q4_0};
+Float16 quantize_q8_0(std::uint8_t* codes, const float* values) {
+  const float scale = largest_of({values, 32}) / 127;
+  const float inverse = inverse_of(scale);
+  std::fill_n(codes, 32, 128);
+  for (int i = 0; inverse != 0 && i < 32; ++i) {
+    const float scaled = values[i] * inverse;
+    codes[i] += static_cast<int>(scaled + std::copysign(0x1.fffffep-2F, scaled));  // Ties away from zero.
+  }
+  return Float16(scale);
+}
+
+/// The first value of the largest magnitude becomes -8, whatever its sign.
+Float16 quantize_q4_0(std::uint8_t* codes, const float* values) {
+  const std::span block(values, 32);
+  const float largest = largest_of(block);
+  const auto extreme = std::ranges::find_if(block, [&](float value) { return std::abs(value) == largest; });
+  const float scale = (extreme != block.end() ? *extreme : largest) / -8;
+  const float inverse = inverse_of(scale);
+  std::fill_n(codes, 32, 8);
+  for (int i = 0; inverse != 0 && i < 32; ++i) codes[i] = std::min(15, static_cast<int>(values[i] * inverse + 8.5F));
+  return Float16(scale);
+}
+
+constinit const Format kToInt8{{"int8"}, check_for_int8, read_as_int8, 0, int8_scale_of};
+constinit const Format kToQ8_0{
+    {"q8_0"}, check_for<Coding{Codes::k8Bit, 32, Factor::kFp16}>, read_as_blocks<quantize_q8_0>};
+constinit const Format kToQ4_0{
+    {"q4_0"}, check_for<Coding{Codes::k4Bit, 32, Factor::kFp16}>, read_as_blocks<quantize_q4_0>};
 constinit const Format kToFp8{{"fp8"}, check_for<Coding{Codes::kE4m3, kFp8Group, Factor::kFp32}>, read_as_fp8};
 
 }  // namespace symfuse::detail

@@ -56,6 +56,8 @@ Layout int8_layout(Stack& stack);
 
 /// `Format::read` for codes of the format's `bits`, which are packed along the inputs, lowest bits first.
 void read_codes_and_scales(const Matrix& matrix, int64_t output, Range inputs, Stage& stage);
+/// The same for integers, with their zero points if they have any.
+void read_integer_groups(const Matrix& matrix, int64_t output, Range inputs, Stage& stage);
 /// Reads the element of `factors`, which is shaped like the scales, for each `Coding::group` of `inputs`.
 void read_factors(const Matrix& matrix, const Grid& factors, int64_t output, Range inputs, Stage::Factors& out);
 /// The `Coding::group` for groups of this size.

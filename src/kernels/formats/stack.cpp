@@ -1,6 +1,7 @@
 // The checks that formats share, and the way from a checked weight to one of its matrices.
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "base/errors.h"
@@ -47,11 +48,18 @@ Grid grid_of(const ConstTensorView& view, int first_axis) {
   return {static_cast<const std::byte*>(view.data()), view.dtype(), stride(first_axis), stride(first_axis + 1)};
 }
 
+Stage Matrix::blank_stage(int64_t output) const {
+  Stage stage{};
+  if (format->scale_of != nullptr) stage.scales.bits[0] = std::bit_cast<std::uint32_t>(format->scale_of(*this, output));
+  return stage;
+}
+
 Stack::Stack(const Weight& given, const Expected& wanted)
     : weight(given), expected(wanted), format(&format_of(wanted.name, given, wanted.quantize)), kind{} {
   for_each_view(weight, [&](std::string_view part, const ConstTensorView& view) {
     if (!view.device().is_cpu()) check_device(name_of_part(part), view, expected.device);
   });
+  name_of(expected.arithmetic);
   require(weight.inputs == 0 || weight.inputs == expected.inputs, "{} is {}, expected {}", name_of_part("inputs"),
           weight.inputs, expected.inputs);
   if (is_given(weight.global_scale)) {
@@ -81,7 +89,8 @@ Matrix Stack::matrix(int64_t expert) const {
                 .scales = grid(weight.scales, expert),
                 .zero_points = grid(weight.zero_points, expert),
                 .group_size = weight.group_size,
-                .group_outputs = weight.group_outputs};
+                .group_outputs = weight.group_outputs,
+                .name = expected.experts ? fmt::format("{}[{}]", expected.name, expert) : std::string(expected.name)};
   if (!kind.ordered) return matrix;
   const auto group_of = [groups = grid(weight.group_index, expert)](int64_t input) { return groups.integer(input); };
   matrix.order.resize(expected.inputs);

@@ -24,6 +24,12 @@ const Format& quantizer(Quantization quantize) {
   return *kFormatsOfFloats[index];
 }
 
+std::string_view name_of(Arithmetic arithmetic) {
+  require(arithmetic == Arithmetic::kStandard || arithmetic == Arithmetic::kNarrow, "{} is not an arithmetic",
+          static_cast<int>(arithmetic));
+  return arithmetic == Arithmetic::kNarrow ? "narrow" : "standard";
+}
+
 const Format& format_of(std::string_view name, const Weight& weight, Quantization quantize) {
   if (weight.format.empty()) return weight.data.dtype() == DType::kInt8 ? kPlainInt8 : quantizer(quantize);
   std::string names;

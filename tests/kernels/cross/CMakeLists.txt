@@ -17,7 +17,8 @@ add_library(fmt::fmt INTERFACE IMPORTED)
 target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
 include(${root}/src/kernels/kernels.cmake)
 
-add_executable(neon_test ../coded_gemm_test.cpp ../gemm_test.cpp ../row_kernels_test.cpp ../topk_kernels_test.cpp)
+add_executable(neon_test ../attention_kernels_test.cpp ../coded_gemm_test.cpp ../gemm_test.cpp
+                         ../row_kernels_test.cpp ../topk_kernels_test.cpp)
 target_include_directories(neon_test PRIVATE ${root}/tests)
 target_compile_definitions(neon_test PRIVATE SYMFUSE_EXPECTED_ISA="neon")
 target_link_libraries(neon_test PRIVATE symfuse_kernels gmock_main)

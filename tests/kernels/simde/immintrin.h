@@ -25,6 +25,7 @@ simde__m512i shuffle_epi8(simde__m512i table, simde__m512i indices);
 // SIMDe 0.7 lacks the rest. The kernels' mask is always full.
 simde__m512 cvtph_ps(simde__mmask16 all, simde__m256i value);
 simde__m256i cvtps_ph(simde__mmask16 all, simde__m512 value, int nearest);
+simde__m512i dpwssd_epi32(simde__m512i sum, simde__m512i a, simde__m512i b);
 simde__m512 dpbf16_ps(simde__m512 sum, simde__m512i a, simde__m512i b);
 
 }  // namespace emulated
@@ -40,6 +41,7 @@ simde__m512 dpbf16_ps(simde__m512 sum, simde__m512i a, simde__m512i b);
 #define _mm512_shuffle_epi8 emulated::shuffle_epi8
 #define _mm512_maskz_cvtph_ps emulated::cvtph_ps
 #define _mm512_maskz_cvtps_ph emulated::cvtps_ph
+#define _mm512_dpwssd_epi32 emulated::dpwssd_epi32
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
 #define _tile_loadconfig emulated::configure_tiles
 #define _tile_release emulated::release_tiles

@@ -31,6 +31,14 @@ simde__m256i cvtps_ph(simde__mmask16 /*all*/, simde__m512 value, int /*nearest*/
   return __builtin_bit_cast(simde__m256i, out);
 }
 
+simde__m512i dpwssd_epi32(simde__m512i sum, simde__m512i a, simde__m512i b) {
+  const auto left = std::bit_cast<std::array<std::int16_t, 32>>(a);
+  const auto right = std::bit_cast<std::array<std::int16_t, 32>>(b);
+  auto sums = std::bit_cast<std::array<std::uint32_t, 16>>(sum);
+  for (int i = 0; i < 32; ++i) sums[i / 2] += left[i] * right[i];
+  return std::bit_cast<simde__m512i>(sums);
+}
+
 simde__m512 dpbf16_ps(simde__m512 sum, simde__m512i a, simde__m512i b) {
   const auto left = std::bit_cast<std::array<std::uint32_t, 16>>(a);
   const auto right = std::bit_cast<std::array<std::uint32_t, 16>>(b);

@@ -20,13 +20,6 @@ SYMFUSE_INLINE int bit_width(std::uint32_t value) { return value == 0 ? 0 : 32 -
 
 SYMFUSE_INLINE int power_of_two_from(int value) { return 1 << bit_width(value - 1); }
 
-template <class V>
-SYMFUSE_INLINE V lane_numbers() {
-  V numbers{};
-  SYMFUSE_UNROLL for (int lane = 0; lane < kLanesOf<V>; ++lane) numbers[lane] = lane;
-  return numbers;
-}
-
 /// A key's place is the number of keys that are lower, or equal and earlier.
 template <class Isa>
 void sort_by_counting(int32_t* order, const int32_t* keys, int count) {
