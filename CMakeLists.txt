@@ -24,6 +24,10 @@ find_package(fmt 9 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc>=2.5)
 
+# CMake pads the RUNPATH of what can be installed with empty entries, to rewrite it in place, and the loader takes those
+# for the current folder. So these binaries get their final RUNPATH when they are linked.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 add_subdirectory(src)
 if(SYMFUSE_BUILD_SHMEM)
   add_subdirectory(src/openshmem)
@@ -31,6 +35,9 @@ endif()
 if(SYMFUSE_BUILD_CLI)
   add_subdirectory(cli)
   add_subdirectory(llama)
+endif()
+if(NOT SKBUILD)  # Only a wheel installs anything of what follows.
+  set(CMAKE_BUILD_WITH_INSTALL_RPATH OFF)
 endif()
 if(SYMFUSE_BUILD_PYTHON)
   add_subdirectory(python)

@@ -7,7 +7,8 @@ install(TARGETS symfuse EXPORT symfuse)
 install(DIRECTORY include/symfuse TYPE INCLUDE)
 if(SYMFUSE_BUILD_CLI)
   file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-  set_target_properties(symfuse_cli PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib} EXPORT_NAME cli)
+  # The program has one RUNPATH, for where it is installed and for the build folder. CMake drops a repeated entry.
+  set_target_properties(symfuse_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib};$ORIGIN/../lib" EXPORT_NAME cli)
   install(TARGETS symfuse_cli EXPORT symfuse)
 endif()
 

@@ -3,8 +3,7 @@
 function(symfuse_add_module name)
   cmake_parse_arguments(arg "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_library(symfuse_${name} MODULE ${arg_SOURCES} ${PROJECT_SOURCE_DIR}/src/base/errors.cpp)
-  set_target_properties(symfuse_${name} PROPERTIES OUTPUT_NAME symfuse-${name} INSTALL_RPATH $ORIGIN
-                                                   INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(symfuse_${name} PROPERTIES OUTPUT_NAME symfuse-${name} INSTALL_RPATH $ORIGIN)
   target_include_directories(symfuse_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(symfuse_${name} PRIVATE fmt::fmt Threads::Threads ${arg_LIBRARIES})
   target_link_options(symfuse_${name} PRIVATE LINKER:--as-needed)

@@ -2,10 +2,14 @@ find_package(nlohmann_json 3 REQUIRED)
 include(kernels/kernels.cmake)
 
 add_library(symfuse_core OBJECT
+  base/affinity.cpp
+  base/ancestors.cpp
   base/copy.cpp
   base/handover.cpp
   base/launchers.cpp
   base/module.cpp
+  base/openmp.cpp
+  base/partition.cpp
   base/settings.cpp
   base/topology.cpp
   base/trace_file.cpp
@@ -51,6 +55,14 @@ add_library(symfuse_core OBJECT
   collectives/reductions.cpp
   collectives/relay.cpp
   collectives/stager.cpp
+  ops/attention/attention.cpp
+  ops/attention/check.cpp
+  ops/attention/exchange.cpp
+  ops/attention/kv_cache.cpp
+  ops/attention/kv_store.cpp
+  ops/attention/kv_transfer.cpp
+  ops/attention/plan.cpp
+  ops/attention/run.cpp
   ops/checks.cpp
   ops/linear/forward.cpp
   ops/linear/layer.cpp
@@ -109,7 +121,15 @@ target_compile_features(symfuse PUBLIC cxx_std_20)
 set_target_properties(symfuse PROPERTIES VERSION ${PROJECT_VERSION}
                                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
+# CMake leaves out the folders inside the checkout, where scripts/wheel.sh has its hwloc.
+set(hwloc_folders ${hwloc_LIBRARY_DIRS})
+list(REMOVE_ITEM hwloc_folders ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})
+set_property(TARGET symfuse APPEND PROPERTY INSTALL_RPATH ${hwloc_folders})
+
 include(gpu.cmake)
+if(TARGET symfuse_cuda)  # The toolkit may be inside the checkout too.
+  set_property(TARGET symfuse_cuda APPEND PROPERTY INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
+endif()
 
 # Without these, a job is confined to one host, or cannot use mpirun's and srun's bootstrap, and its error says so.
 pkg_check_modules(ucx QUIET IMPORTED_TARGET ucx>=1.13)

@@ -13,7 +13,7 @@ add_library(symfuse_archive STATIC $<TARGET_OBJECTS:symfuse_core> $<TARGET_OBJEC
 target_link_libraries(symfuse_archive PUBLIC fmt::fmt Threads::Threads PkgConfig::hwloc)
 target_include_directories(symfuse_archive PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 
-add_library(test_support STATIC support/jobs.cpp ops/moe_model.cpp)
+add_library(test_support STATIC support/jobs.cpp ops/attention_model.cpp ops/moe_model.cpp)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(test_support PUBLIC GTest::gmock rapidcheck)
 
@@ -25,8 +25,8 @@ function(add_suite name)
                        PROPERTIES TIMEOUT 300 LABELS ${name})
 endfunction()
 
-add_library(kernel_tests OBJECT kernels/coded_gemm_test.cpp kernels/gemm_test.cpp kernels/row_kernels_test.cpp
-                                kernels/topk_kernels_test.cpp)
+add_library(kernel_tests OBJECT kernels/attention_kernels_test.cpp kernels/coded_gemm_test.cpp kernels/gemm_test.cpp
+                                kernels/row_kernels_test.cpp kernels/topk_kernels_test.cpp)
 target_link_libraries(kernel_tests PUBLIC symfuse_archive GTest::gmock)
 add_suite(kernels_test SOURCES base/dtype_test.cpp base/resources_test.cpp base/thread_pool_test.cpp
           LIBRARIES kernel_tests)
@@ -42,13 +42,17 @@ target_link_libraries(more_operator_tests PUBLIC test_support)
 add_library(format_tests OBJECT ops/formats_test.cpp)
 target_link_libraries(format_tests PUBLIC test_support)
 add_suite(ops_test
-          SOURCES collectives/pooled_test.cpp collectives/unchanged_inputs_test.cpp ops/dispatch_test.cpp
-                  ops/format_errors_test.cpp ops/interrupt_test.cpp ops/linear_test.cpp ops/slicing_test.cpp
-                  ops/traffic_test.cpp
+          SOURCES collectives/pooled_test.cpp collectives/unchanged_inputs_test.cpp ops/attention_test.cpp
+                  ops/dispatch_test.cpp ops/format_errors_test.cpp ops/interrupt_test.cpp ops/kv_cache_test.cpp
+                  ops/linear_test.cpp ops/slicing_test.cpp ops/traffic_test.cpp
           LIBRARIES operator_tests more_operator_tests format_tests symfuse::symfuse)
 
 add_executable(mixed_team mixed_team.cpp)  # cli/test_hosts.py runs it.
 target_link_libraries(mixed_team PRIVATE symfuse::symfuse)
+
+add_library(openmp_program OBJECT EXCLUDE_FROM_ALL cli/openmp.cpp)  # For clang-tidy; cli/test_placement.py builds it.
+target_link_libraries(openmp_program PRIVATE symfuse::symfuse)
+target_compile_options(openmp_program PRIVATE -fopenmp)
 
 if(SYMFUSE_SANITIZE MATCHES thread)
   # Links planted_race.cpp against a copy of `source` in which `right` has become `wrong`.
@@ -71,7 +75,8 @@ endif()
 if(NOT SYMFUSE_SANITIZE)
   add_suite(memory_test SOURCES memory_test.cpp LIBRARIES test_support symfuse::symfuse)
   find_package(nlohmann_json 3 REQUIRED)
-  add_suite(scaling_test SOURCES scaling_test.cpp LIBRARIES test_support symfuse_archive nlohmann_json::nlohmann_json)
+  add_suite(scaling_test SOURCES attention_scaling_test.cpp scaling_test.cpp
+            LIBRARIES test_support symfuse_archive nlohmann_json::nlohmann_json)
 
   # Of the code that is compiled for one instruction set, nothing may be open for the linker to use elsewhere.
   add_test(NAME InstructionSetsShareNoCode
@@ -82,7 +87,8 @@ if(NOT SYMFUSE_SANITIZE)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set(cpu ${PROJECT_SOURCE_DIR}/src/kernels/cpu)
     add_library(emulated_avx512 OBJECT ${cpu}/avx512.cpp ${cpu}/avx512_bf16.cpp ${cpu}/amx.cpp ${cpu}/topk/avx512.cpp
-                                       kernels/simde/cpu_features.cpp kernels/simde/tiles.cpp kernels/simde/vectors.cpp)
+                                       ${cpu}/attention/avx512.cpp kernels/simde/cpu_features.cpp
+                                       kernels/simde/tiles.cpp kernels/simde/vectors.cpp)
     target_include_directories(emulated_avx512 BEFORE PRIVATE kernels/simde)
     target_link_libraries(emulated_avx512 PUBLIC symfuse_archive)
     target_compile_definitions(emulated_avx512 PRIVATE SYMFUSE_ROLLED_KERNELS)

@@ -27,8 +27,6 @@ struct Dispatched {
   std::int64_t dropped_slots = 0;
 };
 
-struct CombineOptions {};
-
 /// The communication of `MoeLayer` on its own, for callers who bring their experts. It holds one batch at a time.
 class SYMFUSE_API Dispatcher {
  public:
@@ -42,9 +40,8 @@ class SYMFUSE_API Dispatcher {
   Dispatched dispatch(const ConstTensorView& x, const ConstTensorView& expert_ids, const MoeOptions& options = {});
 
   /// Collective. Returns `results`, one for each row of the latest dispatch, to their tokens, and adds up each token's
-  /// in slot order, in fp32, times `expert_weights`.
-  void combine(const TensorView& out, const ConstTensorView& results, const ConstTensorView& expert_weights,
-               const CombineOptions& options = {});
+  /// in slot order, in fp32, times `expert_weights`. `out` overlaps neither.
+  void combine(const TensorView& out, const ConstTensorView& results, const ConstTensorView& expert_weights);
 
  private:
   class Impl;

@@ -15,6 +15,7 @@ struct GroupedOptions {
   Quantization quantize = Quantization::kNone;
   /// As in `MoeConfig`.
   bool quantize_activations = false;
+  Arithmetic arithmetic = Arithmetic::kStandard;
 };
 
 /// One matrix for each of this PE's experts, packed. It is the product of `MoeLayer` on its own, for experts of other

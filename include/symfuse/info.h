@@ -32,18 +32,19 @@ struct CoreShare {
   int threads = 1;
 };
 
-/// The part of this machine that the calling thread may use.
+/// The part of this machine that the calling thread may use, or could before OpenMP bound it.
 struct MachineInfo {
   std::string cpu_model;
-  int numa_nodes = 0;
+  int numa_nodes = 0;  ///< Those with CPUs.
   int l3_caches = 0;
   int cores = 0;
   int hardware_threads = 0;
   std::optional<double> cpu_quota;  ///< In cores, if a control group sets one.
   std::int64_t available_bytes = 0;
-  std::string isa;                ///< The instruction set that a job would use.
+  std::string isa;                ///< The instruction set of a job on this machine alone. `Team::isa` has a job's.
   std::vector<std::string> isas;  ///< All that run here.
   std::vector<CoreShare> shares;  ///< Where each PE of a job of `pes` would run.
+  int recommended_pes = 1;        ///< One for each NUMA node, but no more than the CPU quota has cores.
 };
 
 SYMFUSE_API MachineInfo machine_info(int pes = 1);

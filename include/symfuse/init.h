@@ -29,13 +29,15 @@ struct InitOptions {
   std::function<void(std::span<std::byte> all, std::span<const std::byte> mine)> all_gather{};
 
   std::optional<int> threads{};
-  /// Whether to bind the calling thread, until the job ends, and the workers to this PE's share of the cores.
+  /// Whether to bind the workers to this PE's share of the cores, and until the job ends, the calling thread and those
+  /// of `use_threads`.
   std::optional<bool> bind{};
   /// Which share of the cores this PE takes, modulo their number. By default its own number.
   std::optional<int> core_share{};
-  /// Caps the instruction set: "portable", "avx2", "avx512", "avx512bf16", "amx" or "neon". AMX is used only if named.
+  /// Caps the instruction set of the whole job: "portable", "avx2", "avx512", "avx512bf16", "amx" or "neon". AMX is
+  /// used only if every PE names it.
   std::optional<std::string> isa{};
-  /// "auto", "shm", or "delayed", which maps no peer and delivers late and out of order, to test protocols.
+  /// "auto", "shm", "ucx", or "delayed", which maps no peer and delivers late and out of order, to test protocols.
   std::optional<std::string> transport{};
   /// A file for the job's timeline, which Perfetto opens. Each PE adds its part when it closes or leaves the job.
   std::optional<std::string> trace{};

@@ -18,6 +18,7 @@ struct LinearConfig {
   /// As in `MoeConfig`.
   Quantization quantize = Quantization::kNone;
   bool quantize_activations = false;
+  Arithmetic arithmetic = Arithmetic::kStandard;
   std::string name{};
   /// If given, the whole matrix has this many outputs, and the weight holds only this PE's `local_rows` of it.
   std::optional<std::int64_t> outputs{};

@@ -15,8 +15,6 @@ struct PackedOperand;
 }
 
 struct PackOptions {
-  /// With int8 data only: fp32 [columns].
-  ConstTensorView scales{};
   /// As in `MoeConfig`. With `kInt8`, `a` is int8 too.
   Quantization quantize = Quantization::kNone;
   bool quantize_activations = false;
@@ -25,15 +23,16 @@ struct PackOptions {
 /// The right-hand side of a product, packed once for this PE's kernels. Copies share the memory.
 class SYMFUSE_API PackedMatrix {
  public:
-  /// Not collective. `b` is [depth, columns] with any strides, and may be freed afterwards. If it is on a GPU,
+  /// Not collective. `b` is floats [depth, columns] with any strides, and may be freed afterwards. If it is on a GPU,
   /// it is packed there, once all of that GPU's queued work is complete.
   PackedMatrix(const Team& team, const ConstTensorView& b, const PackOptions& options = {});
 
   /// The same for a matrix in any format. As checkpoints hold it, it is [columns, depth]: products are `a` times its
-  /// transpose, plus its bias. Where PEs' products are added, so are their biases.
+  /// transpose, plus its bias. Where PEs' products are added, so are their biases. int8 with a scale for each column
+  /// takes an `a` that the caller has quantized; in the format "int8_groups", the same arrays take floats.
   static PackedMatrix from_weight(const Team& team, const Weight& weight, const PackOptions& options = {});
 
-  std::int64_t bytes() const;
+  std::int64_t weight_bytes() const;
 
  private:
   explicit PackedMatrix(std::shared_ptr<const detail::PackedOperand> operand);
@@ -61,8 +60,8 @@ struct AllGatherMatmulOptions {
 SYMFUSE_API RowRange scattered_rows(const Team& team, std::int64_t rows);
 
 // All three are collective. `a` and `b` are both fp32, fp16, bf16 or int8, and `out` is fp32, fp16 or bf16. A `b`
-// that is packed in a format takes an `a` of any of the three float types. Any view may have any strides, but no output
-// may overlap an input. Products accumulate in fp32, or exactly for int8.
+// that is packed in a format takes an `a` of any of the three float types. Any view may have any strides, but an output
+// that overlaps another argument is an error. Products accumulate in fp32, or exactly for int8.
 
 /// The sum over PEs of a [M, K] times b [K, N], added in fp32 in PE order and rounded once. `out` gets this PE's
 /// `scattered_rows` of it. K may differ between PEs.

@@ -75,6 +75,7 @@ struct MoeConfig {
   std::optional<Device> device{};
   /// Round the inputs of each product to int8, with a scale for each 32, where its weights have integer codes.
   bool quantize_activations = false;
+  Arithmetic arithmetic = Arithmetic::kStandard;
   Activation activation = Activation::kSilu;
   /// Before the activation, g is cut off above this, and u at plus and minus this. By default 7 for `kGptOss`, and none
   /// for the others. DeepSeek-V4 is `kSilu` with 10.
@@ -132,12 +133,13 @@ class SYMFUSE_API MoeLayer {
   static MoeLayer load(const Team& team, const MoeConfig& config, const ExpertLoader& loader);
 
   /// Collective. A layer on CPUs that shares the memory of the stacks, which stay usable. They belong to the team's
-  /// job, and have the configuration's `quantize_activations`.
+  /// job, and have the configuration's `quantize_activations` and `arithmetic`.
   static MoeLayer from_packed(const Team& team, const MoeConfig& config, const PackedExperts& experts);
 
   /// Collective. Each PE brings its own tokens, which may be none.
   ///
-  /// - `out`, `x`: [tokens, hidden_size] in the layer's type, each row contiguous. They are the same view or disjoint.
+  /// - `out`, `x`: [tokens, hidden_size] in the layer's type, each row contiguous. `out` may be `x` itself, and
+  ///   overlaps no argument otherwise.
   /// - `expert_ids`: [tokens, slots], int32 or int64. -1 marks an empty slot, and an id may repeat.
   /// - `expert_weights`: [tokens, slots], fp32, fp16 or bf16.
   ///

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "symfuse/attention.h"
 #include "symfuse/collectives.h"
 #include "symfuse/device.h"
 #include "symfuse/dispatch.h"
@@ -9,6 +10,8 @@
 #include "symfuse/grouped.h"
 #include "symfuse/info.h"
 #include "symfuse/init.h"
+#include "symfuse/kv_cache.h"
+#include "symfuse/kv_types.h"
 #include "symfuse/limits.h"
 #include "symfuse/linear.h"
 #include "symfuse/matmul.h"

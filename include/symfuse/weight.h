@@ -12,7 +12,7 @@ namespace symfuse {
 
 /// A matrix [outputs, inputs] as a checkpoint holds it, or a stack of them: then every view has the experts as one more
 /// axis in front. Views may have any strides, except that the bytes of a GGUF row are contiguous. docs/formats.md says
-/// what each format takes; a field that it has no use for is an error.
+/// what each format takes; a field that it has no use for is an error. So is, on packing, a value that is not finite.
 struct Weight {
   /// Without a `format`: floats, or int8 with a scale for each output. For [inputs, outputs], pass `view.transposed()`.
   /// With one: the codes of each output, packed along the inputs.
@@ -41,10 +41,20 @@ struct Weight {
 /// What float weights become as they are packed. Weights that are quantized already stay as they are.
 enum class Quantization {
   kNone,
-  kInt8,  ///< int8 with a scale for each output. Activations go to int8 with a scale for each row.
+  kInt8,  ///< int8 with a scale for each output.
   kQ8_0,  ///< GGUF's: int8 with an fp16 scale for each 32 inputs.
   kQ4_0,  ///< GGUF's: 4 bits with an fp16 scale for each 32 inputs.
   kFp8,   ///< e4m3 with an fp32 scale for each 128 inputs.
+};
+
+/// How much a layer rounds on the way to its result. docs/api.md gives both to the bit.
+enum class Arithmetic {
+  /// Activations stay floats unless `quantize_activations` is set, and only the final result is rounded to fp16.
+  kStandard,
+  /// Faster, and all that GPUs have for int8 and fp16. Weights that are int8 with a scale for each output meet
+  /// activations in int8 with one scale for a row, so an outlier costs its whole row precision. An fp16 layer keeps its
+  /// experts' values in fp16, where they overflow above 65504.
+  kNarrow,
 };
 
 struct FormatInfo {

@@ -15,10 +15,6 @@ void check_width(std::string_view name, int64_t width);
 /// Checks a matrix with contiguous rows.
 void check_rows(std::string_view name, const ConstTensorView& view, DType type, const Dims& shape, Device device = {});
 
-/// Checks that two such matrices share no byte. Their rows may lie between each other's.
-void check_apart(std::string_view name, const ConstTensorView& view, std::string_view other_name,
-                 const ConstTensorView& other);
-
 /// For a weight that holds only these `rows` of a matrix. Its groups of outputs count from its own first row, so they
 /// must also be the matrix's.
 void check_groups_of_slice(std::string_view name, const Weight& weight, Range rows);

@@ -182,9 +182,14 @@ SYMFUSE_MIRROR_MATMUL(all_gather_matmul, PackedMatrix, AllGatherMatmulOptions)
 
 PackedMatrix::PackedMatrix(const Team& team, const ConstTensorView& b, const PackOptions& options) {
   ConstTensorView moved = b;
-  PackOptions own = options;
-  const Mirror mirror(pe_of(team), {}, {&moved, &own.scales}, nullptr);
-  call(original(), this, team, moved, own);
+  const Mirror mirror(pe_of(team), {}, {&moved}, nullptr);
+  call(original(), this, team, moved, options);
+}
+
+PackedMatrix PackedMatrix::from_weight(const Team& team, const Weight& weight, const PackOptions& options) {
+  Weight moved = weight;
+  const Mirror mirror(pe_of(team), {}, {&moved.data, &moved.scales}, nullptr);
+  return call<PackedMatrix>(original(), team, moved, options);
 }
 
 /// `MoeLayer`'s constructor, which cannot be written as one without its private class.

@@ -240,6 +240,25 @@ TEST(GpuOperators, WhatGpusLackIsRefusedByName) {
         w.down = {integers.down.view(), integers.down_scales.view()};
       },
       "both or neither");
+  const auto standard = [&](const std::function<void(MoeConfig&, MoeWeights&)>& ask, const std::string& what) {
+    const auto both = [&](MoeConfig& c, MoeWeights& w) {
+      c.arithmetic = Arithmetic::kStandard;
+      ask(c, w);
+    };
+    refused(both, what + ", GPUs have only the narrow arithmetic, which rounds more: ask for it with arithmetic=");
+  };
+  const MoeWeights int8{{integers.gate_up.view(), integers.gate_up_scales.view()},
+                        {integers.down.view(), integers.down_scales.view()}};
+  standard([&](MoeConfig&, MoeWeights& w) { w = int8; }, "for int8 weights");
+  standard([](MoeConfig& c, MoeWeights&) { c.quantize = Quantization::kInt8; }, "for int8 weights");
+  standard([](MoeConfig& c, MoeWeights&) { c.dtype = DType::kFloat16; }, "for fp16");
+  Values spoiled = integers.down_scales;
+  spoiled.set(7, NAN);
+  refused(
+      [&](MoeConfig&, MoeWeights& w) {
+        w = {int8.gate_up, {integers.down.view(), card.upload(spoiled.view())}};
+      },
+      "the scale of down[0] is nan at [7]");
   refused([](MoeConfig& c, MoeWeights&) { c.quantize = Quantization::kFp8; }, "quantize is fp8");
   refused([](MoeConfig& c, MoeWeights&) { c.activation = Activation::kGptOss; }, "the activation is gpt_oss");
   refused([](MoeConfig& c, MoeWeights&) { c.limit = 10; }, "a limit");

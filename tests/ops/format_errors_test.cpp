@@ -86,12 +86,16 @@ TEST(FormatErrors, BadKindsOfExpertsAreNamed) {
     refused([&](MoeConfig&, MoeWeights& w) { w = {.down = w.down, .up = half}; }, "gate has shape []");
     refused([&](MoeConfig&, MoeWeights& w) { w = {{}, w.down, half, half, true}; }, "interleaved is set");
     refused(
-        [&](MoeConfig&, MoeWeights& w) {
+        [&](MoeConfig& c, MoeWeights& w) {
+          c.arithmetic = Arithmetic::kNarrow;
           w = {{}, w.down, half, {zeros(DType::kInt8, {1, 64, 256}), floats({1, 64})}};
         },
         "gate is floats and up is int8");
     refused([](MoeConfig& c, MoeWeights&) { c.activation = Activation::kReluSquared; }, "have up alone");
     refused([](MoeConfig& c, MoeWeights&) { c.activation = static_cast<Activation>(6); }, "6 is not an activation");
+    refused([](MoeConfig& c, MoeWeights&) { c.arithmetic = static_cast<Arithmetic>(2); }, "2 is not an arithmetic");
+    refused([](MoeConfig& c, MoeWeights&) { c.arithmetic = Arithmetic::kNarrow; }, "arithmetic=narrow",
+            ErrorCode::kMismatch);
     refused([](MoeConfig& c, MoeWeights&) { c.limit = NAN; }, "limit is nan");
     refused([](MoeConfig& c, MoeWeights&) { c.alpha = 2; }, "alpha is given, which silu does not take");
     refused(
@@ -158,8 +162,10 @@ TEST(FormatErrors, BadGroupedProductsAreNamed) {
       },
       "weight has rows of 35 bytes, expected whole q8_0 blocks of 34 bytes");
   refused([&] { PackedMatrix::from_weight(world, {floats({2, 4, 8})}); }, "expected 2 axes");
+  refused([&] { PackedMatrix(world, zeros(DType::kInt8, {4, 8})); }, "b is int8, which needs scales");
   const GroupedMatmul product(world, {floats({2, 4, 8})});
   Values out(DType::kFloat32, {3, 4});
+  refused([&] { dequantize(out.view(), {{out.at(3), DType::kFloat16, {3, 4}}}); }, "out and weight share memory");
   const auto with = [&](const std::vector<int64_t>& offsets) {
     return [&, offsets] { product.forward(out.view(), floats({3, 8}), offsets); };
   };

@@ -90,6 +90,11 @@ TEST_F(Interrupts, EveryOtherLongCallEnds) {
   interrupt([&] {
     topk(values.view(), {indices.data(), {rows, 1}}, {row.data(), {rows, 1 << 20}, {0, 1}}, 1, {.team = world});
   });
+  const ConstTensorView context(row.data(), {1, 1, 1 << 17, 128}, {0, 0, 0, 1});
+  interrupt([&] {
+    attention(world, {out.at(0), out.type(), {1, 8, rows, 128}}, {row.data(), {1, 8, rows, 128}, {0, 0, 0, 1}}, context,
+              context);
+  });
   interrupt([&] { GroupedMatmul(world, {ones({256, kWidth, kWidth})}, {.quantize = Quantization::kInt8}); });
   world.barrier();
 }

@@ -44,12 +44,13 @@ TEST(Linear, OnATeamOfOneIsTheLocalMatmul) {
   EXPECT_EQ(output_of(Linear(world, {weight.view()}), x, DType::kBFloat16).bytes(), want.bytes());
 }
 
-TEST(Linear, PerChannelInt8QuantizesEachRowOfX) {
+TEST(Linear, InTheNarrowArithmeticInt8QuantizesEachRowOfX) {
   const std::vector<std::int8_t> weight = {1, 2, 3, -4};
   const std::vector<float> scales = {2, 0.5};
   const std::vector<float> x = {254, 3, -0.5F, 127};  // Scales of 2 and 1. Halves round to even.
   std::vector<float> out(4);
-  Linear(init({.pes = 1}), {{weight.data(), {2, 2}}, scales}).forward({out.data(), {2, 2}}, {x.data(), {2, 2}});
+  Linear(init({.pes = 1}), {{weight.data(), {2, 2}}, scales}, {.arithmetic = Arithmetic::kNarrow})
+      .forward({out.data(), {2, 2}}, {x.data(), {2, 2}});
   EXPECT_THAT(out, ElementsAre((127 + 2 * 2) * 2 * 2, (3 * 127 - 4 * 2) * 0.5 * 2, 2 * 127 * 2, -4 * 127 * 0.5));
 }
 
@@ -65,7 +66,8 @@ TEST_P(SlicedLinear, LayersTogetherOnAnyTeamGiveTheBitsOfEachAlone) {
     std::vector<RandomWeight> weights;
     weights.reserve(schemes.size());
     for (const Scheme& scheme : schemes) weights.emplace_back(scheme, Dims{1, draw(1, 400), inputs}, random, true);
-    const LinearConfig config{draw_from<Quantization>({Quantization::kNone, Quantization::kInt8}), draw(0, 1) == 1};
+    const LinearConfig config{draw_from<Quantization>({Quantization::kNone, Quantization::kInt8}), draw(0, 1) == 1,
+                              static_cast<Arithmetic>(draw(0, 1))};
     const Sources sources = draw_sources(draw<int>(1, 8));
     const Values x = Values::random(static_cast<DType>(draw(0, 2)), {sources.total(), inputs}, random);
     const auto type = static_cast<DType>(draw(0, 2));

@@ -89,7 +89,10 @@ struct Problem {
       if (kind == Kind::kAllGather)
         all_gather_matmul(world, out.view(), mine.a.view(), b, {options.a_scales, b_scales, gathered.view()});
     };
-    packed ? call(PackedMatrix(world, mine.b.view(), {scales(mine.b_scales)}), {})
+    packed ? call(type == DType::kInt8
+                      ? PackedMatrix::from_weight(world, {mine.b.view().transposed(), mine.b_scales.view()})
+                      : PackedMatrix(world, mine.b.view()),
+                  {})
            : call(mine.b.view(), scales(mine.b_scales));
 
     bool right = true;
@@ -178,7 +181,7 @@ TEST_P(Matmul, BadOrUnequalArgumentsAreErrorsOnAll) {
         [&] {
           matmul_all_reduce(world, {out.at(0), DType::kFloat32, {4, 5}, {4, 1}}, in(4, 3), in(3, 5));
         },
-        "elements of out overlap");
+        "the strides of out make its elements overlap");
     expect_error([&] { all_gather_matmul(world, result(8 - world.pe(), 5), in(4, 3), in(3, 5)); },
                  ErrorCode::kInvalidArgument, 1, {"out has shape [7, 5], expected [8, 5]"});
     all_gather_matmul(world, result(8, 5), in(4, 3), in(3, 5));

@@ -46,7 +46,11 @@ TEST(MoeErrors, BadInputOnOnePeIsAnErrorOnAllAndTouchesNoOutput) {
     refused([](Arguments& a) { a.x = {a.x.data(), DType::kFloat16, {INT64_MAX, 8}}; }, "overflows");
     refused([](Arguments& a) { a.x = {a.x.data(), DType::kFloat16, {3, 8}, {1, 3}}; }, "stride of 3");
     refused([](Arguments& a) { a.x = {}; }, "x has shape []: expected 2 axes");
-    refused([](Arguments& a) { a.out = {a.out.data(), DType::kFloat16, {3, 8}, {4, 1}}; }, "rows of out overlap");
+    refused(
+        [](Arguments& a) {
+          a.out = {a.out.data(), DType::kFloat16, {3, 8}, {4, 1}};
+        },
+        "the strides of out make its elements overlap");
     refused([](Arguments& a) { a.ids = a.weights; }, "expert_ids is fp32");
     refused([](Arguments& a) { a.weights = a.weights.transposed(); }, "expert_weights has shape [2, 3]");
     refused([](Arguments& a) { a.options.capacity = -1; }, "capacity is -1");
@@ -90,8 +94,10 @@ TEST(MoeErrors, BadLayersAreNamed) {
   refused({2, 8, 4, DType::kInt8}, good, "dtype is int8");
   refused({2, 8, 4, DType::kBFloat16}, good, "gate_up is fp16, expected the layer's bf16");
   refused({2, 8, 4, DType::kFloat16, {}, Placement::from_owners({0, 1})}, good, "expert 1 on PE 1, in a team of 1");
-  refused(kConfig, {good.gate_up, good.gate_up}, "down has shape [2, 8, 8], expected [2, 8, 4]");
-  refused(kConfig, {{integers.gate_up.view()}, good.down}, "gate_up.scales has shape []");
+  MoeConfig narrow = kConfig;  // A GPU has no other fp16 layer.
+  narrow.arithmetic = Arithmetic::kNarrow;
+  refused(narrow, {good.gate_up, good.gate_up}, "down has shape [2, 8, 8], expected [2, 8, 4]");
+  refused(narrow, {{integers.gate_up.view()}, good.down}, "gate_up.scales has shape []");
 
   const auto everywhere_the_same = [&](const MoeConfig& c) {
     return MoeWeights{
@@ -100,7 +106,8 @@ TEST(MoeErrors, BadLayersAreNamed) {
   };
   const MoeConfig huge{1024, 1 << 20, 1 << 20};
   refused(huge, everywhere_the_same(huge), "6 PiB", ErrorCode::kOutOfMemory);
-  const MoeConfig deep{1, 131072, 1, DType::kBFloat16, Quantization::kInt8};
+  MoeConfig deep{1, 131072, 1, DType::kBFloat16, Quantization::kInt8};
+  deep.arithmetic = Arithmetic::kNarrow;
   refused(deep, everywhere_the_same(deep), "exact only up to 131071");
 }
 

@@ -47,6 +47,7 @@ Tokens Tokens::slice(int64_t first, int64_t count) const {
 }
 
 Model::Model(const MoeConfig& config, bool int8, std::uint64_t seed) : config(config) {
+  this->config.arithmetic = Arithmetic::kNarrow;
   std::mt19937_64 random(seed);
   const auto make = [&](Values& matrices, Values& scales, int64_t outputs, int64_t inputs) {
     const float deviation = 1 / std::sqrt(static_cast<float>(inputs));

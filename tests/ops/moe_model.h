@@ -28,7 +28,7 @@ struct Spread {
   int64_t capacity = 0;
 };
 
-/// A whole layer with random weights, and its plain definition.
+/// A whole layer with random weights, and its plain definition. It has the narrow arithmetic, which GPUs have too.
 struct Model {
   Model(const MoeConfig& config, bool int8, std::uint64_t seed = 1);
 

@@ -32,6 +32,7 @@ CodedModel draw_model() {
   config.activation = static_cast<Activation>(draw(0, 5));
   config.weighting = static_cast<Weighting>(draw(0, 1));
   config.quantize_activations = draw(0, 1) == 1;
+  config.arithmetic = static_cast<Arithmetic>(draw(0, 1));
   const bool int8 = draw(0, 3) == 0;
   if (int8) config.quantize = Quantization::kInt8;
   const auto scheme = [&] { return int8 ? Scheme{"bf16"} : draw_from(schemes); };
@@ -119,8 +120,8 @@ TEST_P(Slicing, ALayerOfPackedStacksHasTheBitsOfOneThatPackedThemItself) {
           if (later) rows.bias = {};
           return rows;
         };
-        PackedExperts::Projection projection{
-            GroupedMatmul::load(world, config.num_experts, matrix, {config.quantize, config.quantize_activations})};
+        PackedExperts::Projection projection{GroupedMatmul::load(
+            world, config.num_experts, matrix, {config.quantize, config.quantize_activations, config.arithmetic})};
         if (later && bias.rank() > 0)
           projection.bias = {
               static_cast<const float*>(bias.data()) + own.first, {bias.size(0), own.count}, bias.strides()};
@@ -154,8 +155,19 @@ TEST(SliceErrors, PackedStacksThatDoNotFitTheirLayerAreNamed) {
     refused({good, stack(init({.pes = 1}), 64), good}, "up belongs to another job");
     refused({good, stack(world, 64, {.quantize_activations = true}), good},
             "up was packed with quantize_activations true");
-    refused({good, stack(world, 64, {Quantization::kInt8}), good}, "both or neither must be int8");
+    const auto narrow = stack(world, 64, {.arithmetic = Arithmetic::kNarrow});
+    refused({good, narrow, good}, "up was packed for the narrow arithmetic, and the layer has the standard one");
+    const auto int8 = stack(world, 64, {.quantize = Quantization::kInt8, .arithmetic = Arithmetic::kNarrow});
+    const MoeConfig config{
+        .num_experts = 4, .hidden_size = 64, .intermediate_size = 64, .arithmetic = Arithmetic::kNarrow};
+    expect_error(
+        [&] {
+          MoeLayer::from_packed(world, config, {narrow, world.pe() == 1 ? int8 : narrow, narrow});
+        },
+        ErrorCode::kInvalidArgument, 1, {"both or neither must be int8"});
     refused({good, {good.stack, {zeros.data(), {2, 63}}}, good}, "up.bias has shape [2, 63], expected [2, 64]");
+    const float nan = NAN;
+    refused({good, {good.stack, {&nan, {2, 64}, {0, 0}}}, good}, "the bias of up[0] is nan at [0]");
   });
 }
 

@@ -267,10 +267,13 @@ TEST(TopkErrors, NameTheOperatorAndTheValue) {
             "topk: indices is int16, expected int32, uint32 or int64");
   EXPECT_EQ(error({v, {2, 3}, {1, 2}}, indices, scores, 3),
             "topk: values has a stride of 2 along its rows, which must be contiguous");
-  EXPECT_EQ(error(values, {i, {2, 3}, {2, 1}}, scores, 3),
-            "topk: the rows of indices overlap: they have 3 elements and start 2 apart");
-  EXPECT_EQ(error({x, {2, 3}}, indices, scores, 3),
-            "topk: two of values, indices and scores start at the same address, and they must not overlap");
+  EXPECT_EQ(error(values, {i, {2, 3}, {2, 1}}, scores, 3), "topk: the strides of indices make its elements overlap");
+  EXPECT_EQ(error({x, {2, 3}}, indices, scores, 3), "topk: values and scores share memory, and must not overlap");
+  EXPECT_EQ(error({x + 6, {2, 3}}, indices, scores, 3), "topk: values and scores share memory, and must not overlap");
+  EXPECT_EQ(error(values, {v + 5, DType::kInt32, {2, 3}}, scores, 3),
+            "topk: values and indices share memory, and must not overlap");
+  EXPECT_EQ(error(values, indices, scores, 3, {i + 5, {6}, {0}}),
+            "topk: indices and labels share memory, and must not overlap");
   EXPECT_EQ(error(values, indices, scores, 3, {i, {5}}), "topk: labels has shape [5], expected [6]");
   EXPECT_EQ(error(values, indices, scores, 3, {x, {6}}), "topk: labels is fp32, expected int32");
   EXPECT_EQ(error(values, indices, {x, {2, 3'000'000'000}, {0, 0}}, 3),

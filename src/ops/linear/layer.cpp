@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/errors.h"
+#include "base/overlap.h"
 #include "base/resources.h"
 #include "ops/checks.h"
 #include "ops/slicing/batches.h"
@@ -35,6 +36,7 @@ Stack check_linear(const Collective& call, LinearSlice& layer, const Weight& wei
           expected.outputs, own.count, layer.outputs);
   if (config.outputs) check_groups_of_slice("weight", weight, own);
   expected.quantize = config.quantize;
+  expected.arithmetic = config.arithmetic;
   expected.read = {config.outputs ? 0 : own.first, 1, own.count};
   return {weight, expected};
 }
@@ -49,9 +51,9 @@ void check_parts(const Collective& call, std::span<const LinearPart> parts, cons
     require(&Group::of(layer->team) == &call.group(), "layer {} belongs to another team than layer 0", i);
     check_rows("x", x, x.dtype(), {x.size(0), layer->weights.plan().inputs});
     check_rows("out", *out, parts[0].out->dtype(), {x.size(0), layer->outputs});
-    check_rows_disjoint("out", *out);
-    check_apart("out", *out, "x", x);
-    for (const LinearPart& earlier : parts.first(i)) check_apart("out", *out, "another layer's out", *earlier.out);
+    const Footprint written("out", *out);
+    check_apart({written}, {{"x", x}});
+    for (const LinearPart& earlier : parts.first(i)) check_apart({written}, {{"another layer's out", *earlier.out}});
   }
 }
 
@@ -71,6 +73,7 @@ Linear::Linear(const Team& team, const Weight& weight, const LinearConfig& confi
       check_memory("packing the layer", static_cast<int64_t>(PackedWeights::bytes_for(job.kernels(), plan)),
                    call.group().members_on_this_machine());
       layer->weights.reserve(job.kernels(), job.pool(), plan);
+      signature.add("arithmetic", name_of(config.arithmetic));
       signature.add("outputs", layer->outputs).add("inputs", plan.inputs).add("weights", kind);
       signature.add("quantize_activations", config.quantize_activations ? "true" : "false").add("name", config.name);
     });

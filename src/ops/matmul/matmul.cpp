@@ -40,16 +40,16 @@ void run_gather(const Team& team, const Operands& operands, const TensorView& ga
 PackedMatrix::PackedMatrix(std::shared_ptr<const PackedOperand> operand) : operand_(std::move(operand)) {}
 
 PackedMatrix::PackedMatrix(const Team& team, const ConstTensorView& b, const PackOptions& options) {
-  PackedOperand().describe(b, "scales", options.scales);  // So that errors speak of b as it was given.
-  operand_ = pack(team, {b.transposed(), options.scales}, options);
+  require(b.dtype() != DType::kInt8, "b is int8, which needs scales: pack it as a Weight that has them");
+  PackedOperand().describe(b, {});  // So that errors speak of b as it was given.
+  operand_ = pack(team, {b.transposed()}, options);
 }
 
 PackedMatrix PackedMatrix::from_weight(const Team& team, const Weight& weight, const PackOptions& options) {
-  require(!is_given(options.scales), "the options have scales, but a weight has its own");
   return PackedMatrix(pack(team, weight, options));
 }
 
-std::int64_t PackedMatrix::bytes() const { return operand_ ? operand_->bytes() : 0; }
+std::int64_t PackedMatrix::weight_bytes() const { return operand_ ? operand_->bytes() : 0; }
 
 RowRange scattered_rows(const Team& team, std::int64_t rows) {
   require(rows >= 0, "a product cannot have {} rows", rows);

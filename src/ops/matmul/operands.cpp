@@ -1,9 +1,9 @@
 #include "ops/matmul/operands.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "base/errors.h"
+#include "base/overlap.h"
 
 namespace symfuse::detail {
 namespace {
@@ -15,22 +15,22 @@ void check_scales(std::string_view name, const ConstTensorView& scales, DType ty
   check_resident(name, scales, device);
 }
 
-/// Checks that no two elements of a matrix share memory.
 void check_output(std::string_view name, const TensorView& view, const Dims& shape, Device device) {
   check_shape(name, view, shape);
   check_resident(name, view, device);
-  if (shape[0] == 0 || shape[1] == 0) return;
-  const int inner = shape[0] > 1 && (shape[1] == 1 || std::abs(view.stride(0)) < std::abs(view.stride(1))) ? 0 : 1;
-  const bool nested =
-      shape[1 - inner] == 1 || std::abs(view.stride(1 - inner)) / shape[inner] >= std::abs(view.stride(inner));
-  if (nested && (shape[inner] == 1 || view.stride(inner) != 0)) return;
-  fail(ErrorCode::kInvalidArgument, "the elements of {} overlap: it has shape {} and strides {}", name,
-       to_string(shape), to_string(view.strides()));
+}
+
+void check_overlap(const Operands& operands, const TensorView& gathered = {}) {
+  check_apart({{"out", operands.out}, {"gathered", gathered}},
+              {{"a", operands.a},
+               {"b", operands.b != nullptr ? *operands.b : ConstTensorView()},
+               {"a_scales", operands.a_scales},
+               {"b_scales", operands.b_scales}});
 }
 
 }  // namespace
 
-void PackedOperand::describe(const ConstTensorView& b, std::string_view scales_name, const ConstTensorView& scales) {
+void PackedOperand::describe(const ConstTensorView& b, const ConstTensorView& scales) {
   check_view("b", b, 2);
   device = b.device();
   type = b.dtype();
@@ -41,12 +41,13 @@ void PackedOperand::describe(const ConstTensorView& b, std::string_view scales_n
   require(type != DType::kInt8 || depth <= kMaxInt8Depth, "b has {} rows, but int8 sums are exact only up to {}", depth,
           kMaxInt8Depth);
   check_resident("b", b, device);
-  check_scales(scales_name, scales, *type, columns, device);
+  check_scales("b_scales", scales, *type, columns, device);
 }
 
 Stack PackedOperand::describe(const Weight& weight, Quantization quantize) {
   Expected expected = expect_own_shape("weight", weight, false);
   expected.quantize = quantize;
+  expected.arithmetic = Arithmetic::kNarrow;  // The caller quantizes `a` for an int8 B, so nothing is rounded unasked.
   expected.device = device = weight.data.device();
   Stack stack(weight, expected);
   type = stack.row_type;
@@ -57,7 +58,7 @@ Stack PackedOperand::describe(const Weight& weight, Quantization quantize) {
 
 const PackedOperand& check_operands(const Operands& operands, PackedOperand& unpacked) {
   const ConstTensorView& a = operands.a;
-  if (operands.b != nullptr) unpacked.describe(*operands.b, "b_scales", operands.b_scales);
+  if (operands.b != nullptr) unpacked.describe(*operands.b, operands.b_scales);
   const PackedOperand* const b = operands.b != nullptr ? &unpacked : operands.packed;
   require(b != nullptr, "the PackedMatrix has been moved from");
   check_view("a", a, 2);
@@ -78,6 +79,7 @@ int64_t open_reduce(Collective& call, const Operands& operands, bool to_all, Pre
     const int64_t rows = operands.a.size(0);
     const int64_t out_rows = to_all ? rows : owned_rows(rows, call.size(), call.rank()).count;
     check_output("out", operands.out, {out_rows, b.columns}, b.device);
+    check_overlap(operands);
     signature.add("M", rows).add("N", b.columns).add("out", name_of(operands.out.dtype()));
     row_bytes = b.depth * size_of(operands.a.dtype());
     signature.carry(std::as_bytes(std::span(&row_bytes, 1)));
@@ -103,9 +105,10 @@ int64_t open_gather(Collective& call, const Operands& operands, const TensorView
   }
   call.together([&] {
     check_output("out", operands.out, {first_row[call.size()], b->columns}, b->device);
-    if (gathered.rank() == 0) return;
+    if (gathered.rank() == 0) return check_overlap(operands);
     check_output("gathered", gathered, {first_row[call.size()], b->depth}, b->device);
     check_dtype("gathered", gathered, operands.a.dtype());
+    check_overlap(operands, gathered);
   });
   return rows;
 }

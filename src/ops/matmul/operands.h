@@ -22,7 +22,7 @@ struct PackedOperand {
   virtual int64_t bytes() const { return 0; }
 
   /// Checks a `b` without a format, and notes its shape.
-  void describe(const ConstTensorView& b, std::string_view scales_name, const ConstTensorView& scales);
+  void describe(const ConstTensorView& b, const ConstTensorView& scales);
   /// Checks a weight, which is B transposed, and notes its shape.
   Stack describe(const Weight& weight, Quantization quantize);
 

@@ -37,6 +37,7 @@ void check_config(const MoeConfig& config) {
   check_width("hidden_size", config.hidden_size);
   check_width("intermediate_size", config.intermediate_size);
   quantizer(config.quantize);
+  name_of(config.arithmetic);
   const std::string_view activation = activation_name(config.activation);
   require(config.weighting == Weighting::kOutput || config.weighting == Weighting::kInput, "{} is not a weighting",
           static_cast<int>(config.weighting));
@@ -81,7 +82,6 @@ void check_id_range(const ConstTensorView& ids, int64_t num_experts) {
 void check_outputs(const TensorView& out, const ConstTensorView& expert_weights, DType type, int64_t hidden_size,
                    const Dims& slots, Device device) {
   check_rows("out", out, type, {slots[0], hidden_size}, device);
-  check_rows_disjoint("out", out);
   check_shape("expert_weights", expert_weights, slots);
   check_compute_float("expert_weights", expert_weights.dtype());
   check_resident("expert_weights", expert_weights, device);

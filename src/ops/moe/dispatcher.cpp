@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/overlap.h"
 #include "base/tensors.h"
 #include "ops/moe/check.h"
 #include "ops/moe/exchange.h"
@@ -36,7 +37,8 @@ class Dispatcher::Impl {
         check_tokens(x, expert_ids, config_.dtype, config_.hidden_size, options);
         check_id_range(expert_ids, config_.num_experts);
         require(!options.same_tokens, "same_tokens is set, which a Dispatcher does not support");
-        require(x.size(0) == 0 || !tokens_.contains(x.data()), "x lies in the rows that this call replaces");
+        const TensorView replaced(tokens_.data(), DType::kUInt8, {tokens_.size()});
+        check_apart({{"the rows that this call replaces", replaced}}, {{"x", x}, {"expert_ids", expert_ids}});
         size = {x.size(0), expert_ids.size(1)};
         signature.add("dispatcher", number_)
             .add("capacity", options.capacity)
@@ -63,6 +65,7 @@ class Dispatcher::Impl {
         require(batch_.has_value(), "nothing has been dispatched");
         check_rows("results", results, config_.dtype, {rows(), config_.hidden_size});
         check_outputs(out, expert_weights, config_.dtype, config_.hidden_size, {batch_->tokens, batch_->slots});
+        check_apart({{"out", out}}, {{"results", results}, {"expert_weights", expert_weights}});
         signature.add("dispatcher", number_);
       });
       if (schedule_.rounds() == 0) return;
@@ -81,7 +84,7 @@ class Dispatcher::Impl {
         }
         exchange.signal_results();
         const Range tokens = plans_[round].tokens();
-        exchange.combine(round, plans_[round], rows_of(out, tokens), rows_of(expert_weights, tokens));
+        exchange.combine(round, plans_[round], config_.dtype, rows_of(out, tokens), rows_of(expert_weights, tokens));
       }
     });
   }
@@ -200,8 +203,7 @@ Dispatched Dispatcher::dispatch(const ConstTensorView& x, const ConstTensorView&
   return impl_->dispatch(x, expert_ids, options);
 }
 
-void Dispatcher::combine(const TensorView& out, const ConstTensorView& results, const ConstTensorView& expert_weights,
-                         const CombineOptions& /*options*/) {
+void Dispatcher::combine(const TensorView& out, const ConstTensorView& results, const ConstTensorView& expert_weights) {
   require(impl_ != nullptr, "this Dispatcher has been moved from");
   impl_->combine(out, results, expert_weights);
 }

@@ -173,13 +173,14 @@ void Exchange::signal_results() const {
   });
 }
 
-void Exchange::combine(int64_t round, const RoutingPlan& plan, const TensorView& out,
+void Exchange::combine(int64_t round, const RoutingPlan& plan, DType result_type, const TensorView& out,
                        const ConstTensorView& weights) const {
   if (!schedule_.is_source(me_)) return;
   rail_.await(Channel::kReturned);
   const FloatKernels& kernels = kernels_for(call_.job().kernels(), out.dtype());
+  const auto weighted_sum = result_type == DType::kFloat32 ? kernels.weighted_sum_of_floats : kernels.weighted_sum;
   const int64_t slots = weights.size(1);
-  const int64_t size = size_of(out.dtype());
+  const int64_t size = size_of(result_type);
   const int64_t returned = plan.first_row(me_);
   const auto add_up = [&](Range tokens, Range columns, std::byte* scratch) {
     const Traced traced(call_.tracer(), Activity::kCompute, "weighted sum");
@@ -195,7 +196,7 @@ void Exchange::combine(int64_t round, const RoutingPlan& plan, const TensorView&
             (row < returned ? result(round, {me_, row}).local() : kept(row - returned)) + columns.first * size;
         factors[terms++] = expert_weight(weights, token, slot);
       }
-      kernels.weighted_sum(row_of(out, token) + columns.first * size, rows, factors, terms, columns.count);
+      weighted_sum(row_of(out, token) + columns.first * size_of(out.dtype()), rows, factors, terms, columns.count);
       for (const int64_t row : plan.rows(token)) {
         if (row != RoutingPlan::kNoRow && row < returned)
           hand_back(result(round, {me_, row}).local() + columns.first * size, columns.count * size);

@@ -57,8 +57,9 @@ class Exchange {
   void signal_results() const;
 
   /// Waits for the results, and writes each token's weighted sum of them to a row of `out`, in slot order. `out` and
-  /// `weights` have the plan's tokens.
-  void combine(int64_t round, const RoutingPlan& plan, const TensorView& out, const ConstTensorView& weights) const;
+  /// `weights` have the plan's tokens. The results are fp32, or in the type of `out`.
+  void combine(int64_t round, const RoutingPlan& plan, DType result_type, const TensorView& out,
+               const ConstTensorView& weights) const;
 
   /// Whether, before it combines `round`, it waits for results that `rank` has not sent.
   bool awaits(int rank, int64_t round) const;

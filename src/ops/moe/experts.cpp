@@ -52,8 +52,8 @@ int64_t Experts::activate(const Step& step) const {
 }
 
 int64_t Experts::project_down(const Step& step) const {
-  const int64_t size = size_of(config_.dtype);
-  const auto narrow = kernels_for(job_.kernels(), config_.dtype).narrow;
+  const int64_t size = size_of(result_type());
+  const auto narrow = kernels_for(job_.kernels(), result_type()).narrow;
 
   const auto block = [&](int64_t index) {
     return Block{step.blocks[index].rows, std::span(stacks_).last(1), step.blocks[index].expert};

@@ -174,7 +174,7 @@ class Forward {
         SliceExchange::joins_outputs(batches_)
             ? slices_.outputs(round).own_rows(config_.dtype, plan.tokens().count, map_.slice(config_.hidden_size).count)
             : rows_of(batch_.out, batches_.tokens(call_.rank(), round));
-    exchange_.combine(round, plan, sums, weighs_inputs() ? ones : weights);
+    exchange_.combine(round, plan, experts_.result_type(), sums, weighs_inputs() ? ones : weights);
   }
 
   void deliver(int64_t round) {
@@ -213,7 +213,7 @@ void run_forward(Collective& call, const ExpertMap& map, const Experts& experts,
   const MoeConfig& config = experts.config();
   buffers.schedule.learn(call, {.num_experts = map.size(),
                                 .token_bytes = round_up(experts.tokens().bytes(), kCacheLine),
-                                .result_bytes = slice_bytes(config.hidden_size, map.group_size, config.dtype),
+                                .result_bytes = slice_bytes(config.hidden_size, map.group_size, experts.result_type()),
                                 .weighting = config.weighting,
                                 .group_size = map.group_size,
                                 .same_tokens = options.same_tokens});

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/errors.h"
+#include "base/overlap.h"
 #include "ops/checks.h"
 #include "ops/moe/placement.h"
 #include "ops/moe/projections.h"
@@ -27,13 +28,14 @@ Stack check_grouped(const Weight& weight, bool stacked, const GroupedOptions& op
   if (expected.outputs != 0) check_width("the number of outputs", expected.outputs);
   check_width("the number of inputs", expected.inputs);
   expected.quantize = options.quantize;
+  expected.arithmetic = options.arithmetic;
   return {weight, expected};
 }
 
 }  // namespace
 
 GroupedMatmul::Impl::Impl(const Team& team, const Stack& stack, int64_t experts, const GroupedOptions& options)
-    : job_(Group::of(team).shared_job()), kind_(stack) {
+    : job_(Group::of(team).shared_job()), kind_(stack), arithmetic_(options.arithmetic) {
   weights_.reserve(job_->kernels(), job_->pool(),
                    {stack.kind, experts, stack.expected.outputs, stack.expected.inputs, options.quantize_activations});
 }
@@ -67,8 +69,7 @@ void GroupedMatmul::Impl::check_call(const TensorView& out, const ConstTensorVie
   check_rows("rows", rows, rows.dtype(), {rows.size(0), plan.inputs});
   check_compute_float("out", out.dtype());
   check_rows("out", out, out.dtype(), {rows.size(0), plan.outputs});
-  check_rows_disjoint("out", out);
-  check_apart("out", out, "rows", rows);
+  check_apart({{"out", out}}, {{"rows", rows}, {"expert_offsets", ConstTensorView(offsets)}});
   require(std::ssize(offsets) == plan.matrices + 1, "expert_offsets has {} entries, expected {} for {} experts",
           offsets.size(), plan.matrices + 1, plan.matrices);
   require(offsets.front() == 0 && offsets.back() == rows.size(0), "expert_offsets run from {} to {}, expected 0 to {}",

@@ -17,6 +17,7 @@ class GroupedMatmul::Impl {
 
   const detail::Job& job() const { return *job_; }
   const detail::WeightKind& kind() const { return kind_; }
+  Arithmetic arithmetic() const { return arithmetic_; }
   const detail::PackedWeights& weights() const { return weights_; }
 
  private:
@@ -25,6 +26,7 @@ class GroupedMatmul::Impl {
 
   const std::shared_ptr<detail::Job> job_;
   const detail::WeightKind kind_;
+  const Arithmetic arithmetic_;
   detail::PackedWeights weights_;
 };
 

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/overlap.h"
 #include "ops/checks.h"
 #include "ops/moe/backend.h"
 #include "ops/moe/check.h"
@@ -56,6 +57,9 @@ class MoeLayer::Impl {
         const GroupedMatmul::Impl* const stack = given.stack.impl_.get();
         require(stack != nullptr, "{} has been moved from", name);
         require(&stack->job() == &Group::of(team_).job(), "{} belongs to another job", name);
+        require(stack->arithmetic() == config_.arithmetic,
+                "{} was packed for the {} arithmetic, and the layer has the {} one", name, name_of(stack->arithmetic()),
+                name_of(config_.arithmetic));
         packed.add(name, stack->weights(), stack->kind(), given.bias);
       };
       if (experts.gate) take("gate", *experts.gate);
@@ -77,8 +81,7 @@ class MoeLayer::Impl {
         check_tokens(batch.x, batch.expert_ids, config_.dtype, config_.hidden_size, options, device_);
         check_outputs(batch.out, batch.expert_weights, config_.dtype, config_.hidden_size, batch.expert_ids.shape(),
                       device_);
-        if (batch.out.data() != batch.x.data() || (batch.x.size(0) > 1 && batch.out.stride(0) != batch.x.stride(0)))
-          check_apart("out", batch.out, "x", batch.x);
+        check_overlap(batch);
         ids = backend_->ids_on_host(call, signature, batch.expert_ids, options);
         check_id_range(ids, config_.num_experts);
         size = {batch.x.size(0), ids.size(1)};
@@ -101,6 +104,14 @@ class MoeLayer::Impl {
   struct Count {
     int64_t made = 0;
   };
+
+  /// A token is read before its own output is written, so `out` may be `x` itself.
+  static void check_overlap(const Batch& batch) {
+    const auto& [out, x, ids, weights] = batch;
+    const bool in_place = out.data() == x.data() && (x.size(0) <= 1 || out.stride(0) == x.stride(0));
+    check_apart({{"out", out}}, {{"expert_ids", ids}, {"expert_weights", weights}});
+    if (!in_place) check_apart({{"out", out}}, {{"x", x}});
+  }
 
   Projections check(const MoeWeights& weights, std::optional<int64_t> experts) const {
     backend_->admit(weights);
@@ -135,6 +146,7 @@ class MoeLayer::Impl {
       signature.add("intermediate_size", config_.intermediate_size).add("dtype", name_of(config_.dtype));
       signature.add("activation", activation_name(config_.activation)).add("placement hash", map_.fingerprint);
       signature.add("PEs for an expert", map_.group_size).add("name", config_.name);
+      signature.add("arithmetic", name_of(config_.arithmetic));
       signature.carry(std::as_bytes(std::span(&mine, 1)));
     });
     const auto kinds = mine.count == 0 ? call.payload_as<ExpertKinds>(map_.owner.front() * map_.group_size) : mine;

@@ -43,7 +43,8 @@ Projections check_weights(const MoeConfig& config, const ExpertMap& map, const M
     }
     const Outputs read = weights.interleaved ? Outputs{own.first * matrices + index, matrices, own.count}
                                              : Outputs{index * outputs + own.first, 1, own.count};
-    return Stack(weight, {name, experts, matrices * outputs, inputs, config.quantize, config.dtype, device, read});
+    return Stack(weight, {name, experts, matrices * outputs, inputs, config.quantize, config.arithmetic, config.dtype,
+                          device, read});
   };
   const int64_t hidden = config.hidden_size;
   const int64_t intermediate = config.intermediate_size;
@@ -58,9 +59,10 @@ Projections check_weights(const MoeConfig& config, const ExpertMap& map, const M
     projections.push_back(check("up", weights.up, intermediate, hidden));
     const Stack& gate = projections[0];
     const Stack& up = projections[1];
-    require((gate.row_type == DType::kInt8) == (up.row_type == DType::kInt8),
-            "gate is {} and up is {}: they take the same tokens, so both or neither must be int8",
-            gate.format->info.name, up.format->info.name);
+    require(
+        (gate.row_type == DType::kInt8) == (up.row_type == DType::kInt8),
+        "gate is {} and up is {}: they take the same tokens, so in the narrow arithmetic both or neither must be int8",
+        gate.format->info.name, up.format->info.name);
   } else {
     for (const int64_t index : {0, 1})
       projections.push_back(check("gate_up", weights.gate_up, intermediate, hidden, 2, index));
@@ -91,14 +93,14 @@ void PackedProjections::add(std::string_view name, PackedWeights stack, WeightKi
           config_.quantize_activations);
   const auto is_int8 = [](const PackedWeights& each) { return each.encoding() == Encoding::kInt8Row; };
   require(is_down || stacks.empty() || is_int8(stacks[0]) == is_int8(stack),
-          "gate and up take the same tokens, so both or neither must be int8");
+          "gate and up take the same tokens, so in the narrow arithmetic both or neither must be int8");
   if (bias.data() != nullptr || bias.rank() > 0) {
     const std::string bias_name = fmt::format("{}.bias", name);
     require(!kind.kind.biased, "{} is given, but the stack was packed with one", bias_name);
     check_shape(bias_name, bias, {plan.matrices, plan.outputs});
     check_compute_float(bias_name, bias.dtype());
     check_resident(bias_name, bias, {});
-    stack.add_bias(grid_of(bias));
+    stack.add_bias(name, grid_of(bias));
     kind.kind.biased = true;
   }
   stacks.push_back(std::move(stack));

@@ -17,7 +17,8 @@ Rounds::Rounds(Collective& call, Schedule& schedule, RoutingPlan& spare, const E
       ids_(ids),
       intermediate_bytes_(round_up(config_.intermediate_size * size_of(experts.intermediate_type()), kCacheLine)),
       lane_bytes_(slice_bytes(config_.intermediate_size, map.group_size, experts.intermediate_type())) {
-  slice_bytes_ = {TokenPool::pooled_bytes(experts.tokens(), batches_.largest().slots), schedule.terms().result_bytes};
+  slice_bytes_ = {TokenPool::pooled_bytes(experts.tokens(), batches_.largest().slots),
+                  slice_bytes(config_.hidden_size, map.group_size, config_.dtype)};
   constexpr Pipeline kInTurn{.answered = true};
   if (!fit(kInTurn, 1)) {
     room_for_waves_ = 0;  // They then have one row each.

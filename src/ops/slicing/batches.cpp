@@ -1,32 +1,11 @@
 #include "ops/slicing/batches.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
-#include <cstring>
-#include <numeric>
 
 #include "base/tensors.h"
 
 namespace symfuse::detail {
-namespace {
-
-/// Four chains keep up with memory. `std::hash` has one, and may differ between hosts.
-std::uint64_t hash_of(const std::byte* data, int64_t bytes) {
-  std::array<std::uint64_t, 4> chains = {1, 2, 3, 4};
-  const auto take = [&](int64_t first, int64_t count) {
-    std::array<std::uint64_t, 4> words{};
-    std::memcpy(words.data(), data + first, count);
-    chains = {mix_hash(chains[0], words[0]), mix_hash(chains[1], words[1]), mix_hash(chains[2], words[2]),
-              mix_hash(chains[3], words[3])};
-  };
-  const int64_t whole = bytes / 32 * 32;
-  for (int64_t first = 0; first < whole; first += 32) take(first, 32);
-  take(whole, bytes - whole);
-  return std::accumulate(chains.begin(), chains.end(), std::uint64_t{0}, mix_hash);
-}
-
-}  // namespace
 
 void Batches::learn(const Collective& call, int group_size, bool are_same) {
   group_size_ = group_size;
@@ -80,7 +59,7 @@ void compare_tokens(Collective& call, Signature& signature, bool are_same, const
   call.job().pool().parallel_ranges(x.size(0), 32 * kKiB / bytes, [&](Range tokens, std::byte* /*scratch*/) {
     std::uint64_t sum = 0;
     for (int64_t token = tokens.first; token < tokens.end(); ++token)
-      sum += mix_hash(mix_hash(hash_of(row_of(x, token), bytes), more(token)), token);
+      sum += mix_hash(mix_hash(hash_of(std::span(row_of(x, token), bytes)), more(token)), token);
     hash += sum;
   });
   signature.add("same tokens", x.size(0)).add("their hash", static_cast<int64_t>(hash >> 1));

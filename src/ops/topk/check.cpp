@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/overlap.h"
 #include "base/tensors.h"
 #include "kernels/cpu/topk/table.h"
 #include "runtime/gpu/devices.h"
@@ -12,15 +13,6 @@ namespace {
 void check_output(std::string_view name, const ConstTensorView& view, int64_t rows, int64_t k) {
   check_shape(name, view, {rows, k});
   check_rows_contiguous(name, view);
-  check_rows_disjoint(name, view);
-}
-
-/// Catches an attempt to work in place. Views that interleave are fine, so their extents prove nothing.
-void check_apart(std::string_view names, const TensorView& first, const TensorView& second,
-                 const ConstTensorView& input) {
-  const bool empty = first.size(0) == 0 || first.size(1) == 0;
-  require(empty || (first.data() != second.data() && first.data() != input.data() && second.data() != input.data()),
-          "two of {} start at the same address, and they must not overlap", names);
 }
 
 void check_indices(DType type, int64_t cols, const ConstTensorView& labels) {
@@ -60,7 +52,7 @@ void check_topk(const TensorView& values, const TensorView& indices, const Const
   check_dtype("values", values, scores.dtype());
   check_output("indices", indices, scores.size(0), k);
   check_indices(indices.dtype(), scores.size(1), options.labels);
-  check_apart("values, indices and scores", values, indices, scores);
+  check_apart({{"values", values}, {"indices", indices}}, {{"scores", scores}, {"labels", options.labels}});
   const Device device = scores.device();
   require(device.is_cpu() || scores.size(1) <= task::Topk::kMaxColumns,
           "scores has {} columns, and a GPU takes up to {}", scores.size(1), task::Topk::kMaxColumns);
@@ -83,13 +75,14 @@ void check_route(const TensorView& expert_ids, const TensorView& expert_weights,
           "expert_ids is {}, expected int32 or int64", name_of(expert_ids.dtype()));
   check_output("expert_weights", expert_weights, logits.size(0), k);
   check_compute_float("expert_weights", expert_weights.dtype());
-  check_apart("expert_ids, expert_weights and logits", expert_ids, expert_weights, logits);
   require(options.scoring == Scoring::kSoftmax || options.scoring == Scoring::kSigmoid, "{} is not a scoring function",
           static_cast<int>(options.scoring));
   if (is_given(options.bias)) {
     check_shape("bias", options.bias, {experts});
     check_compute_float("bias", options.bias.dtype());
   }
+  check_apart({{"expert_ids", expert_ids}, {"expert_weights", expert_weights}},
+              {{"logits", logits}, {"bias", options.bias}});
   check_groups(options.groups, experts, k);
   require(std::isfinite(options.scale), "scale is {}, expected a finite number", options.scale);
   static_assert(kMaxKeys <= task::Route::kMaxExperts);

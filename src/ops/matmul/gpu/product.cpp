@@ -69,6 +69,7 @@ std::shared_ptr<PackedOperand> pack_on_gpu(Job& job, const Weight& weight, const
   if (scaled) {
     gpu.run(task::CopyMatrix{own_scales, matrix_of(weight.scales), 1, packed->columns}, {});
     packed->scales = readable(own_scales);
+    check_gpu_scales(gpu, "weight", own_scales.data, packed->columns);
   }
   gpu.wait(Stream());
   return packed;

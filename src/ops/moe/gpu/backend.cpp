@@ -18,6 +18,8 @@ class GpuBackend final : public MoeBackend {
     require(config_.placement.group_size(call.size()) == 1,
             "the placement is sliced, and GPUs hold only whole experts");
     check_gpu_quantization(config_.quantize);
+    if (config_.quantize == Quantization::kInt8) require_narrow("int8 weights");
+    if (config_.dtype == DType::kFloat16) require_narrow("fp16");
     TeamGpu::join(call, signature, device_);
   }
 
@@ -26,6 +28,9 @@ class GpuBackend final : public MoeBackend {
     check_gpu_weight("gate", weights.gate, device_);
     check_gpu_weight("up", weights.up, device_);
     check_gpu_weight("down", weights.down, device_);
+    for (const Weight* weight : {&weights.gate_up, &weights.gate, &weights.up, &weights.down}) {
+      if (weight->data.dtype() == DType::kInt8) require_narrow("int8 weights");
+    }
   }
 
   void reserve(const Collective& /*call*/, const ExpertMap& map, const ExpertKinds& kinds) override {
@@ -53,6 +58,14 @@ class GpuBackend final : public MoeBackend {
   }
 
  private:
+  void require_narrow(std::string_view what) const {
+    require(
+        config_.arithmetic == Arithmetic::kNarrow,
+        "for {}, GPUs have only the narrow arithmetic, which rounds more: ask for it with arithmetic=\"narrow\", or in "
+        "C++ with .arithmetic = Arithmetic::kNarrow",
+        what);
+  }
+
   const Device device_;
   const MoeConfig& config_;
   GpuExperts experts_;

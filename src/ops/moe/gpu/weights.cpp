@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "ops/gpu_formats.h"
+
 namespace symfuse::detail {
 
 /// Brings what is on the host to the GPU, a piece at a time. All of packing is on the default stream.
@@ -51,9 +53,12 @@ void GpuWeights::pack(Gpu& gpu, int64_t first, std::span<const Stack> parts) {
     };
     const int64_t first_row = first * outputs_ + index * task::padded(height_);
     pack_rows(gpu, staging, first_row, view_of(matrix.data, matrix.inputs, part.weight.data));
-    if (matrix.output_scales.data == nullptr) continue;
-    const task::Input scales = staging.on_gpu(gpu, view_of(matrix.output_scales, 1, part.weight.scales).transposed());
-    gpu.run(task::CopyMatrix{{reinterpret_cast<std::byte*>(scales_ + first_row)}, scales, 1, height_}, {});
+    if (scales_ == nullptr) continue;
+    if (matrix.output_scales.data != nullptr) {
+      const task::Input scales = staging.on_gpu(gpu, view_of(matrix.output_scales, 1, part.weight.scales).transposed());
+      gpu.run(task::CopyMatrix{{reinterpret_cast<std::byte*>(scales_ + first_row)}, scales, 1, height_}, {});
+    }
+    check_gpu_scales(gpu, matrix.name, scales_ + first_row, height_);
   }
   gpu.wait(Stream());
 }
