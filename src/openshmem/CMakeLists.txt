@@ -11,6 +11,7 @@ add_library(symfuse_shmem SHARED
   environment.cpp
   globals.cpp
   heap.cpp
+  held_writes.cpp
   locks.cpp
   memory.cpp
   reductions.cpp
@@ -24,7 +25,7 @@ target_link_libraries(symfuse_shmem PRIVATE symfuse fmt::fmt Threads::Threads)
 target_include_directories(symfuse_shmem PRIVATE ..
                            INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/symfuse/openshmem>
                                      $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/symfuse/openshmem>)
-target_link_options(symfuse_shmem PRIVATE LINKER:-z,nodelete)  # Its handlers for exit and fork outlive a dlclose.
+target_link_options(symfuse_shmem PRIVATE LINKER:-z,nodelete)  # Its handlers for exit, fork and faults outlive a dlclose.
 set_target_properties(symfuse_shmem PROPERTIES OUTPUT_NAME symfuse-shmem EXPORT_NAME shmem INSTALL_RPATH $ORIGIN
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 # Most of each file's time to compile and to lint goes to the same headers.

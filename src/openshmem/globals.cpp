@@ -8,7 +8,10 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <optional>
 #include <utility>
+
+#include "openshmem/held_writes.h"
 
 namespace symfuse::openshmem {
 namespace {
@@ -110,7 +113,7 @@ bool all_have_one_layout(const Team& world, const Image& image) {
 
 }  // namespace
 
-int64_t share_globals(const Team& world, const Port& port, AddressSpace& memory) {
+int64_t share_globals(const Team& world, const Port& port, AddressSpace& memory, bool has_threads) {
   static const Image& image = *[] {
     auto* const found = new Image;
     ::dl_iterate_phdr(read_headers, found);
@@ -121,8 +124,11 @@ int64_t share_globals(const Team& world, const Port& port, AddressSpace& memory)
   int64_t bytes = 0;
   for (const Pages pages : image.variables) {
     Area area(world, port, std::ssize(pages));
+    std::optional<HeldWrites> held;
+    if (has_threads) held.emplace(pages);
     copy_over_zeros(area.array.data(), pages);
     area.show_at(pages.data(), world.pe());
+    held.reset();
     memory.add(std::move(area));
     bytes += std::ssize(pages);
   }

@@ -8,6 +8,7 @@
 #include "openshmem/ending.h"
 #include "openshmem/environment.h"
 #include "openshmem/heap.h"
+#include "openshmem/held_writes.h"
 #include "openshmem/routine.h"
 #include "openshmem/teams.h"
 #include "symfuse/openshmem/shmem/setup.h"
@@ -32,6 +33,7 @@ struct Library {
 
   const Environment environment;
   const int thread_level;
+  const bool had_threads = has_other_threads();  ///< Before the job started its own.
   const Team world;
   const int pe = world.pe();
   const int pes = world.size();

@@ -92,7 +92,7 @@ Library::Library(const Environment& asked, int level)
       thread_level(level),
       world(init()),
       threads_anywhere(anywhere(world, level == SHMEM_THREAD_MULTIPLE)),
-      global_bytes(share_globals(world, port, memory)),
+      global_bytes(share_globals(world, port, memory, had_threads)),
       teams(world, first_mapped(controls)) {}
 
 void refuse_outside_job() { throw Error(ErrorCode::kClosed, why_not_running); }

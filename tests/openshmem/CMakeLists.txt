@@ -20,5 +20,6 @@ foreach(transport shm ucx delayed)
 endforeach()
 
 # For clang-tidy; the tests in Python build these against the installed package.
-add_library(openshmem_programs OBJECT EXCLUDE_FROM_ALL programs/endings.c programs/old_style.c programs/overloads.cpp)
+add_library(openshmem_programs OBJECT EXCLUDE_FROM_ALL programs/early_thread.c programs/endings.c programs/old_style.c
+                                                   programs/overloads.cpp)
 target_link_libraries(openshmem_programs PRIVATE symfuse::shmem)

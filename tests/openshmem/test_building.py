@@ -1,4 +1,5 @@
 import re
+import signal
 from itertools import product
 
 import pytest
@@ -75,6 +76,14 @@ def test_nothing_clashes_with_another_openshmem(installed):
 def test_an_old_program_has_symmetric_globals_however_it_is_linked(installed, flags):
     program = installed.build(PROGRAMS / "old_style.c", "-std=gnu89", *flags.split())
     assert installed.launch(4, program).stdout == "10 4\n"
+
+
+def test_no_write_of_another_thread_is_lost_while_the_globals_move(installed):
+    program = installed.build(PROGRAMS / "early_thread.c", "-pthread")
+    assert installed.launch(2, program).stdout == "0 lost\n" * 2
+    run(program, "handled", status=signal.SIGSEGV)
+    run(program, "unhandled", status=-signal.SIGSEGV)
+    run(program, "once", status=-signal.SIGSEGV)
 
 
 @pytest.mark.parametrize("transport", ["shm", "ucx"])
