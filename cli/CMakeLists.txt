@@ -5,6 +5,7 @@ add_executable(symfuse_cli
   options.cpp
   allgather_command.cpp
   array.cpp
+  attention_command.cpp
   info_command.cpp
   launcher.cpp
   llama_command.cpp

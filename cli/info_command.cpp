@@ -27,6 +27,7 @@ nlohmann::ordered_json to_json(const MachineInfo& machine) {
                                  {"available_bytes", machine.available_bytes},
                                  {"isa", machine.isa},
                                  {"isas", machine.isas},
+                                 {"recommended_pes", machine.recommended_pes},
                                  {"pe_spans_numa_nodes", a_pe_spans_numa_nodes(machine)}};
   if (machine.cpu_quota) json["cpu_quota"] = *machine.cpu_quota;
   for (const CoreShare& share : machine.shares) {
@@ -55,10 +56,10 @@ void print(const MachineInfo& machine) {
     fmt::print("PE {:<7} CPUs {}, NUMA node {}, {}\n", pe, share.cpus, share.numa_nodes,
                counted(share.threads, "thread"));
   }
-  if (a_pe_spans_numa_nodes(machine)) {
+  if (std::ssize(machine.shares) < machine.recommended_pes) {
     fmt::print(
-        "\nA PE spans several NUMA nodes, which is slow: run {} PEs, one for each node, with a sliced placement.\n",
-        machine.numa_nodes);
+        "\nA PE spans several NUMA nodes, which is slow: run {} PEs, one for each {}, with a sliced placement.\n",
+        machine.recommended_pes, machine.recommended_pes == machine.numa_nodes ? "node" : "core of the quota");
   }
   fmt::print("\nSettings, with defaults in brackets:\n");
   for (const Setting& setting : settings()) {

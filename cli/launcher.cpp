@@ -40,7 +40,7 @@ class Supervisor {
   explicit Supervisor(Obituary& obituary) : obituary_(obituary) {
     std::signal(SIGCHLD, SIG_DFL);  // If our parent ignored it, we would get no exit statuses.
     sigemptyset(&watched_);
-    for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
+    for (const int signal : {SIGCHLD, SIGCONT, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
       struct sigaction action {};
       ::sigaction(signal, nullptr, &action);
       if (action.sa_handler != SIG_IGN || signal == SIGINT) sigaddset(&watched_, signal);  // Respects nohup.
@@ -95,6 +95,7 @@ class Supervisor {
   }
 
   void pass_on(const siginfo_t& info) {
+    if (info.si_signo == SIGCONT) return send_all(SIGCONT);
     interrupted_ = info.si_signo;
     // A key at the terminal has reached the children already, since they share our process group.
     const bool from_keyboard = info.si_code == SI_KERNEL && info.si_signo != SIGHUP;

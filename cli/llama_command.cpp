@@ -1,10 +1,14 @@
 #include <dlfcn.h>
+#include <sys/prctl.h>
 
-#include <algorithm>
+#include <csignal>
 #include <cstdlib>
+#include <cstring>
 
 #include <symfuse/info.h>
 
+#include "job/thread_flags.h"
+#include "job/variables.h"
 #include "job/worker.h"
 #include "launcher.h"
 #include "options.h"
@@ -16,9 +20,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// Sets a variable for llama.cpp's program alone. Its children get the user's value again.
+void lend(const char* variable, const std::string& value) {
+  const std::string undo = fmt::format("{}{}", llama::kUndoPrefix, variable);
+  const char* const users_own = std::getenv(variable);
+  if (std::getenv(undo.c_str()) == nullptr)  // Under another `symfuse llama`, the present value is not the user's.
+    set_variable(undo.c_str(), users_own != nullptr ? fmt::format("{}={}", variable, users_own) : "");
+  set_variable(variable, value);
+}
+
 void append(const char* variable, const std::string& value) {
   const char* const before = std::getenv(variable);
-  set_variable(variable, before != nullptr && *before != '\0' ? fmt::format("{}:{}", before, value) : value);
+  lend(variable, before != nullptr && *before != '\0' ? fmt::format("{}:{}", before, value) : value);
 }
 
 fs::path library_folder() {
@@ -36,21 +49,31 @@ void have_program_load_back_end(const LlamaFlags& flags) {
     throw UsageError("{} has a colon in its path, which LD_PRELOAD cannot hold", preload.native());
   const fs::path backend = flags.backend.value_or(preload.parent_path() / "libggml-symfuse.so");
   if (!fs::is_regular_file(backend)) throw UsageError("the back end {} is not a file", backend.native());
-  set_variable("GGML_BACKEND_PATH", fs::absolute(backend));
+  lend(llama::kBackendVariable, fs::absolute(backend));
+  // For a program that opens ggml only as it runs, and so hides it from the preloaded file.
+  lend("GGML_BACKEND_PATH", fs::absolute(backend));
   const bool has_blank = preload.native().find(' ') != std::string::npos;  // Only LD_PRELOAD would split it there.
   if (has_blank) append("LD_LIBRARY_PATH", preload.parent_path());
   append("LD_PRELOAD", has_blank ? preload.filename() : preload);
 }
 
-/// A flag with which llama.cpp places its threads itself, and so would put them on the workers' cores.
-std::optional<std::string> placing_flag(const LlamaFlags& flags) {
-  const auto flag = std::ranges::find_if(flags.command, [](std::string_view word) {
-    return word == "--numa" || word == "-C" || word == "-Cb" || word == "-Cr" || word == "-Crb" ||
-           word.starts_with("--cpu-mask") || word.starts_with("--cpu-range");
-  });
-  if (flag != flags.command.end()) return *flag;
-  if (std::getenv("LLAMA_ARG_NUMA") != nullptr) return "LLAMA_ARG_NUMA";
-  return std::nullopt;
+int default_pes(const LlamaFlags& flags) {
+  const int pes = machine_info().recommended_pes;
+  const std::optional<std::string> setting = llama::setting_that_places_threads(flags.command);
+  if (pes == 1 || !setting) return pes;
+  fmt::print(stderr, "symfuse: with {} llama.cpp places its threads itself, so it runs as 1 PE, not {}.\n", *setting,
+             pes);
+  return 1;
+}
+
+/// The words that start another program as this one is started.
+std::string command_before_program(const LlamaFlags& flags) {
+  std::string words = fmt::format("{}\nllama\n", fs::read_symlink("/proc/self/exe").native());
+  if (flags.pes) words += fmt::format("--pes={}\n", *flags.pes);
+  if (flags.local_pes) words += fmt::format("--local-pes={}\n", *flags.local_pes);
+  if (flags.rendezvous) words += fmt::format("--rendezvous={}\n", *flags.rendezvous);
+  if (flags.backend) words += fmt::format("--backend={}\n", fs::absolute(*flags.backend).native());
+  return words + "--\n";
 }
 
 /// The back end starts the job and this host's workers when a model loads. So every process that loads one, as those of
@@ -60,20 +83,31 @@ void describe_job(const LlamaFlags& flags, int pes) {
   if (local_pes < pes && !flags.rendezvous) throw UsageError("PEs that other commands start need a --rendezvous");
   if (local_pes == pes && flags.rendezvous)
     throw UsageError("--rendezvous is for PEs that other commands start, and without --local-pes there are none");
-  if (const std::optional<std::string> flag = placing_flag(flags); flag && local_pes > 1)
-    throw UsageError("{} would move threads onto the workers' cores: drop it, or run one PE on this host", *flag);
-  set_variable(llama::kPesVariable, std::to_string(pes));
-  set_variable(llama::kLocalPesVariable, std::to_string(local_pes));
-  set_variable(llama::kProgramVariable, fs::read_symlink("/proc/self/exe"));
-  if (flags.rendezvous) set_variable("SYMFUSE_RENDEZVOUS", *flags.rendezvous);
+  if (const auto setting = llama::setting_that_places_threads(flags.command); setting && local_pes > 1)
+    throw UsageError("{} would move threads onto the workers' cores: drop it, or run one PE on this host", *setting);
+  lend(llama::kPesVariable, std::to_string(pes));
+  lend(llama::kLocalPesVariable, std::to_string(local_pes));
+  lend(llama::kCommandVariable, command_before_program(flags));
+  if (flags.rendezvous) lend("SYMFUSE_RENDEZVOUS", *flags.rendezvous);
   // Whatever -t says: threads beyond PE 0's cores would wait for each other at every node of the graph.
-  if (local_pes > 1) set_variable("OMP_THREAD_LIMIT", std::to_string(machine_info(local_pes).shares[0].threads));
+  if (local_pes > 1) lend("OMP_THREAD_LIMIT", std::to_string(machine_info(local_pes).shares[0].threads));
+}
+
+/// /proc shows the environment that a process started with, also to the tools of a server on this host.
+void hide_token() {
+  char* const token = std::getenv(llama::kTokenVariable);
+  if (token == nullptr) return;
+  set_variable(llama::kTokenVariable, token);
+  if (std::getenv(llama::kTokenVariable) != token) ::explicit_bzero(token, std::strlen(token));
 }
 
 int run_workers(const LlamaFlags& flags) {
   if (!flags.command.empty())
     throw UsageError("{} must be PE 0, but --first-pe is {}", flags.command[0], flags.first_pe);
   if (!flags.pes || !flags.rendezvous) throw UsageError("workers need the --pes and the --rendezvous of their job");
+  hide_token();
+  // The launcher passes this on, since a worker that has been stopped would never see that PE 0 has ended.
+  if (std::getenv(llama::kLeaderVariable) != nullptr) ::prctl(PR_SET_PDEATHSIG, SIGCONT);
   const auto work = [] {
     llama::work();
     return kSuccess;
@@ -86,7 +120,7 @@ int run_workers(const LlamaFlags& flags) {
 int execute(const LlamaFlags& flags) {
   if (flags.first_pe > 0) return run_workers(flags);
   if (flags.command.empty()) throw UsageError("llama needs a program, as in: symfuse llama llama-server -m model.gguf");
-  describe_job(flags, flags.pes.value_or(placing_flag(flags) ? 1 : machine_info().numa_nodes));
+  describe_job(flags, flags.pes ? *flags.pes : default_pes(flags));
   have_program_load_back_end(flags);
   return become(flags.command);
 }

@@ -34,6 +34,10 @@ constexpr const char* kMoeExamples = R"(Examples:
   symfuse moe --data-type bf16 --weights q4_k --quantize-activations --sliced
   symfuse moe --data inputs --out outputs --json)";
 
+constexpr const char* kAttentionExamples = R"(Examples:
+  symfuse attention --queries 1 --context 131072 --key-type q8_0
+  symfuse attention --heads 128 --kv-heads 1 --key-size 576 --value-size 512 --latent)";
+
 constexpr const char* kLlamaExamples = R"(Examples:
   symfuse llama llama-server -m model.gguf
   symfuse llama --pes 2 llama-bench -m model.gguf
@@ -222,6 +226,29 @@ CLI::App* add_topk(CLI::App& app, TopkFlags& flags) {
   return &topk;
 }
 
+CLI::App* add_attention(CLI::App& app, AttentionFlags& flags) {
+  CLI::App& attention =
+      *app.add_subcommand("attention", "Run causal attention on a KV cache that is sliced over the PEs");
+  attention.footer(kAttentionExamples);
+  add_number(attention, "--queries", flags.queries, "Tokens, which are the last of the context (512)",
+             whole(1, kMaxPositions));
+  add_number(attention, "--context", flags.context, "Positions in the cache (8192)", whole(1, kMaxPositions));
+  add_number(attention, "--heads", flags.heads, "Heads of the queries (32)", whole(1, kMaxKvHeads));
+  add_number(attention, "--kv-heads", flags.kv_heads, "Heads of the keys and values (4)", whole(1, kMaxKvHeads));
+  add_number(attention, "--key-size", flags.key_size, "Of one head (128)", whole(1, kMaxHeadSize));
+  add_number(attention, "--value-size", flags.value_size, "Of one head (as the keys)", whole(1, kMaxHeadSize));
+  const auto add_cache_type = [&](const std::string& name, auto& type, const std::string& help) {
+    const auto set = [&type](const std::string& text) { type = kv_type_named(CLI::detail::to_lower(text)); };
+    attention.add_option_function<std::string>(name, set, help)->type_name("TYPE");
+  };
+  add_cache_type("--key-type", flags.key_type, "f32, f16, bf16, q8_0 or q4_0 (f16)");
+  add_cache_type("--value-type", flags.value_type, "Likewise (as the keys)");
+  attention.add_flag("--latent", flags.latent, "A value is the start of its key");
+  add_number(attention, "--window", flags.window, "The most positions that a token sees", whole(1));
+  add_job_flags(attention, flags.job);
+  return &attention;
+}
+
 CLI::App* add_run(CLI::App& app, RunFlags& flags) {
   CLI::App& run = *app.add_subcommand("run", "Start a program as several PEs: run -n N PROGRAM [ARGUMENT...]");
   run.footer("The first PE to fail ends the job, and its exit status is this command's.");
@@ -281,6 +308,7 @@ Command parse_command_line(std::vector<std::string> words) {
   offer(add_matmul, Operator::kAllGather, "Run an all-gather fused with a matmul");
   offer(add_allgather);
   offer(add_topk);
+  offer(add_attention);
   RunFlags& run = offer(add_run);
   LlamaFlags& llama = offer(add_llama);
   offer(add_info);

@@ -8,6 +8,8 @@
 #include <vector>
 
 #include <symfuse/dtype.h>
+#include <symfuse/kv_cache.h>
+#include <symfuse/limits.h>
 #include <symfuse/placement.h>
 
 namespace symfuse::cli {
@@ -107,6 +109,22 @@ struct TopkFlags {
   DType type = DType::kFloat32;
 };
 
+struct AttentionFlags {
+  JobFlags job;
+  int64_t queries = 512;
+  int64_t context = 8192;
+  int64_t heads = 32;
+  int64_t kv_heads = 4;
+  int64_t key_size = 128;
+  std::optional<int64_t> value_size;
+  KvType key_type = KvType::kF16;
+  std::optional<KvType> value_type;
+  bool latent = false;
+  std::optional<int64_t> window;
+
+  KvCacheConfig cache() const { return {context, kv_heads, key_size, value_size, key_type, value_type, latent}; }
+};
+
 struct RunFlags : MeetingFlags {
   int pes = 2;
   std::vector<std::string> command;
@@ -128,8 +146,8 @@ struct Answered {
   int status;
 };
 
-using Command =
-    std::variant<Answered, MoeFlags, MatmulFlags, AllGatherFlags, TopkFlags, RunFlags, LlamaFlags, InfoFlags>;
+using Command = std::variant<Answered, MoeFlags, MatmulFlags, AllGatherFlags, TopkFlags, AttentionFlags, RunFlags,
+                             LlamaFlags, InfoFlags>;
 
 Command parse_command_line(std::vector<std::string> words);
 
@@ -137,6 +155,7 @@ int execute(const MoeFlags& flags);
 int execute(const MatmulFlags& flags);
 int execute(const AllGatherFlags& flags);
 int execute(const TopkFlags& flags);
+int execute(const AttentionFlags& flags);
 int execute(const RunFlags& flags);
 int execute(const LlamaFlags& flags);
 int execute(const InfoFlags& flags);

@@ -128,6 +128,7 @@ MoeLayer make_layer(const Pe& self, const MoeFlags& flags, MoeInputs& inputs) {
                          .placement = flags.placement(),
                          .device = self.device(),
                          .quantize_activations = flags.quantize_activations && flags.has_format(),
+                         .arithmetic = Arithmetic::kNarrow,
                          .name = "moe"};
   if (!flags.sliced) return {world, config, {inputs.gate_up.weight(), inputs.down.weight()}};
   SharedExperts gate_up(world, inputs.gate_up);
