@@ -1,14 +1,15 @@
 # The workers are part of the symfuse program, and need no llama.cpp.
-add_library(symfuse_llama_job STATIC job/courier.cpp job/private_rendezvous.cpp job/share.cpp job/worker.cpp)
+add_library(symfuse_llama_job STATIC job/courier.cpp job/heartbeat.cpp job/private_rendezvous.cpp job/share.cpp
+                                     job/thread_flags.cpp job/worker.cpp)
 target_include_directories(symfuse_llama_job PUBLIC .)
-target_link_libraries(symfuse_llama_job PUBLIC symfuse::symfuse fmt::fmt)
+target_link_libraries(symfuse_llama_job PUBLIC symfuse::symfuse fmt::fmt Threads::Threads)
 
 if(NOT SYMFUSE_LLAMA_SOURCE)
   return()
 endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(symfuse_llama_leader STATIC job/leader.cpp job/start.cpp)
+add_library(symfuse_llama_leader STATIC job/leader.cpp job/start.cpp job/watchdog.cpp)
 target_link_libraries(symfuse_llama_leader PUBLIC symfuse_llama_job PRIVATE OpenMP::OpenMP_CXX)
 
 # Defines `target`, lib<target>.so, for the llama.cpp in `source`. It links no ggml, and finds the program's. `version`

@@ -3,11 +3,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <deque>
 #include <fstream>
 #include <system_error>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -24,25 +26,31 @@ std::uintptr_t page_of(const void* address) {
   return reinterpret_cast<std::uintptr_t>(address) & -static_cast<std::uintptr_t>(::getpagesize());
 }
 
+/// Whether llama.cpp hands over the file's own pages, and not a buffer that it has read them into.
+bool is_in_mapped_file(const std::byte* data) {
+  const std::uintptr_t page = page_of(data);
+  std::ifstream maps("/proc/self/maps");
+  std::uintptr_t from = 0;
+  std::uintptr_t to = 0;
+  char dash = 0;
+  for (std::string rest; std::getline(maps >> std::hex >> from >> dash >> to, rest);) {
+    if (from <= page && page < to) return rest.starts_with(" r--s");
+  }
+  return false;
+}
+
 /// llama.cpp keeps its mapping of the file, whose pages would count against the process for as long as it lives. Only
 /// a shared mapping can give pages up without losing what is in them.
 void release_if_mapped(const std::byte* data, std::size_t bytes) {
   const std::uintptr_t first = page_of(data + ::getpagesize() - 1);
   const std::uintptr_t end = page_of(data + bytes);
-  std::ifstream maps("/proc/self/maps");
-  std::uintptr_t from = 0;
-  std::uintptr_t to = 0;
-  char dash = 0;
-  for (std::string rest; first < end && std::getline(maps >> std::hex >> from >> dash >> to, rest);) {
-    if (from <= first && end <= to && rest.starts_with(" r--s"))
-      ::madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
-  }
+  if (first < end && is_in_mapped_file(data)) ::madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
 class Buffer {
  public:
   explicit Buffer(std::size_t bytes) : bytes_(bytes) {
-    Leader::Turn()->reserve(static_cast<int64_t>(bytes));
+    Leader::Turn()->reserve({.sliced = static_cast<int64_t>(bytes)});
     base_ = ::mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (base_ == MAP_FAILED)
       throw std::system_error(errno, std::generic_category(), "cannot map " + in_mebibytes(bytes) + " for weights");
@@ -71,7 +79,12 @@ class Buffer {
 
   void admit(ggml_tensor& tensor) {
     if (tensor.view_src != nullptr) return;
-    if (const std::optional<Role> role = role_of(tensor)) {
+    const auto size = static_cast<int64_t>(ggml_nbytes(&tensor));
+    const std::optional<Role> role = offers().take_lookup(tensor) ? std::nullopt : role_of(tensor);
+    const bool is_sliced = role && (role != Role::kDense || !Leader::Turn()->keeps_whole(size));
+    (is_sliced ? demand_.sliced : demand_.on_leader) += size;
+    if (is_sliced) demand_.largest = std::max(demand_.largest, size);
+    if (role) {
       tensor.extra = &packed_.emplace_back(PackedTensor{*role});
       return;
     }
@@ -83,19 +96,19 @@ class Buffer {
   }
 
   void set(ggml_tensor& tensor, std::span<const std::byte> data, std::size_t offset) {
-    if (!is_packed(tensor)) {
+    const auto load = [&] {
+      if (!std::exchange(has_data_, true)) check_room(data);
+      if (is_packed(tensor)) return pack(tensor, data);
       std::ranges::copy(data, static_cast<std::byte*>(tensor.data) + offset);
-    } else if (!has_failed_ && !succeeds([&] { pack(tensor, data); })) {
-      has_failed_ = true;
-      ++failed_buffers;
-    }
+    };
+    if (has_failed_ || succeeds(load, fmt::format("cannot load {}: ", tensor.name))) return;
+    has_failed_ = true;
+    ++failed_buffers;
   }
 
   static void get(const ggml_tensor& tensor, std::span<std::byte> data, std::size_t offset) {
     if (is_packed(tensor)) {  // This call cannot fail, and whatever it returned would be wrong.
-      std::fprintf(stderr, "symfuse: the program reads %s back, which is packed; list it in SYMFUSE_LLAMA_SKIP\n",
-                   tensor.name);
-      std::_Exit(EXIT_FAILURE);
+      end_program(fmt::format("{} is read back, and is packed unless SYMFUSE_LLAMA_SKIP lists it", tensor.name));
     }
     std::memcpy(data.data(), static_cast<const std::byte*>(tensor.data) + offset, data.size());
   }
@@ -107,6 +120,14 @@ class Buffer {
  private:
   static bool is_packed(const ggml_tensor& tensor) {
     return (tensor.view_src != nullptr ? tensor.view_src : &tensor)->extra != nullptr;
+  }
+
+  /// When the `first` tensor arrives all sizes are known, and llama.cpp has loaded the weights that it keeps itself.
+  void check_room(std::span<const std::byte> first) const {
+    Reserve order = demand_;
+    // Without mmap, llama.cpp's buffer for reading grows to the largest tensor.
+    if (!is_in_mapped_file(first.data())) order.on_leader += std::max<int64_t>(order.largest - std::ssize(first), 0);
+    Leader::Turn()->reserve(order);
   }
 
   static void pack(const ggml_tensor& tensor, std::span<const std::byte> data) {
@@ -132,6 +153,8 @@ class Buffer {
   void* base_;
   std::deque<PackedTensor> packed_;
   std::vector<std::span<std::byte>> plain_;
+  Reserve demand_{};
+  bool has_data_ = false;
   bool has_failed_ = false;
 };
 

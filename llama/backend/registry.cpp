@@ -6,7 +6,6 @@
 // the scheduler, and has the CPU's buffer type.
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 
 #include <fmt/format.h>
@@ -17,7 +16,7 @@
 #include "backend/runner.h"
 #include "backend/siblings.h"
 #include "job/leader.h"
-#include "job/worker.h"
+#include "job/start.h"
 
 namespace symfuse::llama {
 namespace {
@@ -31,7 +30,6 @@ struct Registry {
   ggml_backend_reg entry{};
   ggml_backend_device loading{};
   ggml_backend_device computing{};
-  Offers offers;
 };
 
 Registry& registry() {
@@ -51,12 +49,10 @@ std::string describe_job(const Leader::Turn& leader) {
 
 /// The line at start-up, once for each model.
 void say_what_runs_where() {
-  const std::optional<Offers::Summary> model = registry().offers.summarize();
+  const std::optional<Offers::Summary> model = offers().summarize();
   if (!model || (model->taken_bytes > 0 && !take_news_of_weights())) return;
   const std::string job = model->taken_bytes > 0 ? describe_job(Leader::Turn()) : "";
-  const char* const local_pes = std::getenv(kLocalPesVariable);
-  const bool is_cramped = local_pes != nullptr && std::strtol(local_pes, nullptr, 10) > 1 &&
-                          4 * model->multiplied_by_ggml > model->taken_bytes;
+  const bool is_cramped = job_plan().local_pes > 1 && 4 * model->multiplied_by_ggml > model->taken_bytes;
   fmt::print(stderr, "symfuse: {} of weights run on symfuse{}. {}.{}\n", in_mebibytes(model->taken_bytes), job,
              model->left, is_cramped ? " ggml has only PE 0's cores, so one PE on this host may be faster." : "");
 }
@@ -91,7 +87,7 @@ ggml_backend_t make_backend(ggml_backend_dev_t /*device*/, const char* /*options
 bool takes_weight(ggml_backend_dev_t /*device*/, const ggml_tensor* use) {
   const auto* const weight = std::ranges::find_if(use->src, is_in_our_buffer);
   bool takes = false;
-  if (weight != std::end(use->src)) succeeds([&] { takes = registry().offers.consider(**weight, use->op); });
+  if (weight != std::end(use->src)) succeeds([&] { takes = offers().consider(**weight, use->op); });
   return takes;
 }
 
@@ -158,13 +154,16 @@ bool is_the_ggml_it_was_built_for() {
 
 extern "C" {
 
-/// ggml asks this first, and leaves a back end alone that answers 0.
+/// ggml asks this first, and leaves a back end alone that answers 0. It is the last chance to read the job's plan.
 SYMFUSE_API int ggml_backend_score() {
-  static const bool fits = symfuse::llama::is_the_ggml_it_was_built_for();
+  static const bool fits =
+      symfuse::llama::is_the_ggml_it_was_built_for() && symfuse::llama::succeeds(symfuse::llama::job_plan);
   return fits ? 1 : 0;
 }
 
 SYMFUSE_API ggml_backend_reg_t ggml_backend_init() {
-  return ggml_backend_score() != 0 ? &symfuse::llama::registry().entry : nullptr;
+  if (ggml_backend_score() == 0) return nullptr;
+  symfuse::llama::prepare_to_start_jobs();
+  return &symfuse::llama::registry().entry;
 }
 }

@@ -2,18 +2,19 @@
 
 #include <cstdio>
 #include <exception>
+#include <string>
 
 namespace symfuse::llama {
 
 /// Runs `step`, and returns whether it succeeded. No exception may cross into ggml, so one becomes a line on standard
-/// error. That is not ggml's log, which most of llama.cpp's programs hide.
+/// error, after `context`. That is not ggml's log, which most of llama.cpp's programs hide.
 template <class Step>
-bool succeeds(Step step) noexcept {
+bool succeeds(Step step, const std::string& context = {}) noexcept {
   try {
     step();
     return true;
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "symfuse: %s\n", error.what());
+    std::fprintf(stderr, "symfuse: %s%s\n", context.c_str(), error.what());
     return false;
   }
 }

@@ -54,8 +54,8 @@ void check_reads_nothing_packed(const ggml_tensor& node) {
   for (const ggml_tensor* source : node.src) {
     if (source != nullptr && source->view_src != nullptr) source = source->view_src;
     if (source == nullptr || packed(source) == nullptr) continue;
-    throw std::runtime_error(fmt::format("this model applies {} to {}, which is packed; list it in SYMFUSE_LLAMA_SKIP",
-                                         ggml_op_desc(&node), source->name));
+    end_program(fmt::format("this model applies {} to {}, which is packed unless SYMFUSE_LLAMA_SKIP lists it",
+                            ggml_op_desc(&node), source->name));
   }
 }
 

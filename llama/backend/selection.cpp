@@ -61,8 +61,10 @@ std::optional<Role> role_by_name(const ggml_tensor& tensor) {
 
 bool is_product(ggml_op use) { return use == GGML_OP_MUL_MAT || use == GGML_OP_MUL_MAT_ID; }
 
+constexpr const char* kNotMultiplied = "are not multiplied, as embeddings and norms";
+
 std::string reason_to_leave(const ggml_tensor& weight, ggml_op use) {
-  if (!is_product(use)) return "are not multiplied, as embeddings and norms";
+  if (!is_product(use)) return kNotMultiplied;
   const std::optional<Role> role = role_by_name(weight);
   if (!role || (role == Role::kDense) != (use == GGML_OP_MUL_MAT)) return "are routers and other special matrices";
   if (!format_of(weight.type)) return fmt::format("are {}, which symfuse lacks", ggml_type_name(weight.type));
@@ -88,12 +90,38 @@ bool Offers::consider(const ggml_tensor& weight, ggml_op use) {
   const Verdict verdict{ggml_nbytes(&weight), reason_to_leave(weight, use)};
   const std::lock_guard lock(mutex_);
   if (weight.name[0] != '\0') verdicts_.insert_or_assign({weight.name, use}, verdict);
+  watch_for_lookups(weight, use);
   return verdict.reason.empty();
+}
+
+/// llama.cpp always offers a head for a product, so only the model's other tensors show that it indexes the head.
+void Offers::watch_for_lookups(const ggml_tensor& weight, ggml_op use) {
+  const std::string_view name = weight.name;
+  if (name.empty()) return;
+  if (use == GGML_OP_MUL_MAT && (name == "output.weight" || name == "token_embd.weight")) {
+    head_ = name;
+    // A head that comes first, or after the last layer of another model, stands in for the embeddings, as in CodeShell.
+    if (previous_.empty() || previous_.starts_with("blk.")) looked_up_ = head_;
+  } else if (name == "decision.proj_option_lexical.weight") {  // Clef projects rows of its head with this.
+    looked_up_ = head_;
+    verdicts_.erase({head_, GGML_OP_MUL_MAT});
+  }
+  previous_ = name;
+}
+
+bool Offers::take_lookup(const ggml_tensor& weight) {
+  const std::lock_guard lock(mutex_);
+  if (looked_up_.empty() || looked_up_ != weight.name) return false;
+  verdicts_.insert_or_assign({std::exchange(looked_up_, {}), GGML_OP_GET_ROWS},
+                             Verdict{ggml_nbytes(&weight), kNotMultiplied});
+  return true;
 }
 
 std::optional<Offers::Summary> Offers::summarize() {
   const std::lock_guard lock(mutex_);
   if (verdicts_.empty()) return std::nullopt;
+  previous_.clear();
+  looked_up_.clear();
   Summary summary;
   std::map<std::string, std::size_t> by_reason;
   for (const auto& [key, verdict] : std::exchange(verdicts_, {})) {
@@ -108,6 +136,11 @@ std::optional<Offers::Summary> Offers::summarize() {
   }
   summary.left = fmt::format("{} stay with ggml{}", in_mebibytes(left), reasons);
   return summary;
+}
+
+Offers& offers() {
+  static auto* const only = new Offers;  // ggml may use it while the process ends.
+  return *only;
 }
 
 std::string in_mebibytes(std::size_t bytes) { return fmt::format("{:.1f} MiB", static_cast<double>(bytes) / 0x1p20); }

@@ -30,6 +30,10 @@ class Offers {
   /// Returns whether symfuse takes it.
   bool consider(const ggml_tensor& weight, ggml_op use);
 
+  /// Whether the model looks up rows of this tensor, which it has offered for a product. It is true only once, since
+  /// a model that multiplies the tensor too has a second one of the same name for that.
+  bool take_lookup(const ggml_tensor& weight);
+
   /// What has been offered since the last call.
   struct Summary {
     std::size_t taken_bytes = 0;
@@ -44,9 +48,17 @@ class Offers {
     std::string reason;  ///< Empty if it was taken.
   };
 
+  void watch_for_lookups(const ggml_tensor& weight, ggml_op use);
+
   std::mutex mutex_;
   std::map<std::pair<std::string, ggml_op>, Verdict> verdicts_;
+  std::string previous_;   ///< The name in the last offer.
+  std::string head_;       ///< The name of the model's output head.
+  std::string looked_up_;  ///< That name again, if the model looks up rows of the head.
 };
+
+/// The process's only one.
+Offers& offers();
 
 std::string in_mebibytes(std::size_t bytes);
 

@@ -65,10 +65,4 @@ void Courier::collect(const SliceOf& slice_of, std::span<const std::byte> own) c
   });
 }
 
-int Courier::neighbours() const {
-  int count = 0;
-  for (int pe = 0; pe < world_.size(); ++pe) count += world_.peer_pointer(parcel_, pe) != nullptr ? 1 : 0;
-  return count;
-}
-
 }  // namespace symfuse::llama

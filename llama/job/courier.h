@@ -30,8 +30,8 @@ class Courier {
   void hand_out(const SliceOf& slice_of, std::span<std::byte> own) const;
   void collect(const SliceOf& slice_of, std::span<const std::byte> own) const;
 
-  /// The PEs whose memory this one can reach directly, itself included.
-  int neighbours() const;
+  /// Whether this PE can reach the memory of `pe` directly.
+  bool is_neighbour(int pe) const { return world_.peer_pointer(parcel_, pe) != nullptr; }
 
  private:
   /// Calls `step(offset)` for each parcel of the longest slice.

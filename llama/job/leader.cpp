@@ -1,5 +1,7 @@
 #include "job/leader.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -14,9 +16,11 @@ namespace {
 constinit std::mutex turns;
 constinit Leader* the_leader = nullptr;
 constinit bool has_ended = false;
+constinit pid_t leaders_process = 0;
 
 /// The workers see PE 0 leave, and each PE writes its trace.
 void end_job() {
+  if (::getpid() != leaders_process) return;             // A forked child has no watchdog thread to wait for.
   const std::unique_lock turn(turns, std::try_to_lock);  // A signal handler may call `exit` in the middle of a call.
   if (!turn) return;
   delete the_leader;
@@ -32,25 +36,29 @@ int64_t least_bytes_to_send(int threads) { return std::min(threads, 8) * (int64_
 Leader::Turn::Turn(int threads) : lock_(turns) {
   if (has_ended) throw std::runtime_error("the process is ending");
   if (the_leader == nullptr) {
-    the_leader = new Leader;
+    the_leader = new Leader(start_job());
+    leaders_process = ::getpid();
     std::atexit(end_job);
   }
   leader_ = the_leader;
   leader_->threads_ = threads > 0 ? threads : leader_->world().threads();
 }
 
-Leader::Leader() : share_(start_job()) {
+Leader::Leader(const Team& world) : watchdog_(world), share_(world) {
   // The team keeps llama.cpp's size, since OpenMP ends the threads that a smaller one leaves out.
-  use_threads(world(), [this](int wanted, const std::function<void()>& body) {
+  use_threads(world, [this](int wanted, const std::function<void()>& body) {
 #pragma omp parallel num_threads(threads_)
     if (omp_get_thread_num() < wanted) body();
   });
 }
 
+bool Leader::keeps_whole(int64_t bytes) const {
+  return share_.spans_hosts() && bytes < least_bytes_to_send(world().threads());
+}
+
 WeightId Leader::pack(Pack order, const std::byte* rows, int64_t expert_stride) {
   order.id = next_id_++;
-  if (order.layout == Layout::kDense && share_.spans_hosts() &&
-      order.outputs * order.row_bytes < least_bytes_to_send(world().threads())) {
+  if (order.layout == Layout::kDense && keeps_whole(order.outputs * order.row_bytes)) {
     order.layout = Layout::kLeaderOnly;
     share_.obey(order, rows, expert_stride);
     kept_here_.insert(order.id);

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "job/share.h"
+#include "job/watchdog.h"
 
 namespace symfuse::llama {
 
@@ -25,7 +26,9 @@ class Leader {
 
   const Team& world() const { return share_.world(); }
 
-  void reserve(int64_t bytes) { give(Reserve{bytes}); }
+  void reserve(const Reserve& order) { give(order); }
+  /// Whether a dense matrix of this size stays whole on PE 0.
+  bool keeps_whole(int64_t bytes) const;
   /// Chooses the id, and for a dense matrix whether to slice it.
   WeightId pack(Pack order, const std::byte* rows, int64_t expert_stride);
   void drop(WeightId id);
@@ -38,15 +41,21 @@ class Leader {
   void forward(const Fuse& layer, const Biases& biases, const Routed& call);
 
  private:
-  Leader();
+  explicit Leader(const Team& world);
 
   template <class Kind, class... Data>
   auto give(const Kind& order, const Data&... data) -> decltype(std::declval<Share>().obey(order, data...)) {
-    Order sent = order;
-    share_.announce(sent);
-    return share_.obey(order, data...);
+    try {
+      Order sent = order;
+      share_.announce(sent);
+      return share_.obey(order, data...);
+    } catch (const std::exception&) {
+      watchdog_.check_job();
+      throw;
+    }
   }
 
+  Watchdog watchdog_;
   Share share_;
   int threads_ = 1;
   WeightId next_id_ = 0;

@@ -24,9 +24,11 @@ enum class Layout {
   kLeaderOnly,  ///< A dense matrix that is too small to repay its messages. No order concerns it.
 };
 
-/// Checks that weights of this many bytes in all will fit.
+/// Checks that weights will fit the memory of every host. The sizes are bytes.
 struct Reserve {
-  int64_t bytes;
+  int64_t sliced;
+  int64_t largest = 0;    ///< Of the sliced tensors. A worker has its slice of one twice, while it packs that.
+  int64_t on_leader = 0;  ///< What PE 0 needs beside its slices.
 };
 
 struct Pack {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <numeric>
 
 #include <fmt/core.h>
@@ -10,6 +12,38 @@ namespace symfuse::llama {
 namespace {
 
 constexpr int64_t kFloat = sizeof(float);
+
+/// For what a PE allocates without a check: stacks, small buffers and padding.
+constexpr int64_t kHeadroom = 16 << 20;
+
+/// The same for processes of one machine and control group, even if they talk through the network.
+std::uint64_t name_of_memory() {
+  std::error_code ignored;
+  std::string name = std::filesystem::read_symlink("/proc/self/ns/cgroup", ignored);
+  for (const char* const path : {"/proc/sys/kernel/random/boot_id", "/proc/self/cgroup"}) {
+    std::ifstream file(path);
+    name.append(std::istreambuf_iterator<char>(file), {});
+  }
+  return std::hash<std::string>()(name);
+}
+
+std::vector<int> pes_sharing_memory(const Team& world, const Courier& courier) {
+  const auto own = static_cast<int64_t>(name_of_memory());
+  std::vector<int64_t> names(world.size());
+  world.all_gather(names, {&own, {1}});
+  std::vector<int> pes;
+  for (int pe = 0; pe < world.size(); ++pe) {
+    if (names[pe] == own || courier.is_neighbour(pe)) pes.push_back(pe);
+  }
+  return pes;
+}
+
+bool has_remote_pe(const Team& world, const Courier& courier) {
+  for (int pe = 0; pe < world.size(); ++pe) {
+    if (!courier.is_neighbour(pe)) return true;
+  }
+  return false;
+}
 
 TensorView no_rows(int64_t width, DType type = DType::kFloat32) { return {nullptr, type, {0, width}}; }
 
@@ -61,14 +95,13 @@ std::span<T> given_or_room(const ConstTensorView& given, std::vector<T>& buffer,
 
 Share::Share(const Team& world)
     : world_(world),
-      orders_(world.split(0).value()),
       leader_alone_(world.split(world.pe() == 0 ? 0 : -1)),
-      courier_(world) {
-  if (!leads()) orders_.set_timeout(Seconds(0));
-}
+      courier_(world),
+      spans_hosts_(has_remote_pe(world, courier_)),
+      sharing_memory_(pes_sharing_memory(world, courier_)) {}
 
 void Share::announce(Order& order) const {
-  if (world_.size() > 1) orders_.broadcast({&order, DType::kUInt8, {sizeof order}}, 0);
+  if (world_.size() > 1) world_.broadcast({&order, DType::kUInt8, {sizeof order}}, 0);
 }
 
 void Share::together(std::string_view what, const std::function<void()>& step) const {
@@ -82,11 +115,13 @@ void Share::together(std::string_view what, const std::function<void()>& step) c
 
 void Share::obey(const Reserve& order) const {
   together("loading", [&] {
-    const int64_t needed = order.bytes / world_.size() * courier_.neighbours();
+    int64_t needed = 0;
+    for (const int pe : sharing_memory_)
+      needed += order.sliced / world_.size() + (pe == 0 ? order.on_leader : order.largest / world_.size()) + kHeadroom;
     const int64_t available = machine_info().available_bytes;
     if (needed <= available) return;
     throw std::runtime_error(fmt::format("out of memory: the weights need {} MiB on this host, and {} MiB is available",
-                                         needed >> 20, available >> 20));
+                                         (needed >> 20) + 1, available >> 20));
   });
 }
 
@@ -123,10 +158,11 @@ void Share::obey(const Pack& order, const std::byte* rows, int64_t expert_stride
     dense_.emplace(order.id, Linear(world_, matrix(slice.data(), own.count), config));
     return;
   }
-  together(config.name, [&] {
-    const GroupedMatmul stack(world_, {.data = slice, .format = order.format.data()}, {.quantize_activations = true});
-    stacks_.emplace(order.id, Stack{stack, all, config.name});
+  std::optional<GroupedMatmul> stack;
+  together("packing", [&] {
+    stack = GroupedMatmul(world_, {.data = slice, .format = order.format.data()}, {.quantize_activations = true});
   });
+  stacks_.emplace(order.id, Stack{stack.value(), all, config.name});
 }
 
 void Share::obey(const Drop& order) {

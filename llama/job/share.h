@@ -24,11 +24,11 @@ struct Routed {
 /// and the workers leave those arguments out.
 class Share {
  public:
-  /// Collective.
+  /// Collective. `world` has no deadline, since workers may wait for an order for any length of time.
   explicit Share(const Team& world);
 
   const Team& world() const { return world_; }
-  bool spans_hosts() const { return courier_.neighbours() < world_.size(); }
+  bool spans_hosts() const { return spans_hosts_; }
 
   /// Collective. PE 0 sends `order`, and the others wait for it as long as that takes.
   void announce(Order& order) const;
@@ -68,9 +68,10 @@ class Share {
   void collect_columns(const Stack& stack, int64_t rows, int64_t width);
 
   const Team world_;
-  const Team orders_;  ///< Without a deadline on the workers.
   const std::optional<Team> leader_alone_;
   const Courier courier_;
+  const bool spans_hosts_;
+  const std::vector<int> sharing_memory_;  ///< The PEs that draw on the same free memory as this one.
 
   std::map<WeightId, Linear> dense_;
   std::map<WeightId, Stack> stacks_;

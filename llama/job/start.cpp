@@ -9,15 +9,22 @@
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include <fmt/core.h>
+#include <omp.h>
 
 #include <symfuse/init.h>
+#include <symfuse/threads.h>
 
+#include "job/heartbeat.h"
 #include "job/private_rendezvous.h"
-#include "job/worker.h"
+#include "job/thread_flags.h"
+#include "job/variables.h"
+#include "job/watchdog.h"
 
 namespace symfuse::llama {
 namespace {
@@ -36,14 +43,16 @@ std::vector<char*> pointers_to(std::vector<std::string>& words) {
 /// They get a session of their own, since llama.cpp's programs take Ctrl-C to mean less than "end". Nor do they hold on
 /// to the server's sockets.
 pid_t start_workers(const InitOptions& job, int count) {
-  std::vector<std::string> words = {
-      variable(kProgramVariable, "symfuse"),    "llama",
-      fmt::format("--pes={}", job.pes.value()), "--first-pe=1",
-      fmt::format("--local-pes={}", count),     fmt::format("--rendezvous={}", job.rendezvous.value())};
-  std::vector<std::string> variables = {fmt::format("{}={}", kLeaderVariable, ::getpid())};
-  if (job.token) variables.push_back("SYMFUSE_TOKEN=" + *job.token);
+  std::vector<std::string> words = {job_plan().symfuse_program,
+                                    "llama",
+                                    fmt::format("--pes={}", job.pes.value()),
+                                    "--first-pe=1",
+                                    fmt::format("--local-pes={}", count),
+                                    fmt::format("--rendezvous={}", job.rendezvous.value())};
+  const std::string token = fmt::format("{}=", kTokenVariable);
+  std::vector<std::string> variables = {fmt::format("{}={}", kLeaderVariable, ::getpid()), token + job.token.value()};
   for (char** each = environ; *each != nullptr; ++each) {
-    if (!job.token || !std::string_view(*each).starts_with("SYMFUSE_TOKEN=")) variables.emplace_back(*each);
+    if (!std::string_view(*each).starts_with(token)) variables.emplace_back(*each);
   }
 
   sigset_t no_signals;
@@ -74,38 +83,90 @@ void bring_other_threads() {
     ::sched_setaffinity(std::stoi(thread.path().filename()), sizeof cpus, cpus.data());
 }
 
-}  // namespace
-
-Team start_job() {
-  const int pes = std::stoi(variable(kPesVariable, "1"));
-  const int local_pes = std::stoi(variable(kLocalPesVariable, "1"));
-  InitOptions options{.pe = 0, .pes = pes};
-  std::optional<PrivateRendezvous> own;
-  if (pes > local_pes) {
-    options.rendezvous = variable("SYMFUSE_RENDEZVOUS", "");
-    fmt::print(stderr, "symfuse: waiting at {} for the PEs from {} on\n", *options.rendezvous, local_pes);
-  } else if (pes > 1) {
-    options.rendezvous = own.emplace().url();
-    options.token = own->token();
+/// `symfuse llama` has looked at its own command, but a script in between may have added to that.
+void check_nothing_places_threads() {
+  std::ifstream command("/proc/self/cmdline");
+  std::vector<std::string> words;
+  for (std::string word; std::getline(command, word, '\0');) words.push_back(word);
+  if (const std::optional<std::string> setting = setting_that_places_threads(words)) {
+    throw std::runtime_error(
+        fmt::format("{} would move threads onto the workers' cores: drop it, or run one PE on this host", *setting));
   }
-  if (local_pes == 1) {
-    options.bind = false;  // llama.cpp's flags place its threads.
-    return init(options);
-  }
+}
 
-  const pid_t workers = start_workers(options, local_pes - 1);
-  const auto joining = std::make_shared<bool>(true);
-  options.interrupted = [=] { return *joining && ::waitpid(workers, nullptr, WNOHANG) != 0; };
+/// Runs `init` beside the command that has started this host's `workers`.
+Team join_with(pid_t workers, InitOptions options) {
+  struct Joining {
+    std::chrono::steady_clock::time_point start = std::chrono::steady_clock::now();
+    bool has_spoken = false;  ///< About whom it waits for.
+    bool is_over = false;
+  };
+  const int pes = options.pes.value();
+  const auto joining = std::make_shared<Joining>(Joining{.has_spoken = pes > job_plan().local_pes});
+  options.interrupted = [=] {
+    if (joining->is_over) return false;
+    const bool is_late = std::chrono::steady_clock::now() - joining->start > kSilenceToName;
+    if (is_late && !std::exchange(joining->has_spoken, true))
+      fmt::print(stderr, "symfuse: still waiting for {} to join\n", pes == 2 ? "PE 1" : "the workers");
+    return ::waitpid(workers, nullptr, WNOHANG) != 0;
+  };
   try {
     Team world = init(options);
-    *joining = false;
-    bring_other_threads();
+    joining->is_over = true;
     return world;
   } catch (const Error& error) {
     if (::waitpid(workers, nullptr, WNOHANG) == 0) ::kill(workers, SIGTERM);
     if (error.code() == ErrorCode::kInterrupted) throw std::runtime_error("the workers ended before they had joined");
     throw;
   }
+}
+
+JobPlan read_plan() {
+  // LLVM's OpenMP reads OMP_THREAD_LIMIT only at its first call.
+  [[maybe_unused]] const volatile int limit = omp_get_thread_limit();
+  const std::string command = variable(kCommandVariable, "symfuse");
+  return {.pes = std::stoi(variable(kPesVariable, "1")),
+          .local_pes = std::stoi(variable(kLocalPesVariable, "1")),
+          .symfuse_program = command.substr(0, command.find('\n')),
+          .rendezvous = variable("SYMFUSE_RENDEZVOUS", ""),
+          .token = variable(kTokenVariable, "")};
+}
+
+}  // namespace
+
+const JobPlan& job_plan() {
+  static const JobPlan plan = read_plan();
+  return plan;
+}
+
+void prepare_to_start_jobs() {
+  if (job_plan().local_pes > 1) undo_openmp_binding();
+}
+
+Team start_job() {
+  const EndOnSigterm while_joining;
+  prepare_to_start_jobs();
+  const JobPlan& plan = job_plan();
+  InitOptions options{.pe = 0, .pes = plan.pes};
+  std::optional<PrivateRendezvous> own;
+  if (plan.pes > plan.local_pes) {
+    options.rendezvous = plan.rendezvous;
+    options.token = plan.token;
+    fmt::print(stderr, "symfuse: waiting at {} for the PEs from {} on\n", plan.rendezvous, plan.local_pes);
+  } else if (plan.pes > 1) {
+    options.rendezvous = own.emplace().url();
+    options.token = own->token();
+    options.timeout = default_silence_limit();  // Nobody has to start these by hand.
+  }
+  if (plan.local_pes == 1) {
+    options.bind = false;  // llama.cpp's flags place its threads.
+    return init(options);
+  }
+
+  check_nothing_places_threads();
+  Team world = join_with(start_workers(options, plan.local_pes - 1), options);
+  bring_other_threads();
+  return world;
 }
 
 }  // namespace symfuse::llama

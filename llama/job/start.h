@@ -1,10 +1,29 @@
 #pragma once
 
+#include <optional>
+#include <string>
+
 #include <symfuse/team.h>
 
 namespace symfuse::llama {
 
-/// Starts the job that `symfuse llama` has described, and this host's workers, with this process as PE 0.
+/// The job that `symfuse llama` has described in the environment.
+struct JobPlan {
+  int pes;
+  int local_pes;
+  std::string symfuse_program;
+  std::string rendezvous;
+  std::string token;
+};
+
+/// The first call reads it. That must be as the back end loads, since the environment is then made the user's again.
+const JobPlan& job_plan();
+
+/// Starts that job and this host's workers, with this process as PE 0.
 Team start_job();
+
+/// Workers, and the children of a routing server, inherit their CPUs from the thread that starts them. If this host has
+/// several PEs, this frees the calling thread from the one core to which OpenMP may have bound it.
+void prepare_to_start_jobs();
 
 }  // namespace symfuse::llama

@@ -3,13 +3,15 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "job/heartbeat.h"
 #include "job/share.h"
+#include "job/variables.h"
 
 namespace symfuse::llama {
 namespace {
 
-Team join() {
-  const char* const leader = std::getenv(kLeaderVariable);
+/// `leader` is the id of PE 0's process, if that has started this worker. It may end before it has joined.
+Team join(const char* leader) {
   if (leader == nullptr) return init();
   const auto joined = std::make_shared<bool>(false);
   Team world = init({.interrupted = [joined, pid = std::stoi(leader)] { return !*joined && ::kill(pid, 0) != 0; }});
@@ -18,12 +20,13 @@ Team join() {
 }
 
 /// PE 0 says no goodbye, since llama.cpp's programs end in many ways. Between two orders, any of them is a good one.
-std::optional<Order> next_order(const Share& share) {
+std::optional<Order> next_order(const Share& share, bool is_leaders_child) {
   Order order;
   try {
     share.announce(order);
   } catch (const Error& error) {
-    if (error.code() == ErrorCode::kPeerLost && error.pe() == 0) return std::nullopt;
+    // PE 0's children share its standard error, where it reports a failure itself.
+    if (is_leaders_child || (error.code() == ErrorCode::kPeerLost && error.pe() == 0)) return std::nullopt;
     throw;
   }
   return order;
@@ -32,14 +35,27 @@ std::optional<Order> next_order(const Share& share) {
 }  // namespace
 
 void work() {
-  Share share(join());
-  while (const std::optional<Order> order = next_order(share)) {
+  const char* const leader = std::getenv(kLeaderVariable);
+  const bool is_leaders_child = leader != nullptr;
+  const Team world = join(leader);
+  Heartbeat heartbeat(world);
+  const std::jthread beating = start_ticking([&] {
+    try {
+      // PE 0's children have no link that could be cut, and wait for a program that Ctrl-Z has stopped.
+      if (heartbeat.beat()[0].silence >= heartbeat.limit() && !is_leaders_child)
+        world.abort(describe_silence(0, heartbeat.limit()));
+    } catch (const Error&) {
+      // The job has failed, and the main thread has the same error.
+    }
+  });
+  Share share(world);
+  while (const std::optional<Order> order = next_order(share, is_leaders_child)) {
     try {
       std::visit([&](const auto& each) { share.obey(each); }, *order);
     } catch (const Error&) {
       // PE 0 has the same error, and reports it. If it has failed the job, waiting for the next order says so.
     } catch (const std::exception& error) {
-      share.world().abort(error.what());
+      world.abort(error.what());
     }
   }
 }

@@ -133,11 +133,16 @@ def memory_of(pid, field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1])
 
 
+def only_child(pid):
+    """Whichever of the threads has started it."""
+    threads = Path(f"/proc/{pid}/task")
+    (child,) = eventually(lambda: "".join(path.read_text() for path in threads.glob("*/children")).split())
+    return int(child)
+
+
 def launcher_of(program):
-    """The back end starts it for the workers, from any of the program's threads."""
-    threads = Path(f"/proc/{program.pid}/task")
-    (launcher,) = eventually(lambda: "".join(path.read_text() for path in threads.glob("*/children")).split())
-    return int(launcher)
+    """The back end starts it for the workers."""
+    return only_child(program.pid)
 
 
 def workers_of(program, count):

@@ -7,6 +7,7 @@
 //   --threads N
 //   --contexts N    that many contexts work at once, each in a thread of its own
 //   --lora FILE
+//   --save FILE     writes the model to a file
 //   --no-mmap
 //   --every-node    an eval callback asks for every node, so that the back ends get them one at a time
 //   --pause         after the prompt, prints "paused" and waits for a line. Ctrl-C does not end it, as in llama-cli
@@ -29,6 +30,7 @@ namespace {
 struct Options {
   std::vector<std::string> models;
   std::string lora;
+  std::string save;
   std::size_t prompt = 1;
   int threads = 1;
   int contexts = 1;
@@ -54,6 +56,8 @@ Options parse(const std::vector<std::string>& words) {
       options.contexts = std::stoi(words.at(++i));
     } else if (word == "--lora") {
       options.lora = words.at(++i);
+    } else if (word == "--save") {
+      options.save = words.at(++i);
     } else if (word == "--no-mmap") {
       options.mmap = false;
     } else if (word == "--every-node") {
@@ -125,6 +129,7 @@ void run_model(std::size_t index, std::span<const llama_token> tokens, const Opt
   settings.load_mode = options.mmap ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
   const llama_model_ptr model(llama_model_load_from_file(options.models[index].c_str(), settings));
   require(model != nullptr, "cannot load the model");
+  if (!options.save.empty()) llama_model_save_to_file(model.get(), options.save.c_str());
   // The model frees it.
   llama_adapter_lora* const lora =
       options.lora.empty() ? nullptr : llama_adapter_lora_init(model.get(), options.lora.c_str());

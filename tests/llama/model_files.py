@@ -19,6 +19,11 @@ ROUTING_CHANNELS = np.arange(HIDDEN) % 23 == 5
 WRITERS = ("attn_output", "ffn_down", "ffn_down_exps", "ffn_down_shexp", "ssm_out")
 FIRST_BYTE = 3  # The token of the byte 0.
 
+DECISION_TEMPLATE = (
+    "{{ state }}{% for question in questions %}{{ sep }}{{ mark_question }}{{ question.instructions }}"
+    "{% for option in question.options %}{{ sep }}{{ mark_option }}{{ option.key }}{% endfor %}{% endfor %}{{ sep }}."
+)
+
 # gguf cannot quantize to these types, so their blocks are random. Each has fp16 scales, given as {offset: value}.
 RANDOM_BLOCKS = {Type.Q4_K: {0: 1, 2: 7.5}, Type.Q6_K: {208: 1}}
 
@@ -77,6 +82,7 @@ def describe(model, path, **options):
         "attention.layer_norm_rms_epsilon": 1e-5,
     }
     add = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, list: writer.add_array}
+    add[str] = writer.add_string
     for key, value in (metadata | model.metadata).items():
         add[type(value)](f"{model.architecture}.{key}", value)
 
@@ -88,6 +94,8 @@ def describe(model, path, **options):
     writer.add_token_types([int(kind) for kind in tokens.values()])
     writer.add_add_space_prefix(False)
     writer.add_chat_template("{% for message in messages %}{{ message['content'] }}{% endfor %}")
+    if "decision.type" in model.metadata:
+        writer.add_string("tokenizer.chat_template.systemone", DECISION_TEMPLATE)
     return writer
 
 

@@ -1,5 +1,6 @@
 """Small models of real architectures: their metadata, and the shape and type of each tensor. Shapes are NumPy's."""
 
+import re
 from dataclasses import dataclass, field, replace
 
 HIDDEN = 256  # One block of a K-quant.
@@ -17,6 +18,7 @@ class Model:
     gains: dict[str, float] = field(default_factory=dict)  # Factors on the values, by the name within a layer.
     vocabulary: int = 301
     tied: bool = False
+    others: dict[str, tuple[int, ...] | None] = field(default_factory=dict)  # Outside the layers. None drops one.
 
     @property
     def head(self):
@@ -27,14 +29,14 @@ class Model:
         shapes = matrices(token_embd=(self.vocabulary, HIDDEN)) | norms("output") | head
         for index, layer in enumerate(self.layers):
             shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
-        return shapes
+        return {name: shape for name, shape in (shapes | self.others).items() if shape is not None}
 
     def named(self, *stems):
         return [name for name in self.shapes() if stem_of(name) in stems and name.endswith(".weight")]
 
     def type_of(self, name):
         stem = stem_of(name)
-        if not name.endswith(".weight") or stem.endswith("norm") or stem in ("ffn_gate_inp", "ssm_conv1d"):
+        if not name.endswith(".weight") or "norm" in stem or stem in ("ffn_gate_inp", "ssm_conv1d", "token_types"):
             return "F32"
         return self.types.get(stem, self.types.get("", "Q8_0"))
 
@@ -44,7 +46,7 @@ class Model:
 
 
 def within_layer(name):
-    return name.split(".", 2)[2] if name.startswith("blk.") else name
+    return re.sub(r"^(dec\.)?blk\.\d+\.|^decision\.", "", name)
 
 
 def stem_of(name):
@@ -60,7 +62,7 @@ def norms(*stems, width=HIDDEN):
 
 
 def biased(tensors):
-    return tensors | {f"{stem_of(name)}.bias": shape[:-1] for name, shape in tensors.items()}
+    return tensors | {f"{stem_of(name)}.bias": shape[:-1] or shape for name, shape in tensors.items()}
 
 
 def feed_forward(width, suffix="", stack=(), inputs=("gate", "up")):
@@ -204,6 +206,50 @@ ARCHITECTURES = {
     "grok": GROK,
     "floats": FLOATS,
 }
+
+# No embeddings of its own: it looks its tokens up in the head.
+CODESHELL = Model(
+    "codeshell",
+    [biased(PLAIN | feed_forward(256, inputs=["up"]))] * 2,
+    {"attention.layer_norm_epsilon": 1e-5},
+    gains={"output.weight": 16},
+    others={"token_embd.weight": None, "output_norm.bias": (HIDDEN,)},
+)
+
+
+def prefixed(prefix, tensors):
+    return {prefix + name: shape for name, shape in tensors.items()}
+
+
+def squares(prefix, *stems):
+    return matrices(**{prefix + stem: (HIDDEN, HIDDEN) for stem in stems})
+
+
+# It scores options, in part by their rows of the head, and never multiplies that.
+CLEF_LAYER = norms("cross_attn", "ffn") | squares("cross_attn_", *"qkvo") | feed_forward(HIDDEN, inputs=["up"])
+CLEF_SCORER = norms("hidden", "option_summary", "field", "option") | matrices(scorer=(HIDDEN, 4 * HIDDEN))
+CLEF_PROJECTIONS = ("memory", "question", "option_question", "global", "option_context", "option_lexical")
+CLEF = Model(
+    "clef",
+    [
+        norms("attn", "post_attention")
+        | norms("attn_q", "attn_k", width=HEAD)
+        | ATTENTION
+        | matrices(attn_q=(2 * HEADS * HEAD, HIDDEN))
+        | feed_forward(HIDDEN)
+    ],
+    {"rope.dimension_sections": [11, 11, 10, 0], "full_attention_interval": 1, "attention.layer_norm_epsilon": 1e-5}
+    | {"ssm.conv_kernel": 4, "ssm.inner_size": 256, "ssm.state_size": 64, "ssm.time_step_rank": 4, "ssm.group_count": 2}
+    | {"decision.routing_block_count": 1, "decision.block_count": 1, "decision.head_count": HEADS}
+    | {"decision.type": "clef"},
+    {"": "F16"},
+    others=prefixed("dec.blk.0.", biased(CLEF_LAYER | {"cross_attn_norm_kv.weight": (HIDDEN,)}))
+    | prefixed("dec.blk.1.", biased(CLEF_LAYER | norms("attn") | squares("attn_", *"qkvo")))
+    | prefixed(
+        "decision.", biased(CLEF_SCORER | matrices(scorer_out=(1, HIDDEN))) | squares("proj_", *CLEF_PROJECTIONS)
+    )
+    | {"decision.scales": (3,), "token_types.weight": (3, HIDDEN)},
+)
 
 # Slices travel in parcels of 4 MiB, and a third of the gates is more. The head is above the 2 MiB that a network asks
 # of a dense matrix for each thread, and the attention is below.

@@ -23,8 +23,6 @@ MEETING = "--rendezvous tcp://127.0.0.1:8766"  # The flags are refused before an
         (f"--pes 2 {MEETING} --first-pe 2", "--first-pe is 2, but the job has 2 PEs"),
         (f"{MEETING} --first-pe 1", "workers need the --pes and the --rendezvous"),
         ("--pes 2 --first-pe 1", "workers need the --pes and the --rendezvous"),
-        ("--pes 2 true --numa distribute", "--numa would move threads onto the workers' cores"),
-        ("--pes 2 true -C 0x3", "-C would move threads onto the workers' cores"),
         ("--backend missing.so true", "the back end missing.so is not a file"),
         ("--backend . true", "the back end . is not a file"),
     ],

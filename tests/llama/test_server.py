@@ -1,63 +1,16 @@
-"""conda-forge's build of llama-server, unmodified, on loopback."""
+"""llama-server's answers."""
 
-import http.client
-import json
-import os
-import re
-import signal
 import string
 from collections import Counter
-from contextlib import ExitStack, closing
 
 import pytest
-from conftest import eventually, is_running
 
-from .driver import CONDA_BACKEND, Trace, start_up_lines, workers_of
 from .model_files import tokenize
 from .models import QWEN3MOE
+from .server import chat_request, text_of
 
 MODEL = QWEN3MOE
 LETTERS = tokenize(string.ascii_lowercase)[1:]
-
-
-class Server:
-    def __init__(self, symfuse, program, model, *flags, pes):
-        self.log = symfuse.folder / "server.log"
-        self.trace = Trace(symfuse.folder / "trace.json")
-        words = ["llama", "--pes", pes, "--backend", CONDA_BACKEND, program, "--model", model, *flags]
-        words += ["--host", "127.0.0.1", "--port", 0, "--offline", "--threads", 1, "--ctx-size", 32768]
-        with self.log.open("w") as log:
-            self.process = symfuse.start(*words, env={"SYMFUSE_TRACE": "trace.json"}, stdout=log, stderr=log)
-        self.port = int(eventually(self.announced_port)[1])
-        self.workers = workers_of(self.process, pes - 1)
-
-    def announced_port(self):
-        assert self.process.poll() is None, self.log.read_text(errors="replace")
-        return re.search(r"is listening on http://127\.0\.0\.1:(\d+)\s", self.log.read_text(errors="replace"))
-
-    def send(self, request):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
-        connection.request("POST", "/v1/chat/completions", json.dumps(request))
-        return closing(connection)
-
-    def chat(self, prompt, tokens, status=200):
-        with self.send(chat_request(prompt, tokens)) as connection:
-            return read_answer(connection, status)
-
-    def chat_at_once(self, prompts, tokens):
-        """The server stands still while they are sent, so that it cannot finish one before the next has come."""
-        with ExitStack() as stack:
-            self.process.send_signal(signal.SIGSTOP)
-            connections = [stack.enter_context(self.send(chat_request(prompt, tokens))) for prompt in prompts]
-            self.process.send_signal(signal.SIGCONT)
-            return [read_answer(connection) for connection in connections]
-
-    def stop(self):
-        """Returns the lines at start-up. The trace is there afterwards."""
-        self.process.terminate()
-        assert self.process.wait(timeout=60) == 0, self.log.read_text(errors="replace")
-        eventually(lambda: not any(map(is_running, self.workers)))
-        return start_up_lines(self.log.read_text(errors="replace"))
 
 
 @pytest.fixture(params=[1, 2], ids=["1 PE", "2 PEs"])
@@ -66,26 +19,18 @@ def pes(request):
 
 
 @pytest.fixture
-def serve(symfuse, stock, conda_server):
-    return lambda *flags, pes: Server(symfuse, conda_server, stock.path(MODEL), *flags, pes=pes)
+def serve(start_server, stock):
+    def serve(*flags, pes):
+        flags = "--model", stock.path(MODEL), "--ctx-size", 32768, *flags
+        server = start_server(*flags, pes=pes, env={"SYMFUSE_TRACE": "trace.json"}).wait_until_ready()
+        return server.find_workers() if pes > 1 else server
 
-
-def chat_request(prompt, tokens):
-    """A random model writes bytes that are no text, so a grammar keeps it to letters."""
-    settings = {"max_tokens": tokens, "temperature": 0, "grammar": "root ::= [a-z]+", "ignore_eos": True}
-    return {"messages": [{"role": "user", "content": prompt}], **settings}
-
-
-def read_answer(connection, status=200):
-    response = connection.getresponse()
-    answer = json.load(response)
-    assert response.status == status, answer
-    return answer
+    return serve
 
 
 def assert_is_the_greedy_answer(stock, prompt, tokens, answer):
     """Rounding may decide between two letters that are nearly as likely, so no other run need give the same text."""
-    text = answer["choices"][0]["message"]["content"]
+    text = text_of(answer)
     assert len(text) == tokens
     sequence = tuple(tokenize(prompt + text))
     logits = stock.exact(MODEL, tokens=sequence)[len(prompt) : -1]
@@ -131,13 +76,3 @@ def test_a_draft_model_runs_beside_the_model(serve, stock, pes):
     assert 0 < answer["timings"]["draft_n_accepted"] < answer["timings"]["draft_n"]
     steps = batch_sizes(server.trace)
     assert steps[1] > steps[6] > 0, steps  # The draft's tokens come one by one, and the model checks five at once.
-
-
-def test_a_killed_worker_fails_a_request_and_not_the_server(serve):
-    server = serve(pes=2)
-    (worker,) = server.workers
-    os.kill(worker, signal.SIGKILL)
-    eventually(lambda: not is_running(worker))
-    assert "error" in server.chat("anyone-there", 5, status=500)
-    server.stop()
-    assert "PE 1 died" in server.log.read_text(errors="replace")

@@ -44,7 +44,7 @@ def assert_fails_within_two_seconds(process, saying):
     _, err = process.communicate(timeout=60)
     assert process.returncode == 1, err
     assert saying in err
-    assert "llama_logits: decoding failed" in err
+    assert err.count("so the program ends") == 1
 
 
 @on_each_transport
@@ -97,21 +97,12 @@ def test_workers_end_with_a_program_that_ctrl_c_ends(driver):
 
 @on_each_transport
 @pytest.mark.parametrize("pe", [1, 2])
-def test_a_killed_worker_fails_the_call_with_its_name(driver, transport, pe):
+def test_a_killed_worker_ends_the_program_with_its_name(driver, transport, pe):
     process = start_endless(driver, pes=3, env={"SYMFUSE_TRANSPORT": transport})
     others = launcher_and_workers(process)
     os.kill(others[pe], signal.SIGKILL)
     assert_fails_within_two_seconds(process, saying=f"PE {pe} died")
     assert_all_end(others)
-
-
-def test_a_worker_killed_while_idle_fails_the_next_call(driver):
-    process = driver.start_paused(QWEN3MOE, pes=2)
-    (worker,) = workers_of(process, 1)
-    os.kill(worker, signal.SIGKILL)
-    eventually(lambda: not is_running(worker))
-    print(file=process.stdin, flush=True)
-    assert_fails_within_two_seconds(process, saying="PE 1 died")
 
 
 @on_each_transport
@@ -124,7 +115,6 @@ def test_a_worker_killed_while_the_model_loads_is_named(driver, tmp_path, transp
     _, err = process.communicate(timeout=60)
     assert process.returncode == 1, err
     assert err.count("PE 1 died") == 1
-    assert err.endswith("cannot make a context\n")
 
 
 def start_remote_worker(driver, hosts):
@@ -150,7 +140,7 @@ def test_a_worker_on_another_host_holds_half_of_the_weights_and_needs_no_file(dr
     assert worker.returncode == 0
 
 
-def test_a_killed_worker_on_another_host_fails_the_call_with_its_name(driver, hosts):
+def test_a_killed_worker_on_another_host_ends_the_program_with_its_name(driver, hosts):
     worker, options = start_remote_worker(driver, hosts)
     process = start_endless(driver, **options)
     os.kill(children(worker, 1)[0], signal.SIGKILL)
@@ -171,3 +161,12 @@ def test_a_worker_that_never_comes_fails_the_loading(driver, rendezvous):
     assert process.returncode == 1, err
     assert f"waiting at {rendezvous}" in err
     assert "PE 1" in err
+
+
+@pytest.mark.full
+def test_a_pe_that_computes_is_not_silent(driver, tmp_path):
+    write_hollow_model(of_size(layers=1, width=2**17, count=2), path := tmp_path / "hollow.gguf")
+    env = {"SYMFUSE_TIMEOUT": "1", "SYMFUSE_ISA": "portable", "SYMFUSE_THREADS": "1"}
+    run = driver(path, pes=2, tokens=(5,) * 512, env=env)
+    assert max(event["dur"] for event in run.trace.events("moe", pe=1)) > 1e6  # A call outlasts the limit.
+    assert run.err.count("symfuse:") == 1
