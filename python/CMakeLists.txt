@@ -4,9 +4,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind 3 CONFIG REQUIRED)
 
 nanobind_add_module(symfuse_python NB_SUPPRESS_WARNINGS NOMINSIZE STABLE_ABI
-                    native/array.cpp native/grouped.cpp native/linear.cpp native/links.cpp native/matmul.cpp
-                    native/messenger.cpp native/module.cpp native/moe.cpp native/one_sided.cpp native/placement.cpp
-                    native/point_to_point.cpp native/team.cpp native/topk.cpp native/weight.cpp)
+                    native/array.cpp native/attention.cpp native/grouped.cpp native/linear.cpp native/links.cpp
+                    native/matmul.cpp native/messenger.cpp native/module.cpp native/moe.cpp native/one_sided.cpp
+                    native/placement.cpp native/pin.cpp native/point_to_point.cpp native/team.cpp native/topk.cpp
+                    native/weight.cpp)
 target_link_libraries(symfuse_python PRIVATE symfuse::symfuse fmt::fmt ${CMAKE_DL_LIBS} Threads::Threads)
 add_dependencies(symfuse_python symfuse_cli)
 

@@ -46,6 +46,9 @@ class Array {
   /// `matrix`, with each row contiguous.
   TensorView rows();
 
+  /// From now on the view is of a contiguous copy, which `finish` carries back to an output.
+  void take_copy();
+
   /// What the view points into.
   nb::handle object() const { return copy_.is_valid() ? copy_ : object_; }
   /// Returns the array itself.
@@ -57,7 +60,6 @@ class Array {
   void read_numpy();
   void read_torch();
   void describe_torch();
-  void take_copy();
   TensorView reshaped(const Dims& shape, const Dims& strides) const;
 
   const char* name_ = "";

@@ -28,6 +28,7 @@ using std::int64_t;
 
 void bind_teams(nb::module_& module);
 void bind_one_sided(nb::module_& module);
+void bind_pins(nb::module_& module);
 void bind_point_to_point(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_placements(nb::module_& module);
@@ -36,6 +37,7 @@ void bind_grouped(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_matmuls(nb::module_& module);
 void bind_topk(nb::module_& module);
+void bind_attention(nb::module_& module);
 
 /// Binds a function whose arguments are positional, and may all be None.
 template <class Result, class... Args>

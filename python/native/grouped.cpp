@@ -12,22 +12,23 @@ struct GroupedHandle {
   GroupedMatmul product;
 };
 
-GroupedOptions options_of(nb::handle quantize, nb::handle quantize_activations) {
+GroupedOptions options_of(nb::handle quantize, nb::handle quantize_activations, nb::handle arithmetic) {
   return {.quantize = quantization(quantize),
-          .quantize_activations = boolean("quantize_activations", quantize_activations)};
+          .quantize_activations = boolean("quantize_activations", quantize_activations),
+          .arithmetic = arithmetic_of(arithmetic)};
 }
 
 GroupedHandle make_grouped(const TeamHandle& team, nb::handle weight, nb::handle quantize,
-                           nb::handle quantize_activations) {
-  const GroupedOptions options = options_of(quantize, quantize_activations);
+                           nb::handle quantize_activations, nb::handle arithmetic) {
+  const GroupedOptions options = options_of(quantize, quantize_activations, arithmetic);
   HeldWeights held;
   const Weight stack = held.read("weight", weight);
   return {team.job, unlocked([&] { return GroupedMatmul(team.team, stack, options); })};
 }
 
 GroupedHandle load_grouped(const TeamHandle& team, nb::handle loader, nb::handle experts, nb::handle quantize,
-                           nb::handle quantize_activations) {
-  const GroupedOptions options = options_of(quantize, quantize_activations);
+                           nb::handle quantize_activations, nb::handle arithmetic) {
+  const GroupedOptions options = options_of(quantize, quantize_activations, arithmetic);
   const int64_t count = integer("experts", experts);
   HeldWeights held;
   const auto matrix = [&](int64_t index) {

@@ -13,9 +13,10 @@ struct LinearHandle {
 };
 
 LinearHandle make_linear(const TeamHandle& team, nb::handle weight, nb::handle quantize,
-                         nb::handle quantize_activations, nb::handle name, nb::handle outputs) {
+                         nb::handle quantize_activations, nb::handle arithmetic, nb::handle name, nb::handle outputs) {
   const LinearConfig config{.quantize = quantization(quantize),
                             .quantize_activations = boolean("quantize_activations", quantize_activations),
+                            .arithmetic = arithmetic_of(arithmetic),
                             .name = text("name", name),
                             .outputs = unless_none(integer<int64_t>, "outputs", outputs)};
   HeldWeights held;

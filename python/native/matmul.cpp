@@ -14,13 +14,14 @@ struct MatrixHandle {
   int64_t columns;
 };
 
-MatrixHandle pack(const TeamHandle& team, nb::handle b, nb::handle scales, nb::handle quantize,
-                  nb::handle quantize_activations) {
+PackOptions pack_options(nb::handle quantize, nb::handle quantize_activations) {
+  return {.quantize = quantization(quantize),
+          .quantize_activations = boolean("quantize_activations", quantize_activations)};
+}
+
+MatrixHandle pack(const TeamHandle& team, nb::handle b, nb::handle quantize, nb::handle quantize_activations) {
   const Array matrix("b", b, Array::kWeight);
-  Array column_scales = Array::optional("scales", scales, Array::kWeight);
-  const PackOptions options{.scales = column_scales.flat(),
-                            .quantize = quantization(quantize),
-                            .quantize_activations = boolean("quantize_activations", quantize_activations)};
+  const PackOptions options = pack_options(quantize, quantize_activations);
   const TensorView& view = matrix.view();
   return {team.job, unlocked([&] { return PackedMatrix(team.team, view, options); }), view.size(0), view.size(1)};
 }
@@ -28,8 +29,7 @@ MatrixHandle pack(const TeamHandle& team, nb::handle b, nb::handle scales, nb::h
 MatrixHandle pack_weight(const TeamHandle& team, nb::handle b, nb::handle quantize, nb::handle quantize_activations) {
   HeldWeights held;
   const Weight weight = held.read("weight", b);
-  const PackOptions options{.quantize = quantization(quantize),
-                            .quantize_activations = boolean("quantize_activations", quantize_activations)};
+  const PackOptions options = pack_options(quantize, quantize_activations);
   PackedMatrix packed = unlocked([&] { return PackedMatrix::from_weight(team.team, weight, options); });
   const Dims shape = shape_of(weight);
   return {team.job, std::move(packed), shape[1], shape[0]};
@@ -41,7 +41,7 @@ nb::tuple scattered(const TeamHandle& team, nb::handle rows) {
 }
 
 nb::tuple packed_shape(const MatrixHandle& self) { return nb::make_tuple(self.depth, self.columns); }
-int64_t packed_bytes(const MatrixHandle& self) { return self.matrix.bytes(); }
+int64_t packed_bytes(const MatrixHandle& self) { return self.matrix.weight_bytes(); }
 
 enum class Matmul { kReduceScatter, kAllReduce, kAllGather };
 

@@ -107,6 +107,24 @@ bool Messenger::wait(const Transfer& transfer, const WaitOptions& limit) {
   return true;
 }
 
+void Messenger::catch_up() try {
+  const std::lock_guard lock(mutex_);
+  if (!closed_) advance();
+} catch (const Error&) {  // The job has failed, as every later wait will say.
+}
+
+void Messenger::watch(Transfer& transfer) {
+  const std::lock_guard lock(mutex_);
+  transfer.watched = true;
+  if (transfer.ended) tell_watcher(transfer);
+}
+
+void Messenger::await_watched() {
+  std::unique_lock lock(mutex_);
+  watcher_bell_.wait(lock, [&] { return std::exchange(watched_has_ended_, false) || closed_; });
+  check_open();
+}
+
 void Messenger::close(bool farewell) {
   std::unique_lock lock(mutex_);
   if (std::exchange(closed_, true)) return;
@@ -116,6 +134,7 @@ void Messenger::close(bool farewell) {
   } catch (const Error&) {  // A job that has failed has ended every wait already.
   }
   lock.unlock();
+  watcher_bell_.notify_all();
   stand_in_bell_.notify_one();
   if (stand_in_.joinable()) stand_in_.join();
 }
@@ -210,6 +229,13 @@ void Messenger::count_piece(std::deque<Posted>& queue, int64_t bytes) {
 void Messenger::end(Transfer& transfer) {
   transfer.ended.store(true, std::memory_order_release);
   --unfinished_;
+  tell_watcher(transfer);
+}
+
+void Messenger::tell_watcher(const Transfer& transfer) {
+  if (!transfer.watched) return;
+  watched_has_ended_ = true;
+  watcher_bell_.notify_all();
 }
 
 std::vector<int> Messenger::possible_senders() const {

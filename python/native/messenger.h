@@ -27,6 +27,7 @@ struct Transfer {
 
   std::int64_t peer_bytes = 0;  ///< The size of the other end. Nothing moves unless it equals `bytes`.
   std::int64_t moved = 0;
+  bool watched = false;
   std::atomic<bool> ended{false};  ///< Release: whoever sees it sees the data and the fields above.
 };
 
@@ -49,6 +50,18 @@ class Messenger {
 
   /// Whether `transfer` ended within the `limit`. Throws if the job fails, or a PE that the transfer needs is lost.
   bool wait(const Transfer& transfer, const WaitOptions& limit);
+
+  /// Moves what has arrived, without waiting. A send ends once its last piece is on the link, so a PE that has learned
+  /// of that by other means calls this to have the data.
+  void catch_up();
+  /// Whether every transfer has ended. It takes no lock.
+  bool is_idle() const { return unfinished_ == 0; }
+
+  /// Makes the end of `transfer`, even a past one, wake `await_watched`.
+  void watch(Transfer& transfer);
+  /// Returns if a watched transfer has ended since it last did. It moves nothing and blames no PE, and throws only once
+  /// the messenger is closed.
+  void await_watched();
 
   /// Drops the transfers that have not ended, and waits for no peer. After a `farewell`, a peer that receives from any
   /// PE does not take this one's leaving for a fault.
@@ -87,6 +100,7 @@ class Messenger {
   void answer(const Offer& offer, const Posted& receive);
   void count_piece(std::deque<Posted>& queue, std::int64_t bytes);
   void end(Transfer& transfer);
+  void tell_watcher(const Transfer& transfer);
   std::vector<int> possible_senders() const;
   bool is_unattended() const { return unfinished_ > 0 && waiters_ == 0 && !closed_; }
   void call_stand_in();
@@ -100,9 +114,11 @@ class Messenger {
   std::multimap<std::int64_t, Posted> expected_;  ///< Receives without an offer, by tag and then by age.
   std::multimap<std::int64_t, Offer> offers_;     ///< Offers without a receive, likewise.
   std::int64_t next_id_ = 0;
-  std::int64_t unfinished_ = 0;  ///< Transfers that have not ended, and headers that are unwritten.
+  std::atomic<std::int64_t> unfinished_ = 0;  ///< Transfers that have not ended, and headers that are unwritten.
   int waiters_ = 0;
   bool closed_ = false;
+  bool watched_has_ended_ = false;
+  std::condition_variable watcher_bell_;
   bool stand_in_called_ = false;
   std::condition_variable stand_in_bell_;
   std::thread stand_in_;

@@ -82,7 +82,8 @@ nb::tuple describe_machine(nb::handle pes) {
     shares.append(nb::make_tuple(share.cpus.c_str(), share.numa_nodes.c_str(), share.threads));
   }
   return nb::make_tuple(info.cpu_model.c_str(), info.numa_nodes, info.l3_caches, info.cores, info.hardware_threads,
-                        or_none(info.cpu_quota), info.available_bytes, info.isa.c_str(), isas, shares);
+                        or_none(info.cpu_quota), info.available_bytes, info.isa.c_str(), isas, shares,
+                        info.recommended_pes);
 }
 
 }  // namespace
@@ -158,8 +159,10 @@ NB_MODULE(_core, module) {
   define(module, "launcher", launcher);
   define(module, "settings", list_settings);
   define(module, "machine_info", describe_machine);
+  define(module, "undo_openmp_binding", symfuse::undo_openmp_binding);
   bind_teams(module);
   bind_one_sided(module);
+  bind_pins(module);
   bind_point_to_point(module);
   bind_weights(module);
   bind_placements(module);
@@ -168,4 +171,5 @@ NB_MODULE(_core, module) {
   bind_linear(module);
   bind_matmuls(module);
   bind_topk(module);
+  bind_attention(module);
 }

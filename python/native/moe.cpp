@@ -28,6 +28,7 @@ MoeConfig layer_config(const nb::dict& options) {
           .quantize = quantization(options["quantize"]),
           .placement = read_placement(options["placement"]),
           .quantize_activations = option(boolean, "quantize_activations"),
+          .arithmetic = arithmetic_of(options["arithmetic"]),
           .activation = choice<Activation>("activation", options["activation"],
                                            {"silu", "gelu", "gelu_tanh", "relu", "gpt_oss", "relu_squared"}),
           .limit = unless_none(real, "limit", options["limit"]),

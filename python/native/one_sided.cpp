@@ -134,12 +134,18 @@ void check_reachable(const Remote& remote, const Array& local) {
   }
 }
 
+/// A strided transfer moves run by run. Within one PE, an earlier run could overwrite what a later one reads.
+void separate(const TeamHandle& self, int pe, const Remote& remote, Array& local) {
+  if (pe == self.team.pe() && !remote.is_contiguous()) local.take_copy();
+}
+
 void put(const TeamHandle& self, nb::handle dest, nb::handle source, nb::handle pe, bool async) {
   const int target = integer<int>("pe", pe);
   const Remote remote(self, "dest", dest);
   Array local("source", source);
   check_alike(remote, local);
   check_reachable(remote, local);
+  separate(self, target, remote, local);
   const TransferOptions options{.stream = remote.stream()};
   unlocked([&, bytes = local.bytes()] {
     remote.for_each_run(bytes, [&](const SymmetricSpan<std::byte>& run, std::span<std::byte> part) {
@@ -155,6 +161,7 @@ void get(const TeamHandle& self, nb::handle dest, nb::handle source, nb::handle 
   Array local("dest", dest, Array::kOutput);
   check_alike(local, remote);
   check_reachable(remote, local);
+  separate(self, target, remote, local);
   const TransferOptions options{.stream = remote.stream()};
   const std::span<std::byte> bytes = local.bytes();
   async = async && local.object().is(dest);  // A copy has to be carried back now.

@@ -12,7 +12,7 @@ namespace {
 /// A transfer, and the array whose memory it borrows.
 struct Loan {
   std::shared_ptr<Transfer> transfer;
-  Array array;
+  std::optional<Array> array;
 };
 
 /// The GIL guards it.
@@ -63,7 +63,7 @@ void close_messenger(const MessengerHandle& self, bool farewell) {
   const std::vector<Loan> dropped = std::exchange(self.room->orphans, {});
 }
 
-/// An `array` of None refuses the transfer, and a `peer` of None receives from any PE.
+/// An `array` of None refuses the transfer, and a `peer` of None receives from any PE. A receive's array is contiguous.
 TransferHandle post(const MessengerHandle& self, nb::handle name, nb::handle array, nb::handle peer, nb::handle tag) {
   const auto direction = choice<Transfer::Direction>("direction", name, {"send", "recv"});
   const bool receives = direction == Transfer::Direction::kReceive;
@@ -83,8 +83,9 @@ TransferHandle post(const MessengerHandle& self, nb::handle name, nb::handle arr
   return handle;
 }
 
-/// The peer, this end's bytes and the other's; or None at the timeout, unless there is a `failure` for that.
-nb::object await_transfer(const TransferHandle& self, nb::handle timeout, nb::handle failure) {
+/// The peer, this end's bytes and the other's; or None at the timeout, unless there is a `failure` for that. An ended
+/// transfer lets go of its array.
+nb::object await_transfer(TransferHandle& self, nb::handle timeout, nb::handle failure) {
   const Transfer& transfer = *self.loan.transfer;
   if (!transfer.ended) {
     const std::string words = text("failure", failure);
@@ -92,8 +93,23 @@ nb::object await_transfer(const TransferHandle& self, nb::handle timeout, nb::ha
     const std::shared_ptr<Messenger> messenger = self.room->open();
     if (!unlocked([&] { return messenger->wait(transfer, limit); })) return nb::none();
   }
-  if (transfer.moved > 0) self.loan.array.finish();
+  const std::optional<Array> returned = std::exchange(self.loan.array, std::nullopt);
   return nb::make_tuple(transfer.peer, transfer.bytes, transfer.peer_bytes);
+}
+
+bool has_ended(const TransferHandle& self) { return self.loan.transfer->ended; }
+
+void catch_up(const MessengerHandle& self) {
+  if (!self.room->messenger || self.room->messenger->is_idle()) return;
+  unlocked([messenger = self.room->open()] { messenger->catch_up(); });
+}
+
+void watch_transfer(const TransferHandle& self) {
+  unlocked([&, messenger = self.room->open()] { messenger->watch(*self.loan.transfer); });
+}
+
+void await_watched(const MessengerHandle& self) {
+  unlocked([messenger = self.room->open()] { messenger->await_watched(); });
 }
 
 }  // namespace
@@ -105,6 +121,10 @@ void bind_point_to_point(nb::module_& module) {
   define(module, "close_messenger", close_messenger);
   define(module, "post", post);
   define(module, "await_transfer", await_transfer);
+  define(module, "has_ended", has_ended);
+  define(module, "catch_up", catch_up);
+  define(module, "watch_transfer", watch_transfer);
+  define(module, "await_watched", await_watched);
 }
 
 }  // namespace symfuse::python

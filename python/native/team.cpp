@@ -55,22 +55,20 @@ TeamHandle join(const nb::dict& given) {
   return {job, owned_by_this_process(new Loans(job)), job->world};
 }
 
-/// Moves the job's operators onto the OpenMP threads of the loaded `library`, and those threads onto the caller's
-/// cores. GNU's, Intel's and LLVM's runtimes all have this entry point.
-void use_openmp(const TeamHandle& self, nb::handle library) {
+/// Moves `threads` OpenMP threads of the loaded `library` onto the PE's cores, and if the program `lends` them, the
+/// job's operators onto those threads. GNU's, Intel's and LLVM's runtimes all have this entry point.
+void use_openmp(const TeamHandle& self, nb::handle library, nb::handle threads, nb::handle lends) {
   using Region = void(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
   void* const loaded = ::dlopen(text("library", library).c_str(), RTLD_LAZY | RTLD_NOLOAD);
   auto* const parallel = reinterpret_cast<Region*>(loaded != nullptr ? ::dlsym(loaded, "GOMP_parallel") : nullptr);
   if (parallel == nullptr) return;
-  const ForkJoin fork_join = [parallel](int threads, const std::function<void()>& body) {
+  const ForkJoin fork_join = [parallel](int count, const std::function<void()>& body) {
     const auto call = [](void* function) { (*static_cast<const std::function<void()>*>(function))(); };
-    parallel(call, const_cast<std::function<void()>*>(&body), threads, 0);
+    parallel(call, const_cast<std::function<void()>*>(&body), count, 0);
   };
-  unlocked([&] {
-    if (cpu_set_t cpus[8]; ::sched_getaffinity(0, sizeof cpus, cpus) == 0) {
-      fork_join(self.team.threads(), [&] { ::sched_setaffinity(0, sizeof cpus, cpus); });
-    }
-    use_threads(self.team, fork_join);
+  unlocked([&, count = integer<int>("threads", threads), is_lent = boolean("lends", lends)] {
+    fork_join(count, [&] { bind_thread(self.team); });
+    if (is_lent) use_threads(self.team, fork_join);
   });
 }
 

@@ -62,6 +62,10 @@ Quantization quantization(nb::handle quantize) {
   return static_cast<Quantization>(1 + position("quantize", quantize, {"int8", "q8_0", "q4_0", "fp8"}));
 }
 
+Arithmetic arithmetic_of(nb::handle arithmetic) {
+  return choice<Arithmetic>("arithmetic", arithmetic, {"standard", "narrow"});
+}
+
 nb::tuple to_tuple(const Dims& shape) {
   nb::list sizes;
   for (const int64_t size : shape) sizes.append(size);

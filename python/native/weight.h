@@ -22,6 +22,7 @@ class HeldWeights {
 
 /// The argument `quantize`, which may be None.
 Quantization quantization(nb::handle quantize);
+Arithmetic arithmetic_of(nb::handle arithmetic);
 
 nb::tuple to_tuple(const Dims& shape);
 

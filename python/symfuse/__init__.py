@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from symfuse import _core
 from symfuse._arrays import Array
+from symfuse._attention import attention
 from symfuse._dispatch import Dispatched, Dispatcher
 from symfuse._errors import (
     AbortedError,
@@ -23,6 +24,7 @@ from symfuse._errors import (
 from symfuse._grouped import GroupedMatmul
 from symfuse._info import CoreShare, MachineInfo, Setting, machine_info, settings
 from symfuse._init import init
+from symfuse._kv_cache import KvCache
 from symfuse._linear import Linear
 from symfuse._matmul import PackedMatrix, all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter, scattered_rows
 from symfuse._moe import MoeLayer, MoeStats
@@ -45,6 +47,7 @@ __all__ = [
     "FormatInfo",
     "GroupedMatmul",
     "InvalidArgumentError",
+    "KvCache",
     "Linear",
     "MachineInfo",
     "MismatchError",
@@ -59,6 +62,7 @@ __all__ = [
     "TimeoutError",
     "Weight",
     "all_gather_matmul",
+    "attention",
     "init",
     "local_experts",
     "local_rows",

@@ -68,6 +68,28 @@ def numpy_dtype(dtype: Any) -> Any:
     return np.dtype(ml_dtypes.bfloat16)
 
 
+def has_dtype(array: Any, name: str) -> bool:
+    """False for anything that is no array. NumPy takes microseconds to spell a type, so this compares them."""
+    if isinstance(array, np.ndarray):
+        return array.dtype.type is getattr(np, name)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor) and array.dtype == getattr(torch, name)
+
+
+def converted(array: Any, name: str, *, same_bits: bool = False) -> Any:
+    if isinstance(array, np.ndarray):
+        return array.view(name) if same_bits else array.astype(name, copy=False)
+    dtype = getattr(sys.modules["torch"], name)
+    return array.view(dtype) if same_bits else array.to(dtype)
+
+
+def empty(shape: Sequence[int], dtype: Any) -> Any:
+    """A tensor if `dtype` is PyTorch's, else a NumPy array."""
+    if is_torch_dtype(dtype):
+        return sys.modules["torch"].empty(shape, dtype=dtype, device="cpu")
+    return np.empty(shape, numpy_dtype(dtype))
+
+
 def from_bytes(memory: Any, dtype: Any, shape: Sequence[int]) -> Any:
     """A view of the extension module's bytes: a tensor if `dtype` is PyTorch's, else a NumPy array."""
     if not is_torch_dtype(dtype):

@@ -7,7 +7,7 @@ from symfuse import _core
 from symfuse._arrays import Array, ArrayT, dtype_name, reject
 from symfuse._calls import compiling, new_handle, traced
 from symfuse._team import Team, check_team
-from symfuse._weight import Quantization, Weight, as_weight
+from symfuse._weight import Arithmetic, Quantization, Weight, as_weight
 
 
 class GroupedMatmul:
@@ -23,10 +23,11 @@ class GroupedMatmul:
         *,
         quantize: Quantization | None = None,
         quantize_activations: bool = False,
+        arithmetic: Arithmetic = "standard",
     ) -> None:
         """`weight` is [local experts, outputs, inputs], and may be freed afterwards. The options are `MoeLayer`'s."""
         native = check_team(team)._native
-        self._adopt(_core.make_grouped(native, as_weight("weight", weight), quantize, quantize_activations))
+        self._adopt(_core.make_grouped(native, as_weight("weight", weight), quantize, quantize_activations, arithmetic))
 
     @classmethod
     def load(
@@ -37,6 +38,7 @@ class GroupedMatmul:
         experts: int,
         quantize: Quantization | None = None,
         quantize_activations: bool = False,
+        arithmetic: Arithmetic = "standard",
     ) -> Self:
         """Packs one or more matrices [outputs, inputs], from `loader(0)` to `loader(experts - 1)`.
 
@@ -48,8 +50,9 @@ class GroupedMatmul:
         def matrix(index: int) -> Weight:
             return as_weight("weight", loader(index))
 
+        native = check_team(team)._native
         grouped = cls.__new__(cls)
-        grouped._adopt(_core.load_grouped(check_team(team)._native, matrix, experts, quantize, quantize_activations))
+        grouped._adopt(_core.load_grouped(native, matrix, experts, quantize, quantize_activations, arithmetic))
         return grouped
 
     def __call__(self, rows: ArrayT, expert_offsets: Array, *, dtype: Any = None, out: ArrayT | None = None) -> ArrayT:

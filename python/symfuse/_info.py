@@ -29,10 +29,11 @@ class CoreShare:
 
 @dataclass(frozen=True, kw_only=True)
 class MachineInfo:
-    """The part of this machine that the calling thread may use."""
+    """The part of this machine that the calling thread may use, or could before OpenMP bound it."""
 
     cpu_model: str
     numa_nodes: int
+    """Those with CPUs."""
     l3_caches: int
     cores: int
     hardware_threads: int
@@ -40,11 +41,13 @@ class MachineInfo:
     """In cores, if a control group sets one."""
     available_bytes: int
     isa: str
-    """The instruction set that a job would use."""
+    """The instruction set of a job on this machine alone. `Team.isa` has a job's."""
     isas: list[str]
     """All that run here."""
     shares: list[CoreShare]
     """Where each PE would run."""
+    recommended_pes: int
+    """One for each NUMA node, but no more than the CPU quota has cores."""
 
 
 def settings() -> list[Setting]:

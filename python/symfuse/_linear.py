@@ -7,7 +7,7 @@ from symfuse import _core
 from symfuse._arrays import Array, ArrayT, dtype_name, reject
 from symfuse._calls import collective, compiling, new_handle, traced
 from symfuse._team import Team, check_team
-from symfuse._weight import Quantization, Weight, as_weight, with_bias
+from symfuse._weight import Arithmetic, Quantization, Weight, as_weight, with_bias
 
 
 class Linear:
@@ -26,6 +26,7 @@ class Linear:
         bias: Array | None = None,
         quantize: Quantization | None = None,
         quantize_activations: bool = False,
+        arithmetic: Arithmetic = "standard",
         outputs: int | None = None,
         name: str = "",
     ) -> None:
@@ -38,12 +39,15 @@ class Linear:
             bias: [outputs], float32, float16 or bfloat16, unless the `Weight` has one.
             quantize: As for `MoeLayer`.
             quantize_activations: As for `MoeLayer`.
+            arithmetic: As for `MoeLayer`.
             outputs: If given, the whole matrix has this many, and `weight` and `bias` hold only this PE's rows.
             name: What the timeline calls the layer. The same on all PEs.
         """
         self._team = check_team(team)
         matrix = as_weight("weight", with_bias(weight, bias))
-        self._native = _core.make_linear(team._native, matrix, quantize, quantize_activations, name, outputs)
+        self._native = _core.make_linear(
+            team._native, matrix, quantize, quantize_activations, arithmetic, name, outputs
+        )
         self._shape = _core.linear_shape(self._native)
         self._handle = new_handle(self)
 

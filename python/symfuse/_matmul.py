@@ -13,7 +13,7 @@ from symfuse._arrays import (
 )
 from symfuse._calls import collective, compiling, new_handle, traced
 from symfuse._team import Team, check_team
-from symfuse._weight import Quantization, Weight, as_weight, with_scales
+from symfuse._weight import Quantization, Weight, as_weight
 
 
 class PackedMatrix:
@@ -24,7 +24,6 @@ class PackedMatrix:
         team: Team,
         b: Array | Weight,
         *,
-        scales: Array | None = None,
         quantize: Quantization | None = None,
         quantize_activations: bool = False,
     ) -> None:
@@ -32,19 +31,18 @@ class PackedMatrix:
 
         Args:
             team: Whose kernels it is packed for.
-            b: An array [depth, columns] with any strides, or a `Weight`. As checkpoints hold it, that is
+            b: Floats [depth, columns] with any strides, or a `Weight`. As checkpoints hold it, that is
                 [columns, depth]: products are `a` times its transpose, plus its bias. Where PEs' products are added,
-                so are their biases.
-            scales: With an int8 array: float32 [columns].
+                so are their biases. int8 with a scale for each column takes an `a` that the caller has quantized; in
+                the format "int8_groups", the same arrays take floats.
             quantize: As for `MoeLayer`. With "int8", `a` is int8 too.
             quantize_activations: As for `MoeLayer`.
         """
         native = check_team(team)._native
         if isinstance(b, Weight):
-            weight = as_weight("weight", with_scales("scales", b, scales))
-            self._native = _core.pack_weight(native, weight, quantize, quantize_activations)
+            self._native = _core.pack_weight(native, as_weight("weight", b), quantize, quantize_activations)
         else:
-            self._native = _core.pack(native, b, scales, quantize, quantize_activations)
+            self._native = _core.pack(native, b, quantize, quantize_activations)
         self._shape = _core.packed_shape(self._native)
         self._handle = new_handle(self)
 
@@ -54,7 +52,7 @@ class PackedMatrix:
         return self._shape
 
     @property
-    def nbytes(self) -> int:
+    def weight_bytes(self) -> int:
         """The size of the packed matrix."""
         return _core.packed_bytes(self._native)
 

@@ -1,7 +1,7 @@
 """The parallel MoE layer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, Self, cast
 
 from symfuse import _core
@@ -10,13 +10,14 @@ from symfuse._calls import collective, compiling, new_handle, traced
 from symfuse._experts import Activation, ExpertLoader, GateUp, Matrix, by_role, sizes_of, tokens_dtype
 from symfuse._placement import Placement, check_placement
 from symfuse._team import Team, check_team
-from symfuse._weight import Quantization, with_scales
+from symfuse._weight import Arithmetic, Quantization
 
 # The arguments that the constructor and `load` share, and that the extension module checks.
 _PLAIN_OPTIONS = (
     "num_experts",
     "quantize",
     "quantize_activations",
+    "arithmetic",
     "activation",
     "limit",
     "alpha",
@@ -48,8 +49,7 @@ class MoeStats:
     """Slots of this PE's tokens that a capacity turned away."""
     rounds: int
     """How many parts the workspace cut the batch into."""
-    # Not compared, so that stats made from the three fields above still equal a call's.
-    weight_bytes_read: int = field(default=0, compare=False)
+    weight_bytes_read: int
     """Of packed weights, by the products on a CPU. Divided by the call's time, it is the memory bandwidth reached."""
 
 
@@ -73,14 +73,13 @@ class MoeLayer:
         num_experts: int,
         quantize: Quantization | None = None,
         quantize_activations: bool = False,
+        arithmetic: Arithmetic = "standard",
         dtype: Any = None,
         activation: Activation = "silu",
         limit: float | None = None,
         alpha: float | None = None,
         interleaved: bool = False,
         weighting: Literal["output", "input"] = "output",
-        gate_up_scales: Array | None = None,
-        down_scales: Array | None = None,
         placement: Placement | None = None,
         only_local_rows: bool = False,
         name: str = "",
@@ -99,6 +98,9 @@ class MoeLayer:
             quantize: What float weights become: "int8", with a scale for each output, "q8_0", "q4_0" or "fp8".
             quantize_activations: Round the inputs of each product to int8, with a scale for each 32, where its weights
                 have integer codes.
+            arithmetic: "narrow" is faster, and all that GPUs have for int8 and float16. Weights that are int8 with a
+                scale for each output then meet activations in int8 with one scale for a row, so an outlier costs its
+                whole row precision. A float16 layer keeps its experts' values in float16, which ends at 65504.
             dtype: Of the tokens and the output: float32, float16 or bfloat16. By default that of the float weights.
             activation: What an expert computes from g = gate @ x and u = up @ x. With "silu", "gelu", "gelu_tanh" or
                 "relu" it is that function of g, times u. "gpt_oss" is g * sigmoid(alpha * g) * (u + 1).
@@ -108,8 +110,6 @@ class MoeLayer:
             alpha: For "gpt_oss" only. By default 1.702.
             interleaved: The even rows of `gate_up` are the gate's, and the odd ones are up's.
             weighting: Which of an expert's vectors the routing weight multiplies. Llama 4 has "input".
-            gate_up_scales: With an int8 array: float32 [local experts, 2 * intermediate].
-            down_scales: With an int8 array: float32 [local experts, hidden].
             placement: Which PEs hold each expert, as given to `local_experts` and `local_rows`.
             only_local_rows: The matrices hold nothing but this PE's `local_rows`, with their scales and biases.
                 `gate_up` joins the gate's and up's. The sizes then come from the inputs, so a `Weight` whose rows end
@@ -117,8 +117,7 @@ class MoeLayer:
             name: What the timeline calls the layer. The same on all PEs.
         """
         self._team = check_team(team)
-        gate_up = with_scales("gate_up_scales", gate_up, gate_up_scales)
-        matrices = by_role(gate_up, with_scales("down_scales", down, down_scales), activation)
+        matrices = by_role(gate_up, down, activation)
         sizes = sizes_of(matrices, only_local_rows)
         options = _options(locals(), *sizes, tokens_dtype(matrices) if dtype is None else dtype)
         self._native = _core.make_layer(team._native, matrices, options)
@@ -137,6 +136,7 @@ class MoeLayer:
         dtype: Any,
         quantize: Quantization | None = None,
         quantize_activations: bool = False,
+        arithmetic: Arithmetic = "standard",
         activation: Activation = "silu",
         limit: float | None = None,
         alpha: float | None = None,
@@ -183,7 +183,7 @@ class MoeLayer:
                 ordered by expert, source PE, token and slot. The others add nothing to their tokens.
             same_tokens: All PEs pass the same tokens, ids and weights, which are then computed once. If they do not,
                 all raise a `MismatchError`. On CPUs only.
-            out: Receives the result. It is `x`, or does not overlap it.
+            out: Receives the result. It may be `x` itself, and overlaps no argument otherwise.
         """
         if compiling():
             return cast("ArrayT", traced().moe(self._handle, out, x, expert_ids, expert_weights, capacity, same_tokens))

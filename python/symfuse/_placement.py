@@ -15,11 +15,9 @@ class Placement:
     By default experts are whole, in consecutive runs whose lengths differ by at most one, the longer first.
     """
 
-    # The PEs that share an expert, or None for the whole team. Pickles of earlier releases rely on this default.
-    _group_size: int | None = 1
-
     def __init__(self) -> None:
         self._owners: list[int] | None = None
+        self._group_size: int | None = 1  # The PEs that share an expert, or None for the whole team.
 
     @classmethod
     def from_owners(cls, owners: Iterable[int]) -> Self:

@@ -48,6 +48,8 @@ def spawn(fn: Callable[..., Result], *, pes: int, args: Sequence[Any] = (), **op
         program = Path(__file__).parent / "bin" / "symfuse"
         words = [str(program), "run", "-n", str(pes), sys.executable, "-c", _START, str(task), *map(str, sys.path)]
         sys.stdout.flush()
+        stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+        _core.undo_openmp_binding()
         status = subprocess.run(words, pass_fds=(lifeline, task, *outcomes), check=False).returncode
         return _results([_read(outcome) for outcome in outcomes], status)
 

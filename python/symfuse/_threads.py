@@ -32,19 +32,13 @@ def _share(world: Team) -> None:
     before = torch.get_num_threads()
     # A lower count is the user's choice, except that torchrun sets 1 for want of a better guess.
     guessed = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"
-    if before < world.threads and not guessed:
-        return
-    native, threads = world._native, world.threads
-
-    def move() -> None:
-        if threads > 1:
-            _core.use_openmp(native, torch._C.__file__)
+    threads = before if before < world.threads and not guessed else world.threads
 
     def give_back() -> None:
-        move()  # The calling thread has its old cores again, and the others follow it.
         if torch.get_num_threads() == threads:
             torch.set_num_threads(before)
 
-    torch.set_num_threads(threads)
-    move()
-    world._on_close.append(give_back)
+    if threads == world.threads:
+        torch.set_num_threads(threads)
+        world._on_close.append(give_back)
+    _core.use_openmp(world._native, torch._C.__file__, threads, threads == world.threads > 1)

@@ -11,6 +11,7 @@ from symfuse._arrays import Array, check_plain, dtype_name, reject
 from symfuse._errors import bad_argument
 
 Quantization = Literal["int8", "q8_0", "q4_0", "fp8"]
+Arithmetic = Literal["standard", "narrow"]
 
 # The library sees floats of 8 bits or fewer as bytes, and cannot tell them apart. These are the ones it takes them for.
 _SMALL_FLOATS = {
@@ -84,15 +85,6 @@ def weight_formats() -> dict[str, FormatInfo]:
         name: FormatInfo(name=name, block_inputs=inputs, block_bytes=size)
         for name, inputs, size in _core.weight_formats()
     }
-
-
-def with_scales(name: str, matrix: Any, scales: Array | None) -> Any:
-    """`matrix`, together with the scales of an int8 array if the argument `name` has any."""
-    if scales is None:
-        return matrix
-    if isinstance(matrix, Weight | tuple):
-        raise bad_argument(f"{name} goes with one int8 array; a symfuse.Weight carries its own scales")
-    return Weight(matrix, scales=scales)
 
 
 def with_bias(matrix: Array | Weight, bias: Array | None) -> Array | Weight:

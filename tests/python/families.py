@@ -121,6 +121,9 @@ _CHANGES = {
     "qwen3_omni_moe": {"text_config": _rotary([8, 8, 8])},
     "qwen4_exp": {
         "text_config": {
+            "ple_layer_ids": [1],
+            "ngram_vocab_size_base": 64,
+            "split_ngram_parts": 4,
             "indexer_n_heads": 2,
             "indexer_kv_heads": 1,
             "indexer_head_dim": 256,

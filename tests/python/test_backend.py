@@ -11,14 +11,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import symfuse
 import symfuse.torch
 
-from .groups import ranks, values
+from .groups import ranks, single, values
 from .jobs import forked
-
-
-def single(module, collective):
-    """The form of a collective that takes one tensor, under the name that this release of PyTorch gives it."""
-    names = (f"{collective}_{form}" for form in ("single", "into_tensor", "tensor"))
-    return next(getattr(module, name) for name in names if hasattr(module, name))
 
 
 def all_collectives(rank):

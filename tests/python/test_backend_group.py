@@ -117,8 +117,8 @@ def test_a_bad_argument_on_one_rank_is_named_on_all():
             (lambda: group.alltoall_base(x, x, [1, 2], []), r"output_split_sizes is \[1, 2\]"),
         ]:
             with pytest.raises(symfuse.InvalidArgumentError, match=f"PE 1: .*{message}"):
-                call() if rank == 1 else group.allreduce(x)
-        group.allreduce(x)
+                (call() if rank == 1 else group.allreduce(x)).wait()
+        group.allreduce(x).wait()
         assert x.tolist() == [2, 2]
 
     ranks(2, body)
@@ -152,7 +152,8 @@ def test_ranks_that_mean_different_things_all_get_an_error():
             ),
         ]:
             with pytest.raises(symfuse.MismatchError, match=message) as caught:
-                odd() if rank == 2 else usual()
+                if work := odd() if rank == 2 else usual():
+                    work.wait()
             assert caught.value.pe == 2
             assert x.tolist() == bits.tolist() == [1, 1, 1]
         dist.all_reduce(x)
@@ -175,7 +176,7 @@ def test_an_average_of_large_numbers_is_finite(size):
             mean = [large, -large, 2.0**-24, (size - 1) / 2]
             group.allreduce(everywhere := x.clone(), OPS.AVG)
             group.reduce(at_root := x.clone(), 1, OPS.AVG)
-            group.reduce_scatter(scattered := torch.empty_like(x), [x] * size, OPS.AVG)
+            group.reduce_scatter(scattered := torch.empty_like(x), [x] * size, OPS.AVG).wait()
             assert everywhere.tolist() == scattered.tolist() == mean
             assert at_root.tolist() == (mean if rank == 1 else x.tolist())
 
@@ -199,11 +200,11 @@ def test_a_call_may_have_its_own_timeout():
     over = multiprocessing.Event()
 
     def body(rank):
-        dist.group.WORLD.barrier(MINUTE)
+        dist.group.WORLD.barrier(MINUTE).wait()
         if rank == 1:
             return over.wait(PATIENCE)
         with pytest.raises(symfuse.TimeoutError, match=r"timed out after 0\.1 s waiting for PE 1"):
-            dist.group.WORLD.allreduce(torch.ones(1), timeout=timedelta(seconds=0.1))
+            dist.group.WORLD.allreduce(torch.ones(1), timeout=timedelta(seconds=0.1)).wait()
         over.set()
 
     ranks(2, body)
@@ -211,7 +212,7 @@ def test_a_call_may_have_its_own_timeout():
 
 def test_outputs_may_have_any_strides_or_come_from_a_functional_collective():
     def body(rank):
-        dist.group.WORLD._allgather_base(gathered := torch.zeros(3, 4).T, values(rank, 3, 2).T)
+        dist.group.WORLD._allgather_base(gathered := torch.zeros(3, 4).T, values(rank, 3, 2).T).wait()
         assert gathered.equal(torch.cat([values(pe, 3, 2).T for pe in range(2)]))
         dist.all_reduce(total := functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD))
         assert total.tolist() == [4, 4]
@@ -236,7 +237,7 @@ def test_a_group_splits():
         part = dist.group.WORLD.split_group([2, 0], group_name="ends")
         if rank == 1:
             return part
-        part.broadcast(x := torch.tensor(rank), 0)
+        part.broadcast(x := torch.tensor(rank), 0).wait()
         return part.group_name, part.rank(), part.size(), x.item()
 
     assert ranks(3, body) == [("ends", 1, 2, 2), None, ("ends", 0, 2, 2)]

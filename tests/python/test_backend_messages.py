@@ -17,12 +17,11 @@ import torch.distributed as dist
 
 import symfuse
 
-from .groups import ranks, values
+from .groups import ranks, transports, values
 from .jobs import PATIENCE, script, under_launcher
 
 LARGE = 4 << 20  # Floats: 16 MiB.
 MOMENT = timedelta(seconds=0.1)
-transports = pytest.mark.parametrize("transport", ["shm", "delayed", pytest.param("ucx", marks=pytest.mark.full)])
 
 
 def numbered(first, count):

@@ -6,16 +6,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .groups import ranks, values
-
-
-def assert_same_as_on_gloo(body):
-    ours = ranks(2, body)
-    torch.testing.assert_close(ours, ranks(2, body, "gloo"), rtol=0, atol=0)
-    return ours
+from .groups import assert_same_as_on_gloo, ranks, values
 
 
 def trained(model, steps, step):
@@ -57,6 +52,24 @@ def test_a_compiled_data_parallel_model_trains():
         torch.manual_seed(rank)
         model = torch.compile(DistributedDataParallel(Branches(), find_unused_parameters=True), backend="eager")
         return trained(model, 4, lambda number: model(torch.randn(8, 4), number % 2).backward())
+
+    assert_same_as_on_gloo(body)
+
+
+def test_a_fully_sharded_model_trains():
+    def body(rank):
+        torch.manual_seed(0)
+        mesh = init_device_mesh("cpu", (2,))
+        model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh(), torch.nn.Linear(16, 2))
+        for module in (model[0], model[2], model):
+            fully_shard(module, mesh=mesh)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for step in range(3):
+            optimizer.zero_grad()
+            model[2].unshard(async_op=True)
+            model(values(step + 10 * rank, 4, 8) / 4).square().mean().backward()
+            optimizer.step()
+        return [parameter.full_tensor().detach() for parameter in model.parameters()]
 
     assert_same_as_on_gloo(body)
 

@@ -7,7 +7,7 @@ import torch
 
 import symfuse
 from symfuse.transformers import expert_load, from_pretrained, parallelize
-from symfuse.transformers._experts import Experts
+from symfuse.transformers._experts import Experts, is_experts
 
 from .families import CANNOT_RUN, EXPERTS, FAMILIES, IDS, ON_THE_INTERFACE, TOP_K, outputs, random_model
 from .jobs import on_pes, run
@@ -34,11 +34,26 @@ def test_a_family_matches_by_both_ways_in(family, tmp_path):
         with mock.patch.object(Experts, "in_memory", side_effect=AssertionError("all experts were read")):
             loaded = from_pretrained(tmp_path, world, layers="all")
         for model in (converted, loaded):
+            model.tie_weights()
             torch.testing.assert_close(outputs(model), reference, rtol=0, atol=2e-4)
             assert any(load.any() for load in expert_load(model).values())
             assert is_fused(model) == (family not in UNFUSED)
 
     run(2, body)
+
+
+@on_pes(1)
+def test_the_families_with_gates_of_their_own_run_in_fp16(world):
+    for family in sorted(UNFUSED.intersection(SUPPORTED)):
+        model = random_model(family)
+        experts = next(module for module in model.modules() if is_experts(module))
+        x = torch.randn(3, Experts("experts", experts).hidden_size, generator=torch.manual_seed(0))
+        ids, weights = torch.arange(6).view(3, 2) % EXPERTS, torch.full((3, 2), 0.5)
+        reference = experts(x, ids, weights).detach()
+        parallelize(model.half(), world)
+        result = experts(x.half(), ids, weights.half())
+        assert result.dtype == torch.float16
+        assert (result - reference).norm() < 0.003 * reference.norm(), family
 
 
 @on_pes(1)

@@ -54,7 +54,7 @@ def both_products(team: symfuse.Team, weight: symfuse.Weight, rows: Any, **optio
 
 
 def assert_products(teams: Teams, sample: Sample, rows: Any, *, seen: Any = None, **options: Any) -> None:
-    """Element by element, and NaN where the reference has it. The reference multiplies `seen`, or else `rows`.
+    """Element by element. The reference multiplies `seen`, or else `rows`.
 
     No partial sum exceeds the sum of the terms' magnitudes. Against that, the independent roundings of an fp32 sum
     come to sqrt(depth) of one, and decoding, scaling and the bias add fewer than 8. A kernel may also round the weights
@@ -68,7 +68,7 @@ def assert_products(teams: Teams, sample: Sample, rows: Any, *, seen: Any = None
     bound = roundoff * (products(np.abs(seen), np.abs(values)) + np.abs(bias))
     for team in teams:
         for way, actual in both_products(team, weight, rows, **options).items():
-            wrong = (np.abs(actual - expected) > bound) | (np.isnan(actual) != np.isnan(expected))
+            wrong = ~(np.abs(actual - expected) <= bound)
             assert not wrong.any(), f"{way}, {team.isa}, {rows.dtype}, {options}: first at {np.argwhere(wrong)[0]}"
 
 
@@ -144,14 +144,28 @@ FP16_SCALES += ["int4_zero_points", "gptq", "int8"]
 
 
 @pytest.mark.parametrize("scheme", FP16_SCALES)
-def test_extreme_fp16_scales_and_a_nan_that_spoils_only_its_output(teams: Teams, scheme: str) -> None:
+def test_extreme_fp16_scales(teams: Teams, scheme: str) -> None:
     def edit(scales: np.ndarray) -> None:
         scales[:5] = np.array([65504, 2.0**-14, 1023 * 2.0**-24, 2.0**-24, 0])[:, None]
-        scales[7, 1] = np.nan
 
-    sample = stack(scheme, 7, 3, 37, 512, edit)
-    assert np.isnan(sample.values).any(-1).sum() == 3
-    assert_both_encodings(teams, scheme, sample, normal(8, ROWS, 512))
+    assert_both_encodings(teams, scheme, stack(scheme, 7, 3, 37, 512, edit), normal(8, ROWS, 512))
+
+
+def assert_refused(teams: Teams, weight: symfuse.Weight, output: int) -> None:
+    for team in teams:
+        for quantized in (False, True):
+            with pytest.raises(symfuse.InvalidArgumentError, match=rf"weight\[0\] is -?(nan|inf) at \[{output}, "):
+                symfuse.GroupedMatmul(team, weight, quantize_activations=quantized)
+
+
+@pytest.mark.parametrize("scheme", FP16_SCALES)
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_an_fp16_scale_that_is_not_finite_is_refused(teams: Teams, scheme: str, value: float) -> None:
+    def edit(scales: np.ndarray) -> None:
+        scales[7, -1] = value
+
+    assert_refused(teams, stack(scheme, 7, 3, 37, 512, edit).weight, 7)
 
 
 @pytest.mark.parametrize("scheme", ["gguf_mxfp4", "mxfp4", "mxfp8", "fp8_ue8m0"])
@@ -169,7 +183,7 @@ def test_every_e4m3_scale(teams: Teams, scheme: str) -> None:
     """The last is NaN in safetensors, and zero in GGUF."""
 
     def edit(scales: np.ndarray) -> None:
-        scales[:] = np.arange(128)[:, None]
+        scales[:] = np.arange(128)[:, None] % (128 if scheme == "gguf_nvfp4" else 127)
 
     assert_both_encodings(teams, scheme, stack(scheme, 11, 3, 128, 128, edit), normal(12, ROWS, 128))
 
@@ -182,14 +196,14 @@ def test_every_e4m3_scale(teams: Teams, scheme: str) -> None:
         ("mxfp8", "data", 0xFF),
         ("mxfp8", "scales", 0xFF),
         ("mxfp4", "scales", 0xFF),
+        ("nvfp4", "scales", 0x7F),
     ],
 )
-def test_a_byte_that_is_nan_spoils_only_its_output(teams: Teams, scheme: str, field: str, nan: int) -> None:
+def test_a_byte_that_is_nan_is_refused(teams: Teams, scheme: str, field: str, nan: int) -> None:
     sample = stack(scheme, 13, 3, 37, 301)
-    getattr(sample.weight, field).view(torch.uint8)[:, 20, -1] = nan
-    sample.values[:, 20, -1] = np.nan
-    assert np.isnan(plain(sample.weight.dequantize()[:, 20, -1])).all()
-    assert_both_encodings(teams, scheme, sample, normal(14, ROWS, 301))
+    getattr(sample.weight, field).view(torch.uint8)[0, 20, -1] = nan
+    assert np.isnan(plain(sample.weight.dequantize()[0, 20, -1]))
+    assert_refused(teams, sample.weight, 20)
 
 
 def awkward_floats(depth: int) -> np.ndarray:

@@ -13,8 +13,10 @@ from safetensors.torch import load_file, save_file
 import symfuse
 from symfuse.transformers import from_pretrained, parallelize
 
+from . import families
 from .jobs import ROOT, forked, on_pes, reserved_port, run, under_launcher
 from .models import FAMILIES, IDS, assert_matches, expected, greedy, random_model
+from .writers import change_config, change_tensors
 
 SPELLINGS = {
     "mixtral": "experts.1.w3.weight",
@@ -95,20 +97,19 @@ def test_a_pe_reads_and_holds_only_its_own_experts(family, tmp_path):
 
 
 def without(ending):
-    def damage(folder):
-        tensors = load_file(folder / "model.safetensors")
-        save_file({name: t for name, t in tensors.items() if not name.endswith(ending)}, folder / "other")
-        (folder / "other").replace(folder / "model.safetensors")
+    return lambda folder: change_tensors(folder, lambda old: {name: None for name in old if name.endswith(ending)})
 
-    return damage
+
+def with_tensor(name, tensor):
+    return lambda folder: change_tensors(folder, lambda _: {name: tensor})
 
 
 def configured(**fields):
-    def damage(folder):
-        path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    return lambda folder: change_config(folder, **fields)
 
-    return damage
+
+def with_file(name, text):
+    return lambda folder: (folder / name).write_text(text)
 
 
 def rewritten(change):
@@ -129,6 +130,7 @@ def with_cut_index(folder):
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.wei')
 
 
+LAYER = "model.layers.1"
 DAMAGES = [
     (without("layers.1.mlp.experts.4.up_proj.weight"), "lacks w3 or up_proj of expert 4 for model.layers.1"),
     (without("model.norm.weight"), "lacks model.norm.weight"),
@@ -139,7 +141,17 @@ DAMAGES = [
     (with_cut_index, "model.safetensors.index.json is not a JSON object"),
     (configured(transformers_weights="other.safetensors"), "lacks other.safetensors, which its configuration names"),
     (configured(transformers_weights="../model.safetensors"), "expected a file inside"),
-    (lambda folder: (folder / "adapter_config.json").write_text("{}"), "holds an adapter; merge it first"),
+    (with_file("adapter_config.json", "{}"), "holds an adapter; merge it first"),
+    (with_file("config.json", "[1]"), "cannot use config.json of /"),
+    (with_file("generation_config.json", '{"eos_token'), "generation_config.json is not a JSON object"),
+    (configured(hidden_size="wide"), r"cannot use config.json of /(?s:.*)hidden_size"),
+    (configured(hidden_act="novel"), "cannot use the configuration of /.*novel"),
+    (with_tensor("model.norm.weight", torch.ones(31)), r"model.norm.weight has shape \[31\], and .* is \[32\]"),
+    (with_tensor(f"{LAYER}.self_attn.o_proj.weight", torch.ones(32, 8)), r"o_proj.weight has shape \[32, 8\]"),
+    (with_tensor("lm_head.weight", torch.ones(97, 32).to(torch.float8_e5m2)), "lm_head.weight is .*e5m2.* no scales"),
+    (with_tensor(f"{LAYER}.mlp.experts.5.up_proj.weight", torch.ones(16, 32)), "5.up_proj.weight, and .* 5 experts"),
+    (with_tensor(f"{LAYER}.mlp.experts.4.w3.weight", torch.ones(16, 32)), "both .*4.up_proj.weight and .*4.w3.weight"),
+    (with_tensor(f"{LAYER}.mlp.experts.down_proj", torch.ones(5, 32, 16)), "down_proj both stacked and in parts"),
     (rewritten(lambda data: data[:-50]), "ends in the middle of"),
     (rewritten(lambda data: b"version https://git-lfs.github.com/spec/v1\n"), "is not a safetensors file"),
     (lambda folder: (folder / "model.safetensors").unlink(), "has neither model.safetensors nor"),
@@ -204,13 +216,70 @@ def test_everyday_options(world, tmp_path):
     for device_map in ("cpu", torch.device("cpu"), {"": "cpu"}):
         assert_matches(from_pretrained(tmp_path, world, device_map=device_map, **everyday), expected("qwen3_moe"))
     assert from_pretrained(tmp_path, world, torch_dtype=torch.bfloat16).dtype == torch.bfloat16
+    assert from_pretrained(tmp_path, world, torch_dtype="float16", dtype="bfloat16").dtype == torch.bfloat16
+    absent = dict.fromkeys(("gguf_file", "quantization_config", "max_memory", "config"))
+    assert from_pretrained(tmp_path, world, torch_dtype="auto", **absent).dtype == torch.float32
+    for given in (tmp_path, transformers.AutoConfig.from_pretrained(tmp_path)):
+        model = from_pretrained(tmp_path, world, config=given, attn_implementation="eager", torch_dtype="half")
+        assert (model.config._attn_implementation, model.dtype) == ("eager", torch.float16)
     config = transformers.AutoConfig.from_pretrained(tmp_path, num_experts_per_tok=1)
     model = from_pretrained(
         tmp_path, world, config=config, generation_config=transformers.GenerationConfig(max_length=9)
     )
     assert (model.config.num_experts_per_tok, model.generation_config.max_length) == (1, 9)
-    with pytest.raises(symfuse.InvalidArgumentError, match="device_map is 'cuda:0'"):
-        from_pretrained(tmp_path, world, device_map="cuda:0")
+    for options, message in [
+        ({"device_map": "cuda:0"}, "device_map is 'cuda:0'"),
+        ({"dtype": "bf16"}, "dtype is 'bf16'"),
+        ({"num_expert": 3}, "num_expert is neither an option"),
+        ({"config": config, "num_experts_per_tok": 2}, "num_experts_per_tok cannot be given beside config"),
+    ]:
+        with pytest.raises(symfuse.InvalidArgumentError, match=message):
+            from_pretrained(tmp_path, world, **options)
+
+
+@on_pes(1)
+def test_a_packed_head_is_tied_again_only_to_the_embeddings_that_it_has(world, tmp_path):
+    random_model("granitemoe").save_pretrained(tmp_path)
+    for model in (
+        from_pretrained(tmp_path, world, layers="all"),
+        parallelize(random_model("granitemoe"), world, layers="all"),
+    ):
+        model.tie_weights()
+        assert model.resize_token_embeddings(97) is model.model.embed_tokens
+        with pytest.raises(symfuse.InvalidArgumentError, match="50 tokens in the place of 97"):
+            model.resize_token_embeddings(50)
+        with pytest.warns(UserWarning, match="load_state_dict cannot change"):
+            report = model.load_state_dict({"model.embed_tokens.weight": torch.ones(97, 32)}, strict=False)
+        assert report.unexpected_keys == ["model.embed_tokens.weight"]
+        assert_matches(model, expected("granitemoe"))
+        model.set_input_embeddings(torch.nn.Embedding(97, 32))
+        with pytest.raises(symfuse.InvalidArgumentError, match="cannot take a new weight"):
+            model.tie_weights()
+
+
+@on_pes(1)
+def test_a_multimodal_class_that_transformers_spells_otherwise(world, tmp_path):
+    original = families.random_model("kimi_k25")
+    original.save_pretrained(tmp_path)
+    change_config(tmp_path, architectures=["KimiK25ForConditionalGeneration"])
+    model = from_pretrained(tmp_path, world)
+    assert type(model) is type(original)
+    torch.testing.assert_close(families.outputs(model), families.outputs(original), rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@on_pes(2)
+def test_a_copy_that_differs_in_any_quarter_of_one_matrix_is_found(world, stacked, tmp_path):
+    model = random_model("qwen3_moe", num_experts=32, hidden_size=64, moe_intermediate_size=64)
+    model.save_pretrained(folder := tmp_path / str(world.pe), save_original_format=not stacked)
+    name = f"{LAYER}.mlp.experts.{'down_proj' if stacked else '21.down_proj.weight'}"
+    whole = load_file(folder / "model.safetensors")[name].clone()
+    for quarter in (slice(16), slice(48, None), (..., slice(16, 32))):
+        damaged = whole.clone()
+        (damaged[21] if stacked else damaged)[quarter] *= 1 - world.pe
+        with_tensor(name, damaged)(folder)
+        with pytest.raises(symfuse.MismatchError, match=f"different models: {name} in the checkpoint"):
+            from_pretrained(folder, world)
 
 
 @pytest.mark.parametrize("layers", ["experts", "all"])

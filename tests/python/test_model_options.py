@@ -88,13 +88,18 @@ def test_blocks_of_activations_confine_the_loss_from_outliers(world):
     def error(**options):
         return error_of(first_experts(parallelize(with_experts(shrink), world, **options), x), reference)
 
-    assert error(quantize="q8_0", quantize_activations=True) < 0.8 * error(quantize="int8")
-    assert error(quantize="fp8") < 0.3 * error(quantize="int8")
+    narrow = error(quantize="int8", arithmetic="narrow")
+    assert error(quantize="q8_0", quantize_activations=True) < 0.8 * narrow
+    assert error(quantize="fp8") < 0.3 * narrow
+    assert error(quantize="int8") < 0.5 * narrow
 
 
+@pytest.mark.parametrize("own_gate", [False, True])
 @on_pes(1)
-def test_the_ways_around_intermediates_that_overflow_fp16(world):
+def test_intermediates_overflow_fp16_only_in_the_narrow_arithmetic(world, own_gate):
     def enlarge(experts):
+        if own_gate:
+            experts.act_fn = torch.nn.Softplus()
         experts.gate_up_proj *= 300
         experts.down_proj /= 300
 
@@ -104,7 +109,8 @@ def test_the_ways_around_intermediates_that_overflow_fp16(world):
     def result(dtype, **options):
         return first_experts(parallelize(with_experts(enlarge, dtype), world, **options), x)
 
-    assert not result(torch.float16).isfinite().all()
+    assert error_of(result(torch.float16), reference) < 0.003
+    assert not result(torch.float16, arithmetic="narrow").isfinite().all()
     assert error_of(result(torch.bfloat16), reference) < 0.02
     assert error_of(result(torch.float16, quantize="q8_0", quantize_activations=True), reference) < 0.05
 

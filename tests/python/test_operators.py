@@ -55,13 +55,14 @@ def test_int8_weights_statistics_and_capacity(world):
     assert mine == [[0, 1, 2], [3, 4]][world.pe]
     with pytest.raises(symfuse.InvalidArgumentError, match="dtype must give"):
         layer_of(world, *stacks)
-    moe = layer_of(world, *stacks, dtype=np.float32, gate_up_scales=scales[0][mine], down_scales=scales[1][mine])
+    matrices = (symfuse.Weight(stack[mine], scales=scale[mine]) for stack, scale in zip(stacks, scales, strict=True))
+    moe = symfuse.MoeLayer(world, *matrices, num_experts=5, dtype=np.float32)
     assert moe.stats is None
     assert moe.weight_bytes >= sum(stack[mine].nbytes for stack in stacks)
 
     x, ids, weights = normal(3, 4, 24), np.tile([0, 4], (4, 1)), np.ones((4, 2), np.float32)
     floats = [stack * scale[..., None] for stack, scale in zip(stacks, scales, strict=True)]
-    assert_near(moe(x, ids, weights), moe_reference(*floats, x, ids, weights), 3e-2)
+    assert_near(moe(x, ids, weights), moe_reference(*floats, x, ids, weights), TOLERANCES["float32"])
     assert moe.stats.rows_per_expert == [[8, 0, 0, 0, 0], [0, 0, 0, 0, 8]][world.pe]
     moe(x, ids, weights, capacity=5)
     assert moe.stats.dropped_slots == [0, 6][world.pe]
@@ -150,6 +151,9 @@ def test_int8_products_are_exact(world):
     a, b = torch.full((3, 100), -128, dtype=torch.int8), torch.full((100, 2), 127, dtype=torch.int8)
     product = symfuse.matmul_all_reduce(world, a, b, a_scales=torch.tensor([1.0, 2, 4]), b_scales=torch.ones(2) / 2)
     assert_same(product, torch.tensor([[1.0, 1], [2, 2], [4, 4]]) * -128 * 127 * 100)
+    packed = symfuse.PackedMatrix(world, symfuse.Weight(b.T, scales=torch.ones(2) / 2))
+    assert_same(symfuse.matmul_all_reduce(world, a, packed, a_scales=torch.tensor([1.0, 2, 4])), product)
+    assert packed.weight_bytes >= b.nbytes
 
 
 @both_kinds

@@ -14,12 +14,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 from transformers import ContinuousBatchingConfig
 
 import symfuse
 from symfuse.transformers import expert_load, parallelize, serve
 
+from . import families
 from .jobs import ROOT, forked, on_pes, reserved_port, run
 from .models import IDS, assert_matches, expected, greedy, random_model
 from .test_loading import save_tokenizer
@@ -186,8 +188,6 @@ def test_an_adapter_on_the_attention_works_before_and_after(world, layers, tmp_p
 def test_a_copy_would_lack_the_packed_weights(world, layers):
     model = parallelize(random_model("qwen3_moe"), world, layers=layers)
     for part in (model, model.model.layers[0], *[model.lm_head] * (layers == "all")):
-        with pytest.warns(UserWarning, match="state_dict lacks the weights"):
-            part.state_dict()
         for duplicate in (copy.deepcopy, lambda part: torch.save(part, io.BytesIO())):
             with pytest.raises(symfuse.InvalidArgumentError, match="would lose the weights"):
                 duplicate(part)
@@ -196,12 +196,64 @@ def test_a_copy_would_lack_the_packed_weights(world, layers):
 
 @pytest.mark.parametrize("layers", ["experts", "all"])
 @on_pes(1)
+def test_no_way_of_saving_leaves_out_the_packed_weights(world, layers, tmp_path):
+    original = random_model("qwen3_moe")
+    model = parallelize(random_model("qwen3_moe"), world, layers=layers)
+    state = model.state_dict()
+    assert {name: (each.shape, each.dtype, each.numel()) for name, each in state.items()} == {
+        name: (each.shape, each.dtype, each.numel()) for name, each in original.state_dict().items()
+    }
+    for save in [
+        lambda: torch.save(state, io.BytesIO()),
+        lambda: torch.save(dict(model.named_parameters()), io.BytesIO()),
+        lambda: {name: each.detach().cpu() for name, each in state.items()},
+        lambda: copy.deepcopy(state),
+        lambda: safetensors.torch.save(state),
+        lambda: safetensors.torch.save_model(model, tmp_path / "model.safetensors"),
+        lambda: type(model).save_pretrained(model, tmp_path),
+    ]:
+        with pytest.raises(symfuse.InvalidArgumentError, match="would lose the weights"):
+            save()
+    assert not list(tmp_path.glob("*.safetensors"))
+    with pytest.raises(RuntimeError, match="would lose the weights"):
+        original.load_state_dict(state)
+
+
+@on_pes(1)
+def test_a_part_without_experts_is_saved_only_if_it_is_whole(world, tmp_path):
+    whole = parallelize(families.random_model("qwen3_vl_moe"), world).model.visual
+    whole.save_pretrained(tmp_path / "whole")
+    assert len(safetensors.torch.load_file(tmp_path / "whole/model.safetensors")) == len(list(whole.parameters()))
+    packed = parallelize(families.random_model("qwen3_vl_moe"), world, layers="all").model.visual
+    with pytest.raises(symfuse.InvalidArgumentError, match="would lose the weights"):
+        packed.save_pretrained(tmp_path / "packed")
+    assert not (tmp_path / "packed").exists()
+
+
+@pytest.mark.parametrize("layers", ["experts", "all"])
+@on_pes(1)
+def test_an_adapter_can_still_be_saved(world, layers, tmp_path):
+    reference = save_adapter(tmp_path, target_modules=["q_proj", "o_proj"])(IDS).logits
+    wrapped = peft.PeftModel.from_pretrained(parallelize(random_model("qwen3_moe"), world, layers=layers), tmp_path)
+    within = parallelize(random_model("qwen3_moe"), world, layers=layers)
+    within.load_adapter(str(tmp_path))
+    for name, model in {"wrapped": wrapped, "within": within}.items():
+        model.save_pretrained(tmp_path / name)
+        restored = peft.PeftModel.from_pretrained(random_model("qwen3_moe"), tmp_path / name)
+        torch.testing.assert_close(restored(IDS).logits, reference, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layers", ["experts", "all"])
+@on_pes(1)
 def test_packed_weights_take_no_new_values(world, layers):
     full = random_model("qwen3_moe").state_dict()
     model = parallelize(random_model("qwen3_moe"), world, layers=layers)
-    with pytest.warns(UserWarning, match="state_dict lacks"):
-        kept = {name for name, weight in model.state_dict().items() if weight.numel()}
+    kept = {name for name, weight in model.named_parameters() if weight.numel()}
     model.load_state_dict({name: full[name] for name in kept})
+    model.load_state_dict(model.state_dict())
+    other = parallelize(random_model("qwen3_moe"), world, layers=layers)
+    with pytest.warns(UserWarning, match="cannot change"), pytest.raises(RuntimeError, match="Unexpected key"):
+        model.load_state_dict(other.state_dict())
     with pytest.warns(UserWarning, match="load_state_dict cannot change"):
         assert set(model.load_state_dict(full, strict=False).unexpected_keys) == set(full) - kept
     if layers == "all":
@@ -232,7 +284,7 @@ def test_the_example_ends_if_it_cannot_listen(tmp_path):
 
 @on_pes(2)
 def test_generation_with_a_paged_cache(world):
-    model = parallelize(random_model("qwen3_moe"), world, batch="own")
+    model = parallelize(random_model("qwen3_moe"), world, batch="own", layers="all")
     if world.pe == 0:
         cache = ContinuousBatchingConfig(num_blocks=4, max_batch_tokens=64)
         paged = {"cache_implementation": "paged", "continuous_batching_config": cache}

@@ -55,9 +55,6 @@ def test_a_placement_knows_its_groups_and_survives_pickling() -> None:
     ]:
         for each in (placement, pickle.loads(pickle.dumps(placement))):
             assert (each.group_size(4), each.owners(5, 4)) == (size, owners)
-    # Placement.from_owners([1, 0]), as pickled before there were slices.
-    old = pickle.loads(b"\x80\x02csymfuse\nPlacement\n)\x81}X\x07\x00\x00\x00_owners](K\x01K\x00esb.")
-    assert (old.group_size(2), old.owners(2, 2)) == (1, [1, 0])
 
 
 def test_a_placement_names_a_bad_argument() -> None:
@@ -100,7 +97,11 @@ def test_a_sliced_layer_matches_its_definition(world: Team, kind: str) -> None:
 def test_every_placement_gives_the_bits_of_one_pe(world: Team) -> None:
     single = alone(world)
     one_group = Placement.sliced(2, over_groups=Placement.from_owners([1] * EXPERTS))
-    for options in ({}, {"quantize": "int8"}, {"quantize": "q4_0", "quantize_activations": True}):
+    for options in (
+        {},
+        {"quantize": "int8", "arithmetic": "narrow"},
+        {"quantize": "q4_0", "quantize_activations": True},
+    ):
         expected = layer_of(single, None, **options)
         for placement in (None, SLICED, Placement.sliced(2), one_group):
             moe = layer_of(world, placement, **options)
@@ -167,8 +168,8 @@ def test_stats_count_the_same_tokens_once_and_the_weights_read(world: Team) -> N
     for same_tokens, rows in ((False, 2), (True, 1)):
         moe(*inputs, same_tokens=same_tokens)
         load = [0, rows, 0, rows] if world.pe == 0 else [0] * 4
-        assert moe.stats == MoeStats(rows_per_expert=load, dropped_slots=0, rounds=1)
-        assert moe.stats.weight_bytes_read == (gate_up.nbytes + down.nbytes) // 4  # Half of each of two experts.
+        read = (gate_up.nbytes + down.nbytes) // 4  # Half of each of two experts.
+        assert moe.stats == MoeStats(rows_per_expert=load, dropped_slots=0, rounds=1, weight_bytes_read=read)
 
 
 @on_pes(2)

@@ -33,7 +33,7 @@ def test_the_originals_are_freed_and_cannot_be_saved(world, tmp_path):
     assert original() is None
     assert not any(parameter.requires_grad for parameter in model.parameters())
     for part in (model, model.model):
-        with pytest.raises(symfuse.Error, match="would lose the experts"):
+        with pytest.raises(symfuse.Error, match="would lose the weights"):
             part.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
     assert twin(IDS).logits.requires_grad  # A model that shares the configuration is left as it was.

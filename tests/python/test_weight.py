@@ -119,7 +119,7 @@ def test_a_bad_matrix_or_option_on_one_pe_is_named_on_both(world: symfuse.Team) 
         (changed("down", global_scale="2"), r"down\.global_scale is a str"),
         ({"gate_up": (gate_up,) * 3}, "gate_up is a tuple of 3"),
         ({"gate_up": (gate_up, None)}, "up is None"),
-        ({"down_scales": down.scales}, "down_scales goes with one int8 array"),
+        ({"arithmetic": "wide"}, "arithmetic is 'wide', expected one of 'standard', 'narrow'"),
         ({"dtype": None}, "the weights are q4_k and int4, so dtype must give"),
         ({"quantize": "q4_k"}, "quantize is 'q4_k', expected one of 'int8', 'q8_0', 'q4_0', 'fp8'"),
         ({"quantize_activations": "yes"}, "quantize_activations is 'yes'"),
@@ -157,8 +157,6 @@ def test_the_fused_matmuls_take_a_weight_and_add_each_pes_bias(world: symfuse.Te
         assert_near(call(world, a[world.pe], packed), expected, layer_tolerance("float32", 141))
     with pytest.raises(InvalidArgumentError, match="PE 1: b is a Weight"):
         symfuse.matmul_all_reduce(world, a[0], mine if world.pe == 1 else packed)
-    with pytest.raises(InvalidArgumentError, match="scales goes with one int8 array"):
-        symfuse.PackedMatrix(world, mine, scales=bias[0])
 
     b = normal(3, 141, 21)
     packed = symfuse.PackedMatrix(world, b, quantize="q4_0")

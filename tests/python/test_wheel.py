@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from test_libraries import unsafe_search_paths
 
 from .jobs import ROOT, command, script
 
@@ -67,6 +68,7 @@ def check_examples(environment: Environment) -> None:
 def check_files(environment: Environment) -> None:
     package = environment.package
     assert (package / "py.typed").exists()
+    assert unsafe_search_paths(package) == {}
     base_system = ("linux-vdso", "ld-linux", "libc.", "libm.", "libdl.", "libpthread.", "libgcc_s.")
     for binary in (package / "bin/symfuse", *package.glob("_core*.so")):
         for line in command("ldd", binary).splitlines():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from .jobs import forked
-from .writers import awq_tensors, gptq_tensors, modelopt, rounded
+from .writers import awq_tensors, gptq_tensors, gptqmodel_fp8, modelopt, rounded
 
 pytestmark = pytest.mark.full
 VALUES = torch.randn(64, 128, generator=torch.Generator().manual_seed(0))
@@ -45,6 +45,21 @@ def test_gptq_and_awq_are_gptqmodels():
             assert_same_tensors(layer, gptq_tensors(*parts, groups, bits, "gptq"))
         layer, parts = packed_by(AwqTorchLinear, 4, torch.arange(128) // 32)
         assert_same_tensors(layer, awq_tensors(*parts))
+        return True
+
+    assert forked(1, compare) == [True]
+
+
+@needs("gptqmodel")
+def test_fp8_with_scales_that_divide_is_gptqmodels():
+    def compare(_):
+        from gptqmodel.nn_modules.qlinear.fp8 import quantize_fp8_weight
+
+        for method, block in [("tensor", None), ("row", None), ("block", (32, 32))]:
+            ours, _ = gptqmodel_fp8(method, block).write("weight", VALUES)
+            codes, scales = quantize_fp8_weight(VALUES, weight_scale_method=method, weight_block_size=block)
+            torch.testing.assert_close(ours["weight_scale_inv"], scales)
+            torch.testing.assert_close(ours["weight"].float(), codes.float(), rtol=0, atol=0)
         return True
 
     assert forked(1, compare) == [True]

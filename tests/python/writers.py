@@ -175,6 +175,35 @@ def modelopt_stacks(transposed):
     return Scheme({"quant_method": "modelopt", "quant_algo": "NVFP4"}, write, is_stack)
 
 
+def modelopt_blocks(name, values):
+    """FP8 in blocks of 32 x 32, whose scales keep the axes of a block."""
+    tensors, values = fp8_blocks([32, 32], scales="weight_scale").write(name, values)
+    return tensors | {f"{name}_scale": tensors[f"{name}_scale"][:, None, :, None]}, values
+
+
+def gptqmodel_fp8(method, block=None):
+    """Its `weight_scale_inv` is what the weights were multiplied by."""
+    settings = {"quant_method": "fp8", "method": "fp8", "bits": 8, "group_size": -1, "pack_dtype": "int32"}
+    settings |= dict.fromkeys(("format", "checkpoint_format"), "float8_e4m3fn")
+    settings |= {"weight_scale_method": method, "weight_block_size": block, "weight_scale_semantics": "inverse"}
+
+    def write(name, values):
+        outputs, inputs = block or (1 if method == "row" else len(values), values.shape[1])
+        scales = 448 / by_blocks(values, outputs, inputs).abs().amax(-1)
+        each = scales.repeat_interleave(outputs, 0).repeat_interleave(inputs, 1)
+        codes = (values * each).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return {name: codes, f"{name}_scale_inv": scales.squeeze()}, codes.float() / each
+
+    return Scheme(settings, write)
+
+
+def by_module(pattern, named, others):
+    """Two schemes of compressed-tensors in one checkpoint."""
+    group = named.settings["config_groups"]["group_0"] | {"targets": [f"re:{pattern}"]}
+    settings = others.settings | {"config_groups": others.settings["config_groups"] | {"group_1": group}}
+    return Scheme(settings, lambda name, values: (named if re.match(pattern, name) else others).write(name, values))
+
+
 def packed(fields, bits, order=slice(None)):
     """Each row's fields in int32 words, the first in the lowest bits."""
     fields = fields.long().unflatten(1, (-1, 32 // bits))[..., order]
@@ -235,6 +264,8 @@ SCHEMES = {
     "fp8_channels": floats(strategy="channel"),
     "fp8_tensor": floats(strategy="tensor", status="frozen"),
     "fp8_stacks": fp8_blocks([32, 32])._replace(chooses=is_stack),
+    "fp8_gptqmodel": gptqmodel_fp8("row"),
+    "fp8_modelopt_blocks": Scheme({"quant_algo": "FP8_PB_WO", "group_size": 32}, modelopt_blocks),
     "mxfp8": Scheme({"quant_method": "mxfp8"}, mxfp8_as_minimax),
     "mxfp8_compressed": compressed("mxfp8-quantized", num_bits=8, **MX),
     "mxfp4_compressed": compressed("mxfp4-pack-quantized", num_bits=4, **MX),
@@ -252,6 +283,7 @@ SCHEMES = {
     "int4": integers(num_bits=4),
     "int4_zero_points": integers(num_bits=4, symmetric=False),
     "int4_act_order": with_act_order(integers(num_bits=4, symmetric=False)),
+    "int4_by_module": by_module(".*self_attn", integers(num_bits=4), with_act_order(integers(num_bits=4))),
     "int8_packed": compressed("pack-quantized", strategy="channel", symmetric=False),
     "int8": compressed("int-quantized", strategy="channel"),
     "gptq": gptq(),
@@ -262,9 +294,23 @@ SCHEMES = {
 }
 
 
+def change_tensors(folder, change):
+    """`change` takes the tensors, and returns those to add or replace. None removes one."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors = {name: tensor for name, tensor in (tensors | change(tensors)).items() if tensor is not None}
+    (folder / "model.safetensors").unlink()
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+
+
+def change_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
 def save_quantized(model, scheme, folder, edit=lambda tensors: tensors, **options):
     """Writes `folder`/quantized and `folder`/dequantized, and returns both. `edit` renames tensors for the first."""
-    scheme, quantized, dequantized = SCHEMES[scheme], folder / "quantized", folder / "dequantized"
+    scheme = SCHEMES[scheme] if isinstance(scheme, str) else scheme
+    quantized, dequantized = folder / "quantized", folder / "dequantized"
     model.save_pretrained(dequantized, **options)
     shutil.copytree(dequantized, quantized)
     torch.manual_seed(0)

@@ -3,7 +3,8 @@
 Each group is a job of its own, since PyTorch tells only a subgroup's members of it.
 """
 
-import threading
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -13,24 +14,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from symfuse._calls import is_shared, refuse
-from symfuse._errors import ClosedError, Error, MismatchError
+from symfuse._errors import ClosedError, Error
 from symfuse._init import join_through
 from symfuse._team import Team
 from symfuse._versions import private_names_of
 from symfuse.torch import _collectives, _short_forms
-from symfuse.torch._agreement import explained
-from symfuse.torch._messages import Messages, Transfer
-from symfuse.torch._reductions import name_of
+from symfuse.torch._call import Call, LongForm, ShortForm
+from symfuse.torch._messages import Messages
+from symfuse.torch._queue import CallQueue
 from symfuse.torch._untraced import untraced
-from symfuse.torch._work import Finished
+from symfuse.torch._work import Transfer
 
 with private_names_of("torch"):
     from torch.distributed.distributed_c10d import _world
 
 NAME = "symfuse"
 _CPU = torch.device("cpu")
-_NO_TIMEOUT = timedelta()
 
 
 def register() -> None:
@@ -42,44 +41,26 @@ def _create(options: Any, _backend_options: object) -> "ProcessGroupSymfuse":
     return ProcessGroupSymfuse(options.store, options.group_rank, options.group_size, options.timeout, is_default)
 
 
-def _collective(
-    name: str, long_form: Callable[..., Sequence[Tensor]], short_form: Callable[..., tuple[Any, ...]] | None = None
-) -> Callable[..., Finished]:
-    """A method with the overloads of both forms. Whatever fails in it on one rank fails on all."""
+def _collective(name: str, long_form: LongForm, short_form: ShortForm | None = None) -> Callable[..., dist.Work]:
+    """A method with the overloads of both forms."""
 
-    def method(group: "ProcessGroupSymfuse", *args: Any, **kwargs: Any) -> Finished:
-        opts = _collectives.DEFAULTS
-        with group._turn:
-            team = group._live()
-            try:
-                if hasattr(last := kwargs.get("opts", args[-1] if args else None), "asyncOp"):
-                    opts = last
-                elif short_form and _is_short(args, kwargs):
-                    args, kwargs = short_form(*args, **kwargs), {}
-                    opts = args[-1]
-                group._calls += 1
-                if opts.timeout <= _NO_TIMEOUT:
-                    return Finished(long_form(team, *args, **kwargs))
-                team.timeout = opts.timeout
-                try:
-                    return Finished(long_form(team, *args, **kwargs))
-                finally:
-                    team.timeout = group._timeout
-            except MismatchError as error:
-                call = f"{name}({name_of(opts.reduceOp)})" if "reduce" in name else name
-                raise explained(team, error, call) from None
-            except Exception as error:
-                if is_shared(error) or (agreed := refuse(team._native, name, error)) is None:
-                    raise
-                raise agreed from (None if isinstance(error, Error) else error)
+    def method(group: "ProcessGroupSymfuse", *args: Any, **kwargs: Any) -> dist.Work:
+        call = Call(group._live(), name, long_form, short_form, args, kwargs)
+        group._calls += 1
+        return group._queue.submit(call)
 
     method.__name__ = long_form.__name__
     return method
 
 
-def _is_short(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Without options, a long form has nothing but lists, or else means the same as the short form."""
-    return not all(isinstance(value, list | tuple) for value in (*args, *kwargs.values()))
+def _leave(queue: CallQueue, messages: Messages, has_finished: bool) -> None:
+    queue.close(patient=has_finished)
+    messages.close(farewell=has_finished)
+
+
+def _abandon(queue: CallQueue, messages: Messages) -> None:
+    """For a group that is dropped, or whose program ends. One that an exception ends has not finished."""
+    _leave(queue, messages, has_finished=not hasattr(sys, "last_value"))
 
 
 @untraced
@@ -90,10 +71,11 @@ class ProcessGroupSymfuse(dist.ProcessGroup):  # type: ignore[misc]
         settings = {"threads": 1, "bind": False, "timeout": timeout, "trace": None if is_default else ""}
         self._team: Team | None = join_through(store, rank, size, settings)
         self._messages = Messages(self._team)
+        self._queue = CallQueue(self._messages)
         self._store, self._timeout = store, timeout
-        self._turn = threading.RLock()  # The collectives of several threads run one after another.
         self._calls = 0
         self._name = self._description = ""
+        self._finalizer = weakref.finalize(self, _abandon, self._queue, self._messages)
 
     barrier = _collective("barrier", _collectives.barrier, _short_forms.barrier)
     broadcast = _collective("broadcast", _collectives.broadcast, _short_forms.broadcast)
@@ -114,13 +96,13 @@ class ProcessGroupSymfuse(dist.ProcessGroup):  # type: ignore[misc]
     scatter = _collective("scatter", _collectives.scatter, _short_forms.scatter)
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Transfer:
-        return self._messages.post("send", tensors, dstRank, tag)
+        return Transfer(self._messages.post("send", tensors, dstRank, tag), self)
 
     def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> Transfer:
-        return self._messages.post("recv", tensors, srcRank, tag)
+        return Transfer(self._messages.post("recv", tensors, srcRank, tag), self)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Transfer:
-        return self._messages.post("recv", tensors, None, tag)
+        return Transfer(self._messages.post("recv", tensors, None, tag), self)
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         self._messages.monitored_barrier(
@@ -154,13 +136,13 @@ class ProcessGroupSymfuse(dist.ProcessGroup):  # type: ignore[misc]
         return part
 
     def set_timeout(self, timeout: timedelta) -> None:
-        with self._turn:
-            self._live().timeout = timeout
-            self._timeout, self._messages.timeout = timeout, timeout.total_seconds()
+        self._live().timeout = timeout
+        self._timeout, self._messages.timeout = timeout, timeout.total_seconds()
 
     def shutdown(self) -> None:
-        """Leaves without waiting for the others, as gloo does."""
-        self._messages.close()
+        """Finishes this rank's collectives, and leaves without waiting for the others to do the same, as gloo does."""
+        _leave(self._queue, self._messages, has_finished=True)
+        self._finalizer.detach()
         self._team = None
 
     def abort(self) -> None:

@@ -1,6 +1,6 @@
 """The collectives of a process group, each with the arguments of its method's long form.
 
-All return the tensors that they have written. A list of several tensors stands for several devices of one rank, as with
+All return the tensors of their result. A list of several tensors stands for several devices of one rank, as with
 gloo, except in the coalesced calls, where each tensor is a call of its own.
 """
 
@@ -24,6 +24,10 @@ Tensors = Sequence[Tensor]
 DEFAULTS = dist.ReduceOptions()  # It has every field that any collective reads.
 
 
+class Unwritten(list[Tensor]):
+    """A result that this rank has only read, as the root of a broadcast does."""
+
+
 def barrier(team: Team, opts: Any = DEFAULTS) -> Tensors:
     team.barrier()
     return []
@@ -41,7 +45,7 @@ def broadcast(team: Team, tensors: Tensors, opts: Any = DEFAULTS) -> Tensors:
     _core.broadcast(team._native, native(data), root)
     for tensor in others if is_root else tensors:
         store(tensor, data)
-    return tensors
+    return Unwritten(tensors) if is_root and not others else tensors
 
 
 def allreduce(team: Team, tensors: Tensors, opts: Any = DEFAULTS) -> Tensors:
@@ -62,8 +66,9 @@ def reduce(team: Team, tensors: Tensors, opts: Any = DEFAULTS) -> Tensors:
     target = Target("reduce", _root(team, opts))
     data = (flat_output if target.includes(team.pe) else flat)(only(tensors))
     reduce_into(team, target, data, [data], name_of(opts.reduceOp))
-    if target.includes(team.pe):
-        store(tensors[0], data)
+    if not target.includes(team.pe):
+        return Unwritten(tensors)
+    store(tensors[0], data)
     return tensors
 
 

@@ -55,7 +55,7 @@ def check_gradients(**inputs: Tensor | None) -> None:
             refuse_gradient(name)
 
 
-def _run(name: str, owner: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+def run_collective(name: str, owner: Any, function: Callable[..., Any], *arguments: Any) -> Any:
     return collective(name)(lambda owner: function(owner._native, *arguments))(owner)
 
 
@@ -67,7 +67,7 @@ def _result_dtype(out: Tensor | None, dtype_name: str | None, usual: torch.dtype
     return out.dtype if out is not None else getattr(torch, dtype_name) if dtype_name else usual
 
 
-def _detached(weight: Tensor | None) -> Tensor | None:
+def detached(weight: Tensor | None) -> Tensor | None:
     return None if weight is None else weight.detach()
 
 
@@ -93,7 +93,7 @@ def _exchanged(
 def _exchange(
     team: int, pe: int, pes: int, name: str, x: Tensor, op: str, root: int, counts: Counts, arriving: Counts
 ) -> Tensor:
-    result = _run(name, by_handle[team], _core.exchange, name, None, x, op, root, counts, arriving)
+    result = run_collective(name, by_handle[team], _core.exchange, name, None, x, op, root, counts, arriving)
     return x.new_empty(0) if result is None else result
 
 
@@ -106,7 +106,7 @@ def exchange(team: Any, name: str, out: Tensor | None, x: Tensor, op: str, root:
 @operator("broadcast", lambda team, x, root: x.new_empty(x.shape))
 def _broadcast(team: int, x: Tensor, root: int) -> Tensor:
     out = x.clone(memory_format=torch.contiguous_format)
-    _run("broadcast", by_handle[team], _core.broadcast, out, root)
+    run_collective("broadcast", by_handle[team], _core.broadcast, out, root)
     return out
 
 
@@ -119,7 +119,9 @@ def broadcast(team: int, x: Tensor, root: int) -> None:
 def _moe(
     layer: int, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, capacity: int, same_tokens: bool = False
 ) -> Tensor:
-    return _run("moe", by_handle[layer], _core.forward, None, x, expert_ids, expert_weights, capacity, same_tokens)
+    return run_collective(
+        "moe", by_handle[layer], _core.forward, None, x, expert_ids, expert_weights, capacity, same_tokens
+    )
 
 
 def moe(layer: int, out: Tensor | None, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, *rest: Any) -> Tensor:
@@ -153,7 +155,7 @@ def dispatch(dispatcher: int, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 @operator("combine", lambda _, results, weights: results.new_empty(*weights.shape[:-1], results.shape[-1]))
 def _combine(dispatcher: int, results: Tensor, expert_weights: Tensor) -> Tensor:
-    return _run("combine", by_handle[dispatcher], _core.combine, None, results, expert_weights)
+    return run_collective("combine", by_handle[dispatcher], _core.combine, None, results, expert_weights)
 
 
 def combine(dispatcher: int, out: Tensor | None, results: Tensor, expert_weights: Tensor) -> Tensor:
@@ -228,7 +230,7 @@ def _matmul(
 ) -> tuple[Tensor, Tensor]:
     out, gathered = _products(team, a, shape, dtype, gather)
     operands = (a, by_handle[packed]._native if b is None else b, None, None, a_scales, b_scales)
-    _run(name, by_handle[team], _core.matmul, name, out, *operands, gathered if gather else None)
+    run_collective(name, by_handle[team], _core.matmul, name, out, *operands, gathered if gather else None)
     return out, gathered
 
 
@@ -260,7 +262,7 @@ def matmul(
     shape = (*_product_batch(team, name, a.shape[:-1], counts), b.shape[1])
     right = (b.detach(), NONE) if isinstance(b, Tensor) else (None, b._handle)
     gather = gathered is not None
-    product, rows = _matmul(team._handle, a, shape, dtype, gather, name, *right, a_scales, _detached(b_scales))
+    product, rows = _matmul(team._handle, a, shape, dtype, gather, name, *right, a_scales, detached(b_scales))
     _into(gathered, rows)
     return _into(out, product)
 
@@ -307,4 +309,4 @@ def _route(
 
 def route(team: Any, logits: Tensor, k: int, scoring: str, bias: Tensor | None, *rest: Any) -> Any:
     check_gradients(logits=logits)
-    return _route(NONE if team is None else team._handle, logits, k, scoring, _detached(bias), *rest)
+    return _route(NONE if team is None else team._handle, logits, k, scoring, detached(bias), *rest)

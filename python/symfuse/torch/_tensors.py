@@ -30,13 +30,13 @@ def only(tensors: Any) -> Any:
 
 def flat(tensor: Tensor) -> Tensor:
     """The elements in order: a view if `tensor` is contiguous, and else a copy."""
-    tensor = _dense(tensor)
+    tensor = dense(tensor)
     return tensor if tensor.ndim == 1 and tensor.is_contiguous() else tensor.ravel()
 
 
 def flat_output(tensor: Tensor) -> Tensor:
     """`flat` for a tensor that `store` will write. What could fail there fails here, while the peers still listen."""
-    tensor = _dense(tensor)
+    tensor = dense(tensor)
     if not tensor.is_contiguous():
         for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
             if stride == 0 and size > 1:
@@ -47,7 +47,7 @@ def flat_output(tensor: Tensor) -> Tensor:
 
 def store(tensor: Tensor, values: Tensor) -> None:
     """Gives `tensor` the flat `values`, unless they are a view of it."""
-    if values is not tensor and (tensor := _dense(tensor)).data_ptr() != values.data_ptr():
+    if values is not tensor and (tensor := dense(tensor)).data_ptr() != values.data_ptr():
         with torch.inference_mode():  # The one mode in which every tensor may be written.
             tensor.data.copy_(values.view(tensor.shape))
 
@@ -80,7 +80,7 @@ def check_alike(first: Tensor, *others: Tensor) -> None:
             raise bad_argument(f"one tensor has {first.numel()} elements and another {other.numel()}, expected as many")
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def dense(tensor: Tensor) -> Tensor:
     """Without autograd, which communication bypasses."""
     if type(tensor) is not Tensor:
         if not isinstance(tensor, Tensor):

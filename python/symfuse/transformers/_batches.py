@@ -25,7 +25,9 @@ class Batches(ABC):
     """A model's layers, and what happens at the start and the end of its calls."""
 
     def __init__(self, team: Team) -> None:
+        """Collective."""
         self.team = team
+        self.own_team = team if team.size == 1 else team.split(team.pe) or team
         self.layers: list[tuple[MoeLayer | Unfused, Tensor]] = []  # Each with an empty batch in its width and type.
 
     @abstractmethod
@@ -45,6 +47,14 @@ class Batches(ABC):
         """The layers are this PE's own, unless the batch is the same on all."""
         try:
             return Linear.forward_together(layers, x)
+        except Error:
+            with on_this_pe_alone():
+                raise
+
+    def attend(self, call: Callable[[Team], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Runs attention on the PEs that have these inputs."""
+        try:
+            return call(self.own_team)
         except Error:
             with on_this_pe_alone():
                 raise
@@ -73,6 +83,9 @@ class Alone(Batches):
 class SameBatch(Batches):
     """Every PE runs the model on the whole batch, and symfuse's layers compute each token once."""
 
+    # Each PE has a KV cache of its own. Comparing those takes about as long as attention does for fewer queries.
+    QUERIES_WORTH_SLICING = 8
+
     def begin(self, call: str, inputs: dict[str, Any], outermost: bool) -> None:
         self._compare(call, {name: value for name, value in inputs.items() if name != "max_time"})
         if outermost:  # A caller who samples from the logits does so after this.
@@ -84,8 +97,7 @@ class SameBatch(Batches):
         moe, team = self.layers[layer][0], self.team
         if isinstance(moe, MoeLayer) and x.is_cpu:
             return _once(moe, x, ids, weights)
-        sums = team.all_gather(np.array([[checksum(x), checksum(ids), checksum(weights)]]))
-        if (sums != sums[0]).any():
+        if not self._are_same(x, ids, weights):
             _warn_of_different_tokens()
             return moe(x, ids, weights)
         each, extra = divmod(len(x), team.size)
@@ -99,6 +111,17 @@ class SameBatch(Batches):
     def project(self, layers: Sequence[Linear], x: Tensor) -> tuple[Tensor, ...]:
         return _once(Linear.forward_together, layers, x) if layers[0]._team is self.team else super().project(layers, x)
 
+    def attend(self, call: Callable[[Team], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if q.shape[2] >= self.QUERIES_WORTH_SLICING:
+            try:
+                if self._are_same(_row_sums(k), _row_sums(v)):
+                    return call(self.team)
+            except MismatchError as error:
+                if str(error).count("hash of q") != 2:  # They are not even in the same call.
+                    raise
+            _warn_of_different_tokens()
+        return super().attend(call, q, k, v)
+
     def stopping(self, criteria: StoppingCriteriaList) -> StoppingCriteriaList:
         return _StopWithPe0(criteria, self.team)
 
@@ -108,11 +131,23 @@ class SameBatch(Batches):
     def give_up(self, call: str, error: Exception) -> None:
         refuse(self.team._native, call, error)
 
+    def _are_same(self, *tensors: Tensor) -> bool:
+        sums = self.team.all_gather(np.array([[checksum(tensor) for tensor in tensors]]))
+        return bool((sums == sums[0]).all())
+
     def _compare(self, call: str, inputs: dict[str, Any]) -> None:
         if difference := first_difference(self.team, {"the step": call} | dict(sorted(described("", inputs)))):
             raise MismatchError(
                 f"the PEs' inputs differ: {difference.words}; for a batch on each PE, pass batch='own'", difference.pe
             )
+
+
+def _row_sums(tensor: Tensor) -> Tensor:
+    """Of their 64-bit words. All threads add those up, which leaves little for a checksum to read."""
+    try:
+        return tensor.view(torch.int64).sum(-1)
+    except RuntimeError:  # A row is not whole words.
+        return tensor
 
 
 def _once(layer: Callable[..., Result], *inputs: Any) -> Result:

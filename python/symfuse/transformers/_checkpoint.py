@@ -6,6 +6,7 @@ process's memory beside the copies that are made of them, so tensors are read he
 
 import json
 import os
+import random
 import zlib
 from collections.abc import Set
 from dataclasses import dataclass, replace
@@ -38,6 +39,8 @@ _TYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+# The sample of one matrix. It meets any run of an eighth of the bytes.
+_PIECES, _PIECE_BYTES = 16, 32
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Stored:
     offset: int
     layout: Tensor
     """On the meta device."""
+    file_shape: list[int]
+    """Of the whole tensor, for messages."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -126,19 +131,17 @@ class Checkpoint:
         if (dtype := _TYPES.get(entry["dtype"])) is None:
             raise bad_argument(f"{name} in {path} is {entry['dtype']}, which symfuse cannot read")
         layout = torch.empty(entry["shape"], dtype=dtype, device="meta")
-        return Stored(name, path, start + entry["data_offsets"][0], layout)
+        return Stored(name, path, start + entry["data_offsets"][0], layout, entry["shape"])
 
     def samples(self, names: Set[str]) -> dict[str, str]:
-        """Checksums of pieces of about a thousand of these tensors, as far as they are in the files at hand."""
-        stride, sums = 1 << (len(names) // 1500).bit_length(), {}
+        """A checksum of pieces from all through each of these tensors, as far as they are in the files at hand."""
+        sums = {}
         for path, start, entries in self._headers.values():
             with open(path, "rb", buffering=0) as file:
-                for name in (name for name in entries if name in names and zlib.crc32(name.encode()) % stride == 0):
-                    first, end = entries[name]["data_offsets"]
-                    count = 16 if len(entries[name]["shape"]) > 2 else 1  # A stack has many experts.
-                    places = (first + (2 * piece + 1) * (end - first) // (2 * count) for piece in range(count))
-                    sample = b"".join(os.pread(file.fileno(), min(256, end - at), start + at) for at in places)
-                    sums[name] = f"{entries[name]['dtype']} with checksum {zlib.crc32(sample):08x}"
+                for name, entry in entries.items():
+                    if name in names:
+                        total = zlib.crc32(_sample(file.fileno(), start, name, entry))
+                        sums[name] = f"{entry['dtype']} {entry['shape']} with checksum {total:08x}"
         return sums
 
     def _add_shards(self, file: str, index: dict[str, Any]) -> None:
@@ -168,6 +171,19 @@ class Checkpoint:
                 raise bad_argument(f"{self._source} lacks {file}, which its index names")
             self._headers[file] = path, *_read_header(path)
         return self._headers[file]
+
+
+def _sample(file: int, start: int, name: str, entry: dict[str, Any]) -> bytes:
+    """Cuts each matrix into equal parts, and takes a piece of each. Even steps would keep meeting the same columns."""
+    first, end = (start + offset for offset in entry["data_offsets"])
+    count = _PIECES * (entry["shape"][0] if len(entry["shape"]) > 2 else 1)  # A stack has a matrix for each expert.
+    if end - first <= count * _PIECE_BYTES:
+        return os.pread(file, end - first, first)
+    part, draw = (end - first) // count, random.Random(name).random
+    places = [first + index * part + int(draw() * (part - _PIECE_BYTES)) for index in range(count)]
+    for place in places:  # The disk fetches them side by side, and reads no further ahead.
+        os.posix_fadvise(file, place, _PIECE_BYTES, os.POSIX_FADV_WILLNEED)
+    return b"".join(os.pread(file, _PIECE_BYTES, place) for place in places)
 
 
 def _read_header(path: str) -> tuple[int, dict[str, Any]]:

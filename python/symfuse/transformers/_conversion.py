@@ -5,23 +5,23 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from symfuse._calls import on_this_pe_alone
-from symfuse._errors import MismatchError
+from symfuse._errors import InvalidArgumentError, MismatchError
 from symfuse._linear import Linear
-from symfuse.transformers import _dense
+from symfuse.transformers import _attention, _dense
 from symfuse.transformers._batches import Alone, Batches, OwnBatch, SameBatch
 from symfuse.transformers._entries import FORWARD, GENERATE, Entries
 from symfuse.transformers._experts import Experts, Projection, find_experts, is_experts
 from symfuse.transformers._facts import Facts, described, first_difference
-from symfuse.transformers._guards import guard, refuse_to_save
+from symfuse.transformers._guards import guard, guard_methods, guard_twins, placeholder
 from symfuse.transformers._matrices import Floats, Matrix
 from symfuse.transformers._options import Options
 from symfuse.transformers._private import get_stopping_criteria
 from symfuse.transformers._routed import Dispatchers, RoutedPlan
+from symfuse.transformers._schemes import Scheme
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,14 @@ class Unread:
     experts: Mapping[str, Projection] = field(default_factory=dict)
     dense: Mapping[str, Sequence[Matrix]] = field(default_factory=dict)
     samples: Callable[[Collection[str]], Facts] = lambda _: {}
+    scheme: Scheme | None = None
 
 
 class Conversion:
     """Making one is collective. No PE frees a weight before all have passed their checks."""
 
-    def __init__(self, model: Any, options: Options, unread: Unread) -> None:
-        self._model, self._options, self._unread = model, options, unread
+    def __init__(self, model: Any, options: Options, unread: Unread, *, keeps_attention: bool = False) -> None:
+        self._model, self._options, self._unread, self._keeps_attention = model, options, unread, keeps_attention
         self._plans = [RoutedPlan(each, self._unread_of(each), options) for each in find_experts(model)]
         self._dense = {
             name: module
@@ -59,7 +60,11 @@ class Conversion:
         self._pack_dense(entries)
         self._pack_experts(entries, on_layer)
         world.barrier()  # Packing is not all collective, and the last layer's error must find the others here.
+        entries.adopt(model)
+        if self._options.layers == "all" and not self._keeps_attention and _attention.is_faster(model, world):
+            model.set_attn_implementation(_attention.NAME)
         _bracket_calls(model, entries)
+        guard_methods(model)
         model._symfuse_batches, model._symfuse_entries = batches, entries
 
     def _unread_of(self, experts: Experts) -> dict[str, Projection]:
@@ -86,26 +91,27 @@ class Conversion:
                 yield from described(name, weight)
         for name, sample in self._unread.samples(unread if is_same else self._unread.experts).items():
             yield f"{name} in the checkpoint", sample
+        yield "the checkpoint's quantization", repr(self._unread.scheme)
         if is_same and hasattr(self._model, "config"):
             for name, value in described("config", self._model.config):
                 if not any(f"[{field!r}]" in name for field in ("transformers_version", "_name_or_path")):
                     yield name, value
 
     def _pack_dense(self, entries: Entries) -> None:
-        options, team, dtype = self._options, self._options.world, self._plans[0].experts.dtype
-        if self._dense and team.size > 1 and not options.slices_dense_layers:
-            team = team.split(team.pe) or team
+        options, dtype = self._options, self._plans[0].experts.dtype
+        team = options.world if options.slices_dense_layers else entries.batches.own_team
 
         def pack(name: str) -> list[Linear]:
             module = self._dense[name]
             matrices = self._unread.dense.get(f"{name}.weight") or [Floats(name, module.weight.detach())]
-            with contextlib.nullcontext() if team is options.world else on_this_pe_alone():
+            with _packing(f"{name}.weight"), contextlib.nullcontext() if team is options.world else on_this_pe_alone():
                 return _dense.pack(name, module, matrices, team, options, dtype)
 
+        guard_twins(self._model, self._dense.values())
         for names in _dense.siblings(self._dense):
             forwards = entries.dense([pack(name) for name in names], self._dense[names[0]].weight.dtype)
             for name, forward in zip(names, forwards, strict=True):
-                guard(self._dense[name])
+                guard(self._dense[name], ["weight"])
                 _dense.replace_weight(name, self._dense[name], forward)
 
     def _pack_experts(self, entries: Entries, on_layer: Callable[[], object]) -> None:
@@ -116,9 +122,10 @@ class Conversion:
         for plan, owner in zip(self._plans, owners, strict=True):
             experts, module = plan.experts, plan.experts.module
             if owner not in packed:
-                packed[owner] = plan.pack(dispatchers)
+                with _packing(experts.name):
+                    packed[owner] = plan.pack(dispatchers)
             plan.release()
-            guard(module)
+            guard(module, experts.weights)
             module._symfuse = entries.experts(experts, packed[owner])
             if experts.weighs_inputs:
                 block = self._model.get_submodule(experts.name.rpartition(".")[0])
@@ -126,9 +133,19 @@ class Conversion:
             else:
                 module.forward = module._symfuse
             for weight in experts.weights:  # PEFT would pass over a missing parameter in silence.
-                empty = getattr(module, weight).new_empty(experts.count, 0, 0)
-                setattr(module, weight, torch.nn.Parameter(empty, requires_grad=False))
+                setattr(module, weight, placeholder(getattr(module, weight)))
             on_layer()
+
+
+@contextlib.contextmanager
+def _packing(name: str) -> Iterator[None]:
+    """The library's errors give an expert's number and a matrix's role, and know nothing of the model."""
+    try:
+        yield
+    except (InvalidArgumentError, MismatchError) as error:
+        if name not in str(error):
+            error.args = (f"{error} (in {name})",)
+        raise
 
 
 def _llama4_forward(block: Any, experts: Callable[..., Tensor]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
@@ -156,6 +173,7 @@ def _bracket_calls(model: Any, entries: Entries) -> None:
         part.forward = entries.bracket(part.forward, FORWARD)
         if hasattr(part, "generate"):
             part.generate = entries.bracket(part.generate, GENERATE)
+        if hasattr(part, "init_continuous_batching"):
+            _attention.give_way_to_continuous_batching(part)
         if hasattr(part, get_stopping_criteria.__name__):
             part._get_stopping_criteria = stopping(part)
-        part.save_pretrained = refuse_to_save

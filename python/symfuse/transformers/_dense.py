@@ -1,5 +1,6 @@
 """Puts a model's dense linear layers on `Linear`."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -11,8 +12,8 @@ from symfuse._errors import bad_argument
 from symfuse._linear import Linear
 from symfuse._placement import Placement, local_rows
 from symfuse._team import Team
-from symfuse.transformers._experts import FLOATS, Experts
-from symfuse.transformers._matrices import Matrix, as_slice
+from symfuse.transformers._experts import Experts
+from symfuse.transformers._matrices import FLOATS, Matrix, as_slice
 from symfuse.transformers._options import Options
 
 # Rounding a router's weights would change which experts run, and it has too few to matter for speed.
@@ -80,12 +81,17 @@ class PackedLinear(torch.nn.Linear):  # type: ignore[misc]
     """What a `torch.nn.Linear` turns into. It stays the same object, with its hooks."""
 
     _symfuse: Callable[[Tensor], Tensor]
+    _symfuse_source: weakref.ref[Tensor]
+    """The parameter that was packed. It lives on if it is tied to another, as an output head's may be."""
 
     def forward(self, input: Tensor) -> Tensor:
         # A hook may write to the input. Under another name, it shares no result with this layer's siblings.
         return self._symfuse(input[...] if self._forward_pre_hooks or self._forward_hooks else input)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        source = self._symfuse_source() if name == "weight" else None
+        if source is not None and value is source and value.shape == self.weight.shape:
+            return  # `tie_weights` finds the two as it left them.
         if name in ("weight", "bias"):
             raise bad_argument(f"symfuse has packed {self.weight.name}, so the layer cannot take a new {name}")
         super().__setattr__(name, value)
@@ -106,6 +112,7 @@ def pack(name: str, module: Any, matrices: Sequence[Matrix], team: Team, options
                 bias=None if bias is None else bias[as_slice(rows)],
                 quantize=options.quantize if is_ordinary else None,
                 quantize_activations=options.quantize_activations,
+                arithmetic=options.arithmetic,
                 outputs=outputs,
                 name=name,
             )
@@ -117,5 +124,5 @@ def replace_weight(name: str, module: Any, forward: Callable[[Tensor], Tensor]) 
     weight = module.weight
     del module.weight
     module.weight = PackedWeight(f"{name}.weight", weight.shape, weight.dtype, weight.device)
+    module._symfuse, module._symfuse_source = forward, weakref.ref(weight)
     module.__class__ = PackedLinear
-    module._symfuse = forward

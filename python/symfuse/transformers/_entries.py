@@ -177,6 +177,15 @@ class Entries:
         with self.lock:
             return self.batches.project(self._dense[index], x)
 
+    def adopt(self, model: Any) -> None:
+        """Has the model's attention come here, if it is ever symfuse's."""
+        for module in model.modules():
+            module._symfuse_handle = self._handle
+
+    def attend(self, call: Callable[[Team], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with self.lock:
+            return self.batches.attend(call, q, k, v)
+
     def serve(self, batches: OwnBatch) -> None:
         with self.lock:
             self._is_serving = True

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from symfuse._errors import bad_argument
-from symfuse.transformers._matrices import Floats, Matrix, Rows
-
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+from symfuse.transformers._matrices import FLOATS, Floats, Matrix, Rows
+from symfuse.transformers._schemes import method_of
 
 # One of a module's two weights, wherever it is. It gives an expert's "gate", "up" or "down" matrix.
 Projection = Callable[[int, str], Rows]
@@ -136,8 +135,7 @@ def find_experts(model: Any) -> list[Experts]:
         raise bad_argument(f"model is a {type(model).__name__}, expected a model of Transformers")
     config: Any = getattr(model, "config", None)
     if (settings := quantization_of(config)) is not None:
-        method = settings.get("quant_method")
-        raise bad_argument(f"the model is already quantized ({getattr(method, 'value', method)}); {LOAD_IT}")
+        raise bad_argument(f"the model is already quantized ({method_of(settings)}); {LOAD_IT}")
     if getattr(model, "_device_mesh", None) is not None:
         raise bad_argument("the model is already sharded over a device mesh; load it whole")
     if found := [Experts(name, module) for name, module in model.named_modules() if is_experts(module)]:
@@ -146,8 +144,12 @@ def find_experts(model: Any) -> list[Experts]:
     raise bad_argument(f"{type(model).__name__} has no module that uses the experts interface of Transformers{family}")
 
 
-def quantization_of(config: Any) -> dict[str, Any] | None:
+def settings_of(quantization_config: Any) -> Any:
+    return quantization_config.to_dict() if hasattr(quantization_config, "to_dict") else quantization_config
+
+
+def quantization_of(config: Any) -> Any:
     for part in (config, getattr(config, "text_config", None)):
         if (settings := getattr(part, "quantization_config", None)) is not None:
-            return settings if isinstance(settings, dict) else settings.to_dict()
+            return settings_of(settings)
     return None

@@ -8,7 +8,7 @@ from symfuse._calls import collective
 from symfuse._errors import bad_argument
 from symfuse._placement import Placement
 from symfuse._team import Team
-from symfuse._weight import Quantization
+from symfuse._weight import Arithmetic, Quantization
 from symfuse.transformers._batches import OwnBatch
 from symfuse.transformers._conversion import Conversion, Unread
 from symfuse.transformers._entries import Entries
@@ -32,6 +32,7 @@ def parallelize(
     *,
     quantize: Quantization | None = None,
     quantize_activations: bool = False,
+    arithmetic: Arithmetic = "standard",
     layers: Layers = "experts",
     placement: Placement | None = None,
     batch: Batch = "same",
@@ -45,13 +46,15 @@ def parallelize(
         world: The PEs.
         quantize: What the float weights of symfuse's layers become: "q8_0", "q4_0", "fp8" or "int8".
         quantize_activations: Round those layers' inputs to int8, with a scale for each 32, as `MoeLayer` does.
-        layers: "experts", or "all" for the dense linear layers and the output head too. With `batch="same"` those are
-            then sliced over the PEs.
+        arithmetic: As for `MoeLayer`. On a GPU, "int8" and float16 need "narrow".
+        layers: "experts", or "all" for the dense linear layers and the output head too, and for attention where
+            symfuse's is faster. With `batch="same"` those are then sliced over the PEs.
         placement: Of each layer's experts. By default they are sliced if the dense layers are, and else whole.
         batch: With "same", every PE passes the same inputs, follows PE 0's random state, and gets the same outputs.
             With "own", each passes its own, and serves its experts to the others until they have finished too.
     """
-    Conversion(model, Options(world, quantize, quantize_activations, layers, placement, batch), Unread()).run()
+    options = Options(world, quantize, quantize_activations, arithmetic, layers, placement, batch)
+    Conversion(model, options, Unread()).run()
     return model
 
 

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from symfuse._arrays import reject
 from symfuse._placement import Placement, check_placement
 from symfuse._team import Team, check_team
-from symfuse._weight import Quantization
+from symfuse._weight import Arithmetic, Quantization
 
 Batch = Literal["same", "own"]
 Layers = Literal["experts", "all"]
@@ -17,6 +17,7 @@ class Options:
     world: Team
     quantize: Quantization | None
     quantize_activations: bool
+    arithmetic: Arithmetic
     layers: Layers
     placement: Placement | None
     batch: Batch
@@ -27,6 +28,7 @@ class Options:
         for name, values in [
             ("quantize", (None, *get_args(Quantization))),
             ("quantize_activations", (False, True)),
+            ("arithmetic", get_args(Arithmetic)),
             ("layers", get_args(Layers)),
             ("batch", get_args(Batch)),
         ]:
@@ -42,5 +44,5 @@ class Options:
         return self.placement or (Placement.sliced() if self.slices_dense_layers else Placement())
 
     def describe(self) -> str:
-        names = ("batch", "layers", "quantize", "quantize_activations")
+        names = ("batch", "layers", "quantize", "quantize_activations", "arithmetic")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)

@@ -10,6 +10,7 @@ with private_names_of("transformers"):
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
     get_stopping_criteria = transformers.GenerationMixin._get_stopping_criteria
+    uses_attention_interface = transformers.PreTrainedModel._can_set_attn_implementation.__func__
 
 __all__ = [
     "ALL_EXPERTS_FUNCTIONS",
@@ -18,4 +19,5 @@ __all__ = [
     "get_model_conversion_mapping",
     "get_stopping_criteria",
     "rename_source_key",
+    "uses_attention_interface",
 ]

@@ -93,6 +93,7 @@ class RoutedPlan:
             dtype=experts.dtype,
             quantize=self._options.quantize,
             quantize_activations=self._options.quantize_activations,
+            arithmetic=self._options.arithmetic,
             activation=gate.activation,
             limit=gate.limit,
             alpha=gate.alpha,
@@ -110,17 +111,21 @@ class RoutedPlan:
             down,
             num_experts=self.experts.count,
             quantize=self._options.quantize,
+            arithmetic=self._options.arithmetic,
             placement=self._placement,
             name=self.experts.name,
         )
 
     def _unfused(self, dispatchers: Dispatchers) -> "Unfused":
         experts = self.experts
-        shape = {"num_experts": experts.count, "hidden_size": experts.hidden_size, "dtype": experts.dtype}
+        # As in a MoeLayer, an expert's values may be far beyond the range of float16.
+        widens = experts.dtype == torch.float16 and self._options.arithmetic != "narrow"
+        dtype = torch.float32 if widens else experts.dtype
+        shape = {"num_experts": experts.count, "hidden_size": experts.hidden_size, "dtype": dtype}
         if (key := tuple(shape.values())) not in dispatchers:
             dispatchers[key] = Dispatcher(self._world, **shape, placement=self._placement)
         products = {role: self._grouped(role) for role in experts.roles if self._mine}
-        return Unfused(experts, dispatchers[key], products, torch.tensor(self._mine))
+        return Unfused(experts, dispatchers[key], products, torch.tensor(self._mine), dtype)
 
     @on_this_pe_alone()
     def _grouped(self, role: str) -> GroupedMatmul:
@@ -130,6 +135,7 @@ class RoutedPlan:
             experts=len(self._mine),
             quantize=self._options.quantize,
             quantize_activations=self._options.quantize_activations,
+            arithmetic=self._options.arithmetic,
         )
 
 
@@ -137,13 +143,20 @@ class Unfused:
     """Experts whose gate, or norm, runs in PyTorch on the PE that holds them. It is called as a `MoeLayer` is."""
 
     def __init__(
-        self, experts: Experts, dispatcher: Dispatcher, products: dict[str, GroupedMatmul], mine: Tensor
+        self,
+        experts: Experts,
+        dispatcher: Dispatcher,
+        products: dict[str, GroupedMatmul],
+        mine: Tensor,
+        dtype: torch.dtype,
     ) -> None:
         self._experts, self._dispatcher, self._products, self._mine = experts, dispatcher, products, mine
+        self._dtype = dtype
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, *, out: Tensor | None = None) -> Tensor:
-        rows, offsets = self._dispatcher.dispatch(x, ids)
-        return self._dispatcher.combine(self._compute(rows, offsets) if len(rows) else rows, weights, out=out)
+        rows, offsets = self._dispatcher.dispatch(x.to(self._dtype), ids)
+        y: Tensor = self._dispatcher.combine(self._compute(rows, offsets) if len(rows) else rows, weights)
+        return y.to(x.dtype) if out is None else out.copy_(y)
 
     @on_this_pe_alone()
     def _compute(self, rows: Tensor, offsets: Tensor) -> Tensor:

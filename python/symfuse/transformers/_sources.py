@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,39 +11,21 @@ from torch import Tensor
 
 from symfuse._errors import bad_argument
 from symfuse.transformers._checkpoint import Checkpoint
-from symfuse.transformers._experts import Experts, Projection, Stack
-from symfuse.transformers._matrices import Floats, Matrix, Rows, quantized
+from symfuse.transformers._experts import Experts, Projection, Stack, rows_of
+from symfuse.transformers._matrices import Floats, Matrix, Rows
 from symfuse.transformers._private import (
     WeightConverter,
     WeightRenaming,
     get_model_conversion_mapping,
     rename_source_key,
 )
+from symfuse.transformers._quantized import check_zero, quantized
 from symfuse.transformers._schemes import Scheme
+from symfuse.transformers._tensor_names import Tensors, bears_on_no_weight, gather, modules_around, possible_owners
 
-# How the name of a quantized matrix's tensor ends, what stands there in the name of its floats, and its role.
-_ENDINGS = [
-    (".qweight", ".weight", "codes"),
-    (".scales", ".weight", "scales"),
-    (".qzeros", ".weight", "zero_points"),
-    (".g_idx", ".weight", "group_index"),
-    (".scale", ".weight", "scales"),
-    (".qscale_weight", ".weight", "scales"),
-    ("_packed", "", "codes"),
-    ("_blocks", "", "codes"),
-    ("_global_scale", "", "divisor"),
-    ("_weight_scale_2", "", "factor"),
-    ("_weight_scale", "", "scales"),
-    ("_scale_2", "", "factor"),
-    ("_scale_inv", "", "scales"),
-    ("_scales", "", "scales"),
-    ("_scale", "", "scales"),
-    ("_zero_point", "", "zero_points"),
-    ("_g_idx", "", "group_index"),
-    ("_shape", "", "shape"),
-]
-_ONE_EXPERT = re.compile(r"\.(\d+)\.(\w+)\.weight$")
+_ONE_EXPERT = re.compile(r"\.(\d+)\.(\w+)\.(weight|bias)$")
 _SPELLINGS = {"gate": ("w1", "gate_proj", "fc1"), "up": ("w3", "up_proj", "fc3"), "down": ("w2", "down_proj", "fc2")}
+_STACKS = {"gate": ("gate_up_proj",), "up": ("gate_up_proj", "up_proj"), "down": ("down_proj",)}
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 
 
@@ -52,13 +34,14 @@ class Entry:
     """A tensor of the checkpoint, or the several of a quantized matrix. No file is opened until it is used."""
 
     name: str
-    tensors: dict[str, str]
-    """By role."""
+    tensors: Tensors
     checkpoint: Checkpoint
     scheme: Scheme | None
     converter: Any = None
     place: int = 0
     """Among the converter's sources."""
+    spare_bias: str | None = None
+    """One that the checkpoint has for a quantized matrix, and the model has not."""
 
     @property
     def steps(self) -> list[str]:
@@ -70,6 +53,8 @@ class Entry:
 
     def matrix(self) -> Matrix:
         parts = {role: self.checkpoint.find(name) for role, name in self.tensors.items()}
+        if self.spare_bias:
+            check_zero(self.checkpoint.find(self.spare_bias), "the model has no such bias")
         if self.scheme is not None and self.is_quantized:
             return quantized(self.name, self.scheme, parts)
         if not (values := parts["codes"]).dtype.is_floating_point or values.dtype.itemsize == 1:
@@ -80,18 +65,20 @@ class Entry:
         """Transformers loads whatever it can index, one tensor at a time. It gets floats."""
         if not self.is_quantized:
             stored = self.checkpoint.find(self.name)
-            is_codes = stored.dtype == torch.float8_e4m3fn or (self.scheme and stored.dtype == torch.int8)
+            is_codes = stored.dtype.itemsize == 1 and (stored.dtype.is_floating_point or self.name.endswith("weight"))
             if is_codes and not any("Dequantize" in step for step in self.steps):
                 self.matrix()  # Raises, where a cast would leave out the scales.
             return stored.read()[index]
         whole = self.matrix()
+        if len(whole.shape) > 3:
+            raise bad_argument(f"{self.name} is quantized, and has shape {list(whole.shape)}, which is no matrix's")
         matrices = [whole.expert(index) for index in range(whole.shape[0])] if len(whole.shape) == 3 else [whole]
         values = [matrix.read(range(matrix.shape[0]), torch.float32).dequantize() for matrix in matrices]
         return torch.stack(values).view(whole.shape)[index]
 
 
 class Sources:
-    """The checkpoint's entries by the parameter that each belongs to. Those of no parameter are left out."""
+    """The checkpoint's entries by the parameter that each belongs to."""
 
     def __init__(self, checkpoint: Checkpoint, names: Collection[str], scheme: Scheme | None, outline: Any) -> None:
         self._checkpoint, self._weights = checkpoint, outline.state_dict()
@@ -102,15 +89,37 @@ class Sources:
         converter_of = {pattern: entry for entry in self._converters for pattern in entry.source_patterns}
 
         self.entries: dict[str, list[Entry]] = defaultdict(list)
-        for name, tensors in self._matrices(names, scheme).items():
-            target, pattern = self._target(name)
-            if target is None and (match := _ONE_EXPERT.search(name)):
-                target = self._stack_for(name[: match.start()], _ROLES.get(match[2]))
-            if target is None:
-                continue
+        self.unused: dict[str, Entry] = {}
+        matrices = gather(names, self._is_parameter) if scheme else {name: {"codes": name} for name in names}
+        for name, tensors in matrices.items():
+            target, pattern = self._locate(name)
             converter = converter_of.get(pattern)
             place = converter.source_patterns.index(pattern) if converter else 0
-            self.entries[target].append(Entry(name, tensors, checkpoint, scheme, converter, place))
+            entry = Entry(name, tensors, checkpoint, scheme, converter, place)
+            if target is not None:
+                self.entries[target].append(entry)
+            elif not bears_on_no_weight(name):
+                self.unused[name] = entry
+        self._refuse_strays(scheme)
+
+    def _refuse_strays(self, scheme: Scheme | None) -> None:
+        """A tensor that nothing reads must not be one that changes a matrix's values."""
+        quantized_in = {
+            entry.name.rpartition(".")[0]: (entries, index)
+            for entries in self.entries.values()
+            for index, entry in enumerate(entries)
+            if entry.is_quantized
+        }
+        for name in list(self.unused):
+            for module in (module for module in modules_around(name) if module in quantized_in):
+                entries, index = quantized_in[module]
+                if name != f"{module}.bias":
+                    raise bad_argument(f"symfuse cannot apply {name} to the quantized {entries[index].name}")
+                entries[index] = replace(entries[index], spare_bias=self.unused.pop(name).name)
+            for owner in possible_owners(name):
+                if (target := self._locate(owner)[0]) is not None and self._weights[target].ndim > 1:
+                    why = f"cannot apply it to {owner}" if scheme else "finds no quantization_config that explains it"
+                    raise bad_argument(f"the checkpoint has {name}, and symfuse {why}")
 
     def dense(self, target: str) -> list[Entry] | None:
         """The entries whose rows make up a linear layer's weight, or None if only Transformers can convert them."""
@@ -121,6 +130,13 @@ class Sources:
             return entries
         return None
 
+    def check_pieces(self, target: str) -> None:
+        """Where Transformers cannot join a parameter's tensors, its error names none of them."""
+        entries, shape = self.entries[target], self._weights[target].shape
+        if entries[0].steps == ["Concatenate"] and entries[0].converter.operations[0].dim == 0:
+            for matrix in (entry.matrix() for entry in entries):
+                matrix.check((*matrix.shape[:1], *shape[1:]))
+
     def experts(self, experts: Experts, weight: str) -> Projection | None:
         """One of an experts module's weights, or None if only Transformers can convert it."""
         target = f"{experts.name}.{weight}"
@@ -129,11 +145,29 @@ class Sources:
         steps = [step for step in entries[0].steps if not step.endswith("DequantizeExperts") or len(entries) > 1]
         if all(_ONE_EXPERT.search(entry.name) for entry in entries):
             return _OneByOne(experts, weight, entries, 0) if set(steps) <= _ONE_BY_ONE_STEPS else None
+        if single := next((entry for entry in entries if _ONE_EXPERT.search(entry.name)), None):
+            raise bad_argument(f"the checkpoint has {target} both stacked and in parts, such as {single.name}")
         if steps == ["Concatenate"] and len(entries) == 2:
             return _TwoStacks(experts, {("gate", "up")[entry.place]: entry for entry in entries})
         if len(entries) == 1 and steps in ([], ["Transpose"], ["Interleave"]):
             return _stack(experts, weight, entries[0], steps)
         return None
+
+    def biases(self, experts: Experts) -> dict[str, Tensor]:
+        """Stacks those that the checkpoint has one by one, for which Transformers has no rule."""
+        stacks: dict[str, Tensor] = {}
+        for role, weight in experts.roles.items():
+            entries = self.entries.get(target := f"{experts.name}.{weight}_bias")
+            if not entries or not all(_ONE_EXPERT.search(entry.name) and not entry.steps for entry in entries):
+                continue
+            count, outputs, _ = experts.stack_shape(weight)
+            stack = stacks.setdefault(target, torch.empty(count, outputs))
+            one_by_one = _OneByOne(experts, f"{weight}_bias", entries, 0)
+            for expert, bias in enumerate(stack[:, rows_of(role, outputs, experts.is_gated, experts.is_interleaved)]):
+                entry = one_by_one.entry(expert, role)
+                entry.matrix().check(tuple(bias.shape))
+                bias.copy_(entry[...])
+        return stacks
 
     def samples(self, targets: Collection[str]) -> dict[str, str]:
         entries = (entry for target in targets for entry in self.entries.get(target, ()))
@@ -148,20 +182,16 @@ class Sources:
                     return _OneByOne(experts, weight, entries, len(self._weights[target]))
         return None
 
-    def _matrices(self, names: Collection[str], scheme: Scheme | None) -> dict[str, dict[str, str]]:
-        """Gathers the tensors of each quantized matrix under the name that its floats would have."""
-        matrices = {name: {"codes": name} for name in names}
-        endings = [(name, ending) for ending in _ENDINGS if scheme for name in names if name.endswith(ending[0])]
-        for name, (ending, stem, role) in sorted(endings, key=lambda found: found[1][2] != "codes"):
-            owner = name.removesuffix(ending) + stem
-            if name in matrices and (role == "codes" or owner in matrices) and not self._is_parameter(name):
-                del matrices[name]
-                matrices.setdefault(owner, {})[role] = name
-        return matrices
-
     def _is_parameter(self, name: str) -> bool:
         target, pattern = self._target(name)
         return target is not None and pattern is None
+
+    def _locate(self, name: str) -> tuple[str | None, str | None]:
+        """The parameter that a tensor belongs to, and the pattern of the converter that takes it there."""
+        target, pattern = self._target(name)
+        if target is None and (match := _ONE_EXPERT.search(name)):
+            return self._stack_for(name[: match.start()], _ROLES.get(match[2]), match[3]), None
+        return target, pattern
 
     def _target(self, name: str) -> tuple[str | None, str | None]:
         target, pattern = rename_source_key(name, self._renamings, self._converters, self._prefix, self._weights)
@@ -169,12 +199,12 @@ class Sources:
             return target, pattern
         return name if name in self._weights else None, None
 
-    def _stack_for(self, module: str, role: str | None) -> str | None:
+    def _stack_for(self, module: str, role: str | None, kind: str) -> str | None:
         """Quantizers write experts one by one, even for the families that Transformers knows only stacked."""
-        stacks = {"gate": ["gate_up_proj"], "up": ["gate_up_proj", "up_proj"], "down": ["down_proj"]}.get(
-            role or "", []
-        )
-        return next(filter(None, (self._target(f"{module}.{stack}")[0] for stack in stacks)), None)
+        if module.endswith(".experts.experts"):  # Earlier releases of llm-compressor kept them in a list of that name.
+            module = module.removesuffix(".experts")
+        stacks = (f"{module}.{stack}{'_bias' * (kind == 'bias')}" for stack in _STACKS.get(role or "", ()))
+        return next(filter(None, (self._target(stack)[0] for stack in stacks)), None)
 
 
 _ONE_BY_ONE_STEPS = {"MergeModulelist", "Concatenate", "ErnieFuseAndSplitTextVisionExperts"}
@@ -183,14 +213,22 @@ _ONE_BY_ONE_STEPS = {"MergeModulelist", "Concatenate", "ErnieFuseAndSplitTextVis
 class _OneByOne:
     def __init__(self, experts: Experts, weight: str, entries: list[Entry], first: int) -> None:
         self._experts, self._target = experts, f"{experts.name}.{weight}"
-        found = ((_ONE_EXPERT.findall(entry.name)[0], entry) for entry in entries)
-        self._entries = {(int(number) - first, _ROLES.get(spelling)): entry for (number, spelling), entry in found}
+        self._entries: dict[tuple[int, str | None], Entry] = {}
+        for entry in entries:
+            number, spelling, _ = _ONE_EXPERT.findall(entry.name)[0]
+            if (other := self._entries.setdefault((int(number) - first, _ROLES.get(spelling)), entry)) is not entry:
+                raise bad_argument(f"the checkpoint has both {other.name} and {entry.name} for one matrix")
+            if int(number) >= experts.count and "ErnieFuseAndSplitTextVisionExperts" not in entry.steps:
+                raise bad_argument(f"the checkpoint has {entry.name}, and the model has {experts.count} experts")
 
-    def __call__(self, expert: int, role: str) -> Rows:
+    def entry(self, expert: int, role: str) -> Entry:
         if (entry := self._entries.get((expert, role))) is None:
             spellings = " or ".join(_SPELLINGS[role][:2])
             raise bad_argument(f"the checkpoint lacks {spellings} of expert {expert} for {self._target}")
-        return Rows.of(entry.matrix().check(self._experts.shape(role)))
+        return entry
+
+    def __call__(self, expert: int, role: str) -> Rows:
+        return Rows.of(self.entry(expert, role).matrix().check(self._experts.shape(role)))
 
 
 @dataclass(frozen=True)
