@@ -1,7 +1,8 @@
 find_package(nlohmann_json 3 REQUIRED)
 find_package(OpenMP REQUIRED)
 
-add_library(bench_harness STATIC bandwidth.cpp cold_layers.cpp distance.cpp harness.cpp workload.cpp)
+add_library(bench_harness STATIC bandwidth.cpp cold_caches.cpp cold_layers.cpp distance.cpp harness.cpp peak.cpp
+                                 workload.cpp)
 target_link_libraries(bench_harness PUBLIC symfuse::symfuse PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 
 add_executable(bench_slicing slicing.cpp side.cpp)
@@ -31,10 +32,15 @@ target_link_libraries(bench_moe PRIVATE bench_onednn)
 set(ggml_headers ${PROJECT_SOURCE_DIR}/build-ggml-source/ggml/include)
 set(ggml_libraries ${PROJECT_SOURCE_DIR}/build-ggml/native/bin)
 if(EXISTS ${ggml_headers})
+  add_library(bench_ggml STATIC ggml_support.cpp)
+  target_include_directories(bench_ggml SYSTEM PUBLIC ${ggml_headers})
+  target_link_libraries(bench_ggml PUBLIC bench_harness ${ggml_libraries}/libggml-cpu.so ${ggml_libraries}/libggml-base.so)
+
   add_executable(bench_formats formats.cpp ggml_layer.cpp kt_layer.cpp quantized_experts.cpp)
-  target_include_directories(bench_formats SYSTEM PRIVATE ${ggml_headers})
-  target_link_libraries(bench_formats PRIVATE bench_harness
-                                              ${ggml_libraries}/libggml-cpu.so ${ggml_libraries}/libggml-base.so)
+  target_link_libraries(bench_formats PRIVATE bench_ggml)
+
+  add_executable(bench_attention attention.cpp ggml_attention.cpp)
+  target_link_libraries(bench_attention PRIVATE bench_ggml)
 endif()
 
 add_library(bench_sweep STATIC sweep.cpp)
@@ -63,7 +69,7 @@ add_executable(bench_dispatch dispatch.cpp)
 target_link_libraries(bench_dispatch PRIVATE bench_harness peer_mpi)
 target_compile_options(bench_dispatch PRIVATE -march=native)  # For the peer's loops.
 
-add_executable(bench_matmul matmul.cpp peak.cpp)
+add_executable(bench_matmul matmul.cpp)
 target_link_libraries(bench_matmul PRIVATE bench_onednn peer_mpi peer_openblas)
 target_compile_options(bench_matmul PRIVATE -march=native)  # For the peer's conversions.
 
@@ -74,5 +80,7 @@ target_link_libraries(bench_topk PRIVATE symfuse::symfuse hwy::hwy_contrib hwy::
 target_compile_definitions(bench_topk PRIVATE HIGHWAY_VERSION="${hwy_VERSION}")
 # The loops around VQSort get the same vectors as the sort itself.
 target_compile_options(bench_topk PRIVATE -march=native)
+# Without it, the headers of Highway 1.0 refuse a CPU with both AVX-512 and AVX-VNNI, such as Zen 5.
+target_compile_definitions(bench_topk PRIVATE HWY_WANT_AVX3_DL)
 
 include(openshmem.cmake)

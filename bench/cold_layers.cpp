@@ -101,6 +101,7 @@ class MoeCycle {
     const Rows gate_up(format, shape_.experts, 2 * shape_.intermediate, shape_.hidden);
     const Rows down(format, shape_.experts, shape_.hidden, shape_.intermediate);
     Experts experts;
+    experts.arithmetic = symfuse::Arithmetic::kNarrow;
     if (const std::vector<int64_t> held = symfuse::local_experts(world, shape_.experts, placement); !held.empty())
       experts.weights = {gate_up.stack(held[0], std::ssize(held)), down.stack(held[0], std::ssize(held))};
     for (int i = 0; i < layers; ++i)
@@ -159,7 +160,8 @@ class LinearCycle {
     const Rows rows(format, layers, size, size);
     for (int64_t i = 0; i < layers; ++i)
       layers_.emplace_back(world, rows.matrix(i),
-                           symfuse::LinearConfig{.quantize_activations = format == Format::kQ4K});
+                           symfuse::LinearConfig{.quantize_activations = format == Format::kQ4K,
+                                                 .arithmetic = symfuse::Arithmetic::kNarrow});
   }
 
   Sample sample(int64_t tokens, int calls) {
@@ -212,6 +214,18 @@ Sampler cold_moe_layers(const Team& world, Format format, TokensOn tokens_on, co
 
 Sampler cold_linear_layers(const Team& world, Format format, TokensOn tokens_on, int64_t size, int64_t bytes) {
   return std::bind_front(&LinearCycle::sample, std::make_shared<LinearCycle>(world, format, tokens_on, size, bytes));
+}
+
+Sampler cold_attention(const Team& world, const AttentionShape& shape, int64_t context) {
+  const auto caches = std::make_shared<ColdCaches>(world, shape, symfuse::KvType::kF16, context);
+  return [=](int64_t tokens, int calls) {
+    for (int call = 0; call < kWakingCalls; ++call) caches->attend(1, context);
+    symfuse::TensorView out;
+    const double seconds = time_on_all(world, [&] {
+      for (int call = 0; call < calls; ++call) out = caches->attend(tokens, context);
+    });
+    return Sample{.seconds = seconds, .digest = digest_of({out.data(), out.dtype(), {tokens, out.stride(0)}})};
+  };
 }
 
 }  // namespace bench

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "cold_caches.h"
 #include "workload.h"
 
 namespace bench {
@@ -9,7 +10,8 @@ namespace bench {
 // Layers that are called in a cycle, so that their weights come from memory. The weights, the tokens and the routes are
 // the same for any number of PEs and any placement, and so the outputs must be too.
 
-/// int8 has bf16 tokens. Q4_K has fp32 tokens, as llama.cpp does, and quantizes its activations.
+/// int8 has bf16 tokens and the narrow arithmetic. Q4_K has fp32 tokens, as llama.cpp does, and quantizes its
+/// activations.
 enum class Format { kInt8, kQ4K };
 
 /// "int8" or "q4_k".
@@ -34,5 +36,8 @@ Sampler cold_moe_layers(const symfuse::Team& world, Format format, TokensOn toke
 
 /// Collective. Square `Linear` layers of this size, enough of them to have `bytes` of weights.
 Sampler cold_linear_layers(const symfuse::Team& world, Format format, TokensOn tokens_on, int64_t size, int64_t bytes);
+
+/// Collective. Attention on f16 caches with this many positions.
+Sampler cold_attention(const symfuse::Team& world, const AttentionShape& shape, int64_t context);
 
 }  // namespace bench

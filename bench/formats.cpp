@@ -12,6 +12,7 @@
 
 #include "bandwidth.h"
 #include "ggml_layer.h"
+#include "ggml_support.h"
 #include "kt_layer.h"
 #include "quantized_experts.h"
 

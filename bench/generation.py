@@ -39,7 +39,7 @@ class Way:
 
 
 WAYS = [
-    Way("int8 experts", {"quantize": "int8"}),
+    Way("int8 experts", {"quantize": "int8", "arithmetic": "narrow"}),
     Way("q8_0", Q8_0),
     Way("q8_0, compiled", Q8_0, is_compiled=True),
     Way("q8_0 and activations", ROUNDED),

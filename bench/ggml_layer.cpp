@@ -1,38 +1,11 @@
 #include "ggml_layer.h"
 
-#include <ggml-cpp.h>
 #include <ggml-cpu.h>
-#include <strings.h>
 
-#include <iostream>
-#include <stdexcept>
+#include "ggml_support.h"
 
 namespace bench {
 namespace {
-
-std::string ggml_isa() {
-  if (ggml_cpu_has_avx512_vnni() != 0) return "avx512";
-  if (ggml_cpu_has_avx2() != 0) return "avx2";
-  return ggml_cpu_has_neon() != 0 ? "neon" : "portable";
-}
-
-ggml_type type_named(const std::string& format) {
-  for (int id = 0; id < GGML_TYPE_COUNT; ++id) {
-    const char* const name = ggml_type_name(static_cast<ggml_type>(id));
-    if (name != nullptr && ::strcasecmp(name, format.c_str()) == 0) return static_cast<ggml_type>(id);
-  }
-  throw std::invalid_argument("ggml has no type " + format);
-}
-
-/// For descriptions of tensors and a graph, without their data.
-ggml_context_ptr new_context() {
-  return ggml_context_ptr(ggml_init({64 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true}));
-}
-
-void use_huge_pages(ggml_backend_buffer_t buffer) {
-  if (buffer == nullptr) throw std::bad_alloc();
-  advise_huge_pages(ggml_backend_buffer_get_base(buffer), ggml_backend_buffer_get_size(buffer));
-}
 
 void fill(ggml_tensor* tensor, const symfuse::ConstTensorView& values) {
   ggml_backend_tensor_set(tensor, values.data(), 0, ggml_nbytes(tensor));
@@ -64,11 +37,9 @@ struct Graph {
 
 struct GgmlLayer::Impl {
   Impl(int threads, const MoeShape& shape, ggml_type type, ggml_backend_buffer_type_t buffer_type)
-      : shape(shape), name(buffer_type == ggml_backend_cpu_buffer_type() ? "ggml (plain)" : "ggml (repacked)") {
-    ggml_threadpool_params options = ggml_threadpool_params_default(threads);
-    pool.reset(ggml_threadpool_new(&options));
-    ggml_backend_cpu_set_n_threads(backend.get(), threads);
-    ggml_backend_cpu_set_threadpool(backend.get(), pool.get());
+      : shape(shape),
+        name(buffer_type == ggml_backend_cpu_buffer_type() ? "ggml (plain)" : "ggml (repacked)"),
+        backend(threads) {
     gate_up = ggml_new_tensor_3d(context.get(), type, shape.hidden, 2 * shape.intermediate, shape.experts);
     down = ggml_new_tensor_3d(context.get(), type, shape.intermediate, shape.hidden, shape.experts);
     weights.reset(ggml_backend_alloc_ctx_tensors_from_buft(context.get(), buffer_type));
@@ -110,26 +81,12 @@ struct GgmlLayer::Impl {
 
   MoeShape shape;
   std::string name;
-  std::unique_ptr<ggml_threadpool, decltype(&ggml_threadpool_free)> pool{nullptr, ggml_threadpool_free};
-  ggml_backend_ptr backend{ggml_backend_cpu_init()};
+  GgmlCpu backend;
   ggml_context_ptr context = new_context();
   ggml_backend_buffer_ptr weights;
   ggml_tensor* gate_up;
   ggml_tensor* down;
 };
-
-void configure_ggml(const symfuse::Team& world) {
-  configure_openmp(world);
-  const auto log = [](ggml_log_level level, const char* text, void* /*context*/) {
-    if (level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR) std::cerr << text;
-  };
-  ggml_log_set(log, nullptr);
-  const std::string ours(world.isa());
-  const std::string theirs = ggml_isa();
-  if (ours.starts_with(theirs) || (ours == "amx" && theirs == "avx512")) return;
-  throw std::runtime_error("our kernels are " + ours + " and ggml's are " + theirs +
-                           ": run this through scripts/bench.sh, and remove build-ggml if another CPU made it");
-}
 
 std::vector<std::uint8_t> quantize_with_ggml(const std::string& format, std::span<const float> values) {
   const ggml_type type = type_named(format);
@@ -161,9 +118,7 @@ std::function<std::span<const float>(const Batch&)> GgmlLayer::plan(const Batch&
   fill(graph->expert_weights, batch.expert_weights());
   return [impl = impl_, graph](const Batch& routed) {
     fill(graph->expert_ids, routed.expert_ids());
-    if (ggml_backend_graph_compute(impl->backend.get(), graph->nodes) != GGML_STATUS_SUCCESS) {
-      throw std::runtime_error("ggml failed to compute the layer");
-    }
+    impl->backend.compute(graph->nodes);
     return std::span(static_cast<const float*>(graph->out->data), ggml_nelements(graph->out));
   };
 }

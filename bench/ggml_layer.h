@@ -10,9 +10,6 @@
 
 namespace bench {
 
-/// Call it first. It throws unless ggml was built for the instruction set of this PE's kernels.
-void configure_ggml(const symfuse::Team& world);
-
 /// `format` is one of GGUF's types, and `values` fill whole blocks.
 std::vector<std::uint8_t> quantize_with_ggml(const std::string& format, std::span<const float> values);
 

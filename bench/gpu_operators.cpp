@@ -54,8 +54,12 @@ extern "C" {
 
 SYMFUSE_API int make_layer(const Tensor* gate_up, const Tensor* down, int int8) {
   return guarded([&] {
-    const MoeConfig config{down->shape[0], down->shape[1], down->shape[2], static_cast<DType>(down->dtype),
-                           int8 != 0 ? Quantization::kInt8 : Quantization::kNone};
+    const MoeConfig config{.num_experts = down->shape[0],
+                           .hidden_size = down->shape[1],
+                           .intermediate_size = down->shape[2],
+                           .dtype = static_cast<DType>(down->dtype),
+                           .quantize = int8 != 0 ? Quantization::kInt8 : Quantization::kNone,
+                           .arithmetic = Arithmetic::kNarrow};
     state().layers[int8].emplace(state().world, config, MoeWeights{{gate_up->view()}, {down->view()}});
   });
 }

@@ -34,8 +34,13 @@ Peers peak_rate([[maybe_unused]] const symfuse::Team& world, [[maybe_unused]] sy
 #if defined(__x86_64__)
   if (world.isa().starts_with("avx")) {
     const bool in_pairs = type == symfuse::DType::kBFloat16 && world.isa() == "avx512bf16";
-    return {{"the cores' peak",
-             [=] { return 1e-9 * static_cast<double>(multiply_zeros(world.isa(), in_pairs) * world.size()); }}};
+    const auto run = [=] {
+      int64_t operations = 0;
+#pragma omp parallel num_threads(world.threads()) reduction(+ : operations)
+      operations += multiply_zeros(world.isa(), in_pairs);
+      return 1e-9 * static_cast<double>(operations * world.size());
+    };
+    return {{"the cores' peak", run}};
   }
 #endif
   return {};

@@ -21,17 +21,20 @@ import symfuse
 import symfuse.transformers
 from turns import header, row, speedup, take_turns
 
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT_TOKENS, NEW_TOKENS, WINDOW = 128, 24, 512
 
 Options = dict[str, Any]
 BF16: Options = {"dtype": "bfloat16"}
 ALL: Options = {"dtype": "float32", "layers": "all"}
 ROUNDED: Options = {"quantize_activations": True}
-TIMED = [BF16, BF16 | {"quantize": "int8"}, ALL | {"quantize": "q8_0"} | ROUNDED]
+NARROW_INT8: Options = {"quantize": "int8", "arithmetic": "narrow"}
+TIMED = [BF16, BF16 | NARROW_INT8, ALL | {"quantize": "q8_0"} | ROUNDED]
 CHOICES = [
     *TIMED,
     ALL | BF16 | {"quantize": "q8_0"} | ROUNDED,
     *(ALL | {"quantize": kind} for kind in ("q8_0", "int8", "fp8", "q4_0")),
+    ALL | NARROW_INT8,
     ALL | {"quantize": "q4_0"} | ROUNDED,
 ]
 
@@ -114,7 +117,7 @@ def memory(name: str, world: symfuse.Team) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["speed", "perplexity", "memory"])
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=5, help="samples of each contender's speed (5)")
     parser.add_argument("--windows", type=int, default=2, help=f"runs of {WINDOW} tokens for the perplexity (2)")
     arguments = parser.parse_args()

@@ -18,9 +18,21 @@ PROGRAM = ROOT / "build/bin/symfuse"
 KT_KERNEL = ROOT / "build-kt-kernel"
 CURRENT_PEERS = ROOT / "build-peers"
 INTEL = ROOT / "build-intel"
-USUAL_SUITES = ["moe", "formats", "slicing", "matmul", "collectives", "dispatch", "topk", "openshmem", "network"]
+USUAL_SUITES = [
+    "moe",
+    "formats",
+    "attention",
+    "sdpa",
+    "slicing",
+    "matmul",
+    "collectives",
+    "dispatch",
+    "topk",
+    "openshmem",
+    "network",
+]
 SUITES = [*USUAL_SUITES, "intel"]
-SELECTIVE_SUITES = ["formats", "slicing", "matmul", "collectives", "network", "intel"]
+SELECTIVE_SUITES = ["formats", "attention", "slicing", "matmul", "collectives", "network", "intel"]
 
 # A network namespace, in which no port is open to anyone else, and whose loopback a benchmark may slow down.
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -31,10 +43,12 @@ def commands(suite: str, only: list[str]) -> list[tuple[int, list[str | Path]]]:
     binary = ROOT / f"build/bin/bench_{suite}"
     if suite == "moe":
         return [(1, [PROGRAM, "run", "-n", "2", binary]), (2, [binary, "reference", "prefill", "decode"])]
-    if suite in ("formats", "slicing"):
+    if suite in ("formats", "attention", "slicing"):
         return [(2, [binary, *only])]
     if suite == "topk":
         return [(2, [sys.executable, ROOT / "bench/topk.py", ROOT / "build/lib/libbench_topk.so"])]
+    if suite == "sdpa":
+        return [(2, ["env", f"PYTHONPATH={ROOT}/build/python", sys.executable, ROOT / "bench/sdpa.py"])]
     if suite == "openshmem":
         return [(1, [sys.executable, ROOT / "bench/openshmem.py"])]
     if suite == "intel":

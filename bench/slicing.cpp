@@ -1,6 +1,6 @@
 // Two PEs of one thread beside one PE of two threads, on the same two cores.
 //
-//     bench_slicing [moe] [linear] [int8] [q4_k] [TOKENS...]
+//     bench_slicing [moe] [linear] [attention] [int8] [q4_k] [TOKENS...]
 //
 // Of a kind that no word names, all the usual cases run. The cores are the first two that the process may use.
 
@@ -23,7 +23,7 @@ constexpr int64_t kLinearBytes = int64_t{512} << 20;
 struct Cases {
   explicit Cases(std::span<char* const> words) {
     for (const std::string word : words) {
-      if (word == "moe" || word == "linear") {
+      if (word == "moe" || word == "linear" || word == "attention") {
         operators.push_back(word);
       } else if (const std::optional<Format> format = format_named(word)) {
         formats.push_back(*format);
@@ -31,10 +31,10 @@ struct Cases {
                  std::strtol(word.c_str(), nullptr, 10) > 0) {
         tokens.push_back(std::stoi(word));
       } else {
-        throw std::invalid_argument(word + " is none of: moe, linear, int8, q4_k, a number of tokens");
+        throw std::invalid_argument(word + " is none of: moe, linear, attention, int8, q4_k, a number of tokens");
       }
     }
-    if (operators.empty()) operators = {"moe", "linear"};
+    if (operators.empty()) operators = {"moe", "linear", "attention"};
     if (formats.empty()) formats = {Format::kInt8, Format::kQ4K};
     if (tokens.empty()) tokens = {1, 32, 512};
   }
@@ -120,6 +120,17 @@ void add_linear_layers(Contest& contest, Format format) {
   add("sliced, tokens on PE 0", 2, TokensOn::kFirstPe);
 }
 
+/// With KV heads that go whole to the PEs, and with one that they share.
+void compare_attention(const Cases& cases, const CorePair& cores, const std::string& isa) {
+  for (const AttentionShape& shape : {kAttentionShapes[0], kAttentionShapes[3]}) {
+    Contest contest("attention on 8192, " + std::string(shape.name), cores, isa);
+    for (const int pes : {1, 2})
+      contest.add(pes == 1 ? kOnePe : "sliced", pes,
+                  [&](const Team& world) { return cold_attention(world, shape, 8192); });
+    for (const int64_t tokens : cases.tokens) contest.run(std::min(tokens, ColdCaches::kMostQueries));
+  }
+}
+
 }  // namespace
 }  // namespace bench
 
@@ -130,6 +141,10 @@ int main(int argc, char** argv) {
     const CorePair cores = first_two_cores();
     const std::string isa = symfuse::machine_info().isa;
     for (const std::string& name : cases.operators) {
+      if (name == "attention") {
+        compare_attention(cases, cores, isa);
+        continue;
+      }
       const bool is_moe = name == "moe";
       for (const Format format : cases.formats) {
         Contest contest((is_moe ? "MoE, " : "Linear 4096 x 4096, ") + name_of(format), cores, isa);

@@ -8,7 +8,6 @@ and BENCH_ROUNDS the rounds.
 
 import argparse
 import ctypes
-import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -17,6 +16,8 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 import torch
+
+from turns import json_rounds, print_comparison
 
 Floats = npt.NDArray[np.float32]
 
@@ -137,34 +138,17 @@ def seconds_per_call(contender: Contender, threads: int) -> float:
     return elapsed / calls
 
 
-def quantile(values: Sequence[float], fraction: float) -> float:
-    return sorted(values)[int(fraction * (len(values) - 1))]
-
-
 def measure(module: Module, case: str, ours: Contender, peers: Sequence[Contender]) -> None:
     """Runs the contenders in turn, round after round, and prints the median ratio of our rate to each peer's."""
     contenders = [ours, *peers]
     samples: list[list[float]] = [[] for _ in contenders]
-    for round_number in range(1 + max(1, int(os.environ.get("BENCH_ROUNDS", "21")))):
+    for round_number in range(1 + json_rounds()):
         turns = list(zip(contenders, samples, strict=True))
         for contender, seconds in turns if round_number % 2 else reversed(turns):
             seconds.append(seconds_per_call(contender, module.threads))
     mine, *others = (seconds[1:] for seconds in samples)  # The first round is a warm-up.
     for peer, theirs in zip(peers, others, strict=True):
-        ratios = [their / my for my, their in zip(mine, theirs, strict=True)]
-        line = {
-            "case": case,
-            "pes": 1,
-            "threads": module.threads,
-            "isa": module.isa,
-            "unit": "us",
-            "ours": 1e6 * quantile(mine, 0.5),
-            "peer": peer.name,
-            "theirs": 1e6 * quantile(theirs, 0.5),
-            "ratio": quantile(ratios, 0.5),
-            "quartiles": [quantile(ratios, 0.25), quantile(ratios, 0.75)],
-        }
-        print(json.dumps(line, separators=(",", ":")), flush=True)
+        print_comparison(case, module.threads, module.isa, mine, peer.name, theirs)
 
 
 def against_peers(module: Module, shape: Shape) -> None:

@@ -1,8 +1,12 @@
 """Times Python contenders in turns, and prints the comparisons as rows of a table."""
 
+import json
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
 
 Call = Callable[[], object]
 
@@ -33,6 +37,22 @@ def speedup(ours: Sequence[float], theirs: Sequence[float]) -> str:
     ratios = [their / our for our, their in zip(ours, theirs, strict=True)]
     low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
     return f"**{middle:.2f}** ({low:.2f} to {high:.2f})"
+
+
+def json_rounds() -> int:
+    """As many as harness.cpp takes."""
+    return max(1, int(os.environ.get("BENCH_ROUNDS", "21")))
+
+
+def print_comparison(
+    case: str, threads: int, isa: str, ours: Sequence[float], peer: str, theirs: Sequence[float]
+) -> None:
+    """One PE's seconds and a peer's in the same rounds, as the line of JSON that harness.cpp would print."""
+    ratios = [their / our for our, their in zip(ours, theirs, strict=True)]
+    low, middle, high = np.quantile(ratios, [0.25, 0.5, 0.75])
+    line = {"case": case, "pes": 1, "threads": threads, "isa": isa, "unit": "us", "ours": 1e6 * statistics.median(ours)}
+    rest = {"peer": peer, "theirs": 1e6 * statistics.median(theirs), "ratio": middle, "quartiles": [low, high]}
+    print(json.dumps(line | rest, separators=(",", ":")), flush=True)
 
 
 def header(*cells: str) -> None:

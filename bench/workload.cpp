@@ -19,13 +19,17 @@ Experts plain_experts(const symfuse::Team& world, const MoeShape& shape, DType t
     if (type == DType::kInt8) weight.scales = {scales.data<float>(), {held, outputs}};
     return weight;
   };
-  return {{weight(2 * i, h), weight(h, i)}, shape.weights_per_expert() * size_of(type), {data, scales}};
+  return {{weight(2 * i, h), weight(h, i)},
+          shape.weights_per_expert() * size_of(type),
+          {data, scales},
+          symfuse::Arithmetic::kNarrow};
 }
 
 symfuse::MoeLayer make_layer(const symfuse::Team& world, const MoeShape& shape, const Experts& experts,
                              bool quantize_activations, const symfuse::Placement& placement) {
   symfuse::MoeConfig config{shape.experts, shape.hidden, shape.intermediate, shape.dtype};
   config.quantize_activations = quantize_activations;
+  config.arithmetic = experts.arithmetic;
   config.placement = placement;
   return {world, config, experts.weights};
 }

@@ -28,9 +28,10 @@ struct Experts {
   symfuse::MoeWeights weights;
   int64_t bytes_each = 0;
   std::vector<Buffer> memory;
+  symfuse::Arithmetic arithmetic = symfuse::Arithmetic::kStandard;
 };
 
-/// Random experts of floats, or of int8 with a scale for each output.
+/// Random experts of floats, or of int8 with a scale for each output, in the narrow arithmetic.
 Experts plain_experts(const symfuse::Team& world, const MoeShape& shape, symfuse::DType type);
 
 symfuse::MoeLayer make_layer(const symfuse::Team& world, const MoeShape& shape, const Experts& experts,

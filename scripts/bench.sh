@@ -61,5 +61,7 @@ else
   say "Going on with this system's Open MPI, oneDNN, OpenBLAS and Highway. Current ones need micromamba: https://mamba.readthedocs.io"
   use_peers ON
 fi
+need_python "$root/scripts/requirements.txt"
+build python symfuse_python
 build bench "${targets[@]}"
 exec "$venv/bin/python" "$root/bench/run.py" "$@"

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Builds the Python package and runs one of its benchmarks: `pytorch` (the default) or `pretrained`, with its arguments.
-# PES=N runs it on N PEs.
+# Builds the Python package and runs one of its benchmarks, with its arguments: `pytorch` (the default), `pretrained` or
+# `pretrained_attention`. PES=N runs it on N PEs.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
 
 name=pytorch
-if [[ ${1-} == pytorch || ${1-} == pretrained ]]; then name=$1 && shift; fi
+if [[ ${1-} =~ ^(pytorch|pretrained|pretrained_attention)$ ]]; then name=$1 && shift; fi
 
 need_bench_packages
 need_python "$root/scripts/requirements.txt"
