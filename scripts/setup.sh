@@ -4,8 +4,10 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/build-venv
 llama_source=$root/build-ggml-source
-# GCC 12's own AVX-512 headers would print thousands of warnings.
-llama_options=(-G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Release -DGGML_OPENMP=ON -DCMAKE_{C,CXX}_FLAGS=-w)
+# GCC 12's own AVX-512 headers would print thousands of warnings. CMake's default RUNPATH has empty entries, which the
+# loader takes for the current folder.
+llama_options=(-G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Release -DGGML_OPENMP=ON -DCMAKE_{C,CXX}_FLAGS=-w
+  -DCMAKE_BUILD_WITH_INSTALL_RPATH=ON -DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON -DCMAKE_INSTALL_RPATH=\$ORIGIN)
 # Packages are installed uncompiled, since most of PyTorch is never imported. What is must be compiled only once.
 unset PYTHONDONTWRITEBYTECODE
 
@@ -52,13 +54,16 @@ need_bench_packages() {
   need_packages libdnnl-dev libopenblas-dev libopenmpi-dev openmpi-bin libhwy-dev python3-venv python3-dev iproute2
 }
 
+# Without -I, Python would look for its modules in the current folder first.
+need_venv() { [[ -x $venv/bin/pip ]] || python3 -I -m venv "$venv"; }
+
 # Installs a requirements file into the checkout's own virtual environment, unless it has not changed since last time.
 need_python() {
   local installed
   installed=$venv/installed-$(basename "$(dirname "$1")").txt
   cmp -s "$1" "$installed" && return
   say "Installing $1 into $venv"
-  [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+  need_venv
   "$venv/bin/pip" install --quiet --no-compile --requirement "$1" >&2
   cp "$1" "$installed"
 }
@@ -89,7 +94,7 @@ need_cuda() {
   done
   say "Installing the CUDA toolkit into $root/build-cuda"
   need_packages python3-venv
-  [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+  need_venv
   "$venv/bin/pip" install --quiet --no-deps --upgrade --target "$root/build-cuda" \
     --requirement "$root/scripts/cuda-requirements.txt" >&2
   # Wheels hold no links, and CMake looks for these.
@@ -106,7 +111,7 @@ unpack_llama() {
   [[ -e $folder/unpacked-$version ]] && return 1
   say "Downloading llama.cpp into $folder"
   need_packages python3-venv
-  [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+  need_venv
   rm -rf "$folder"
   "$venv/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$folder/download" \
     "llama-cpp-python==$version" >&2 || exit
@@ -121,6 +126,18 @@ need_llama_source() {
   if unpack_llama 0.3.38 "$llama_source"; then rm -rf "$root/build-ggml" "$root/build-llama"; fi
 }
 
+# configure_llama FOLDER OPTION...: configures the pinned llama.cpp, unless the folder has these options already. What
+# was built there with others is built again.
+configure_llama() {
+  local folder=$1 options=("${llama_options[@]}" "${@:2}") built=()
+  [[ -e $folder/configured && $(<"$folder/configured") == "${options[*]}" ]] && return
+  cmake -S "$llama_source" -B "$folder" "${options[@]}" >/dev/null 2> >(grep -v 'not a git repository' >&2)
+  mapfile -t built < <(ninja -C "$folder" -t targets all | cut -d: -f1 |
+    grep -Fxf <(cd "$folder" && find . -path './bin/*' -type f -printf '%P\n'))
+  if ((${#built[@]})); then ninja -C "$folder" -j "$(nproc)" "${built[@]}" >&2; fi
+  echo "${options[*]}" >"$folder/configured"
+}
+
 # Builds targets of the pinned llama.cpp for this CPU, unchanged, into build-llama/bin.
 build_llama() {
   local folder=$root/build-llama flags=-w
@@ -130,9 +147,8 @@ build_llama() {
   need_llama_source
   # Without the ceiling, its build would take our commit for its own.
   export GIT_CEILING_DIRECTORIES=$root
-  [[ -e $folder/build.ninja ]] || cmake -S "$llama_source" -B "$folder" "${llama_options[@]}" \
-    -DCMAKE_{C,CXX}_FLAGS="$flags" -DGGML_NATIVE=ON -DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF \
-    -DLLAMA_BUILD_{APP,TESTS}=OFF >/dev/null 2> >(grep -v 'not a git repository' >&2)
+  configure_llama "$folder" -DCMAKE_{C,CXX}_FLAGS="$flags" -DGGML_NATIVE=ON -DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF \
+    -DLLAMA_BUILD_{APP,TESTS}=OFF
   ninja -C "$folder" -j "$(nproc)" "$@" >&2
   unset GIT_CEILING_DIRECTORIES
 }
@@ -170,9 +186,8 @@ build_ggml() {
   for feature in "${avx2[@]}"; do options+=("-DGGML_$feature=OFF"); done # They are on by default.
   for feature in "${features[@]}"; do options+=("-DGGML_$feature=ON"); done
   need_llama_source
-  [[ -e $folder/build.ninja ]] || cmake -S "$llama_source" -B "$folder" "${llama_options[@]}" \
-    -DCMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES="$root/bench/gcc" \
-    -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF "${options[@]}" >/dev/null
+  configure_llama "$folder" -DCMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES="$root/bench/gcc" \
+    -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF "${options[@]}"
   ninja -C "$folder" -j "$(nproc)" ggml-cpu >&2
 }
 

@@ -26,7 +26,7 @@ usage: scripts/test.sh [--full] [STAGE...]
   llama     the back end for llama.cpp on small models, and in conda-forge's llama-server if micromamba is there
   --full    every stage, unless some are named, the whole suite under the sanitizers and over UCX, and for Python
             also the wheels, installs from git and into conda, PyTorch's distributed tests, Inductor and a
-            pretrained model
+            pretrained model; for llama.cpp also the pinned server, with 200 seeded kills and stops of its workers
 USAGE
 }
 
@@ -41,15 +41,13 @@ stage_release() {
   build test
   wait $!
   run_ctest build
-  "$venv/bin/pytest" -q --ignore tests/python --ignore tests/llama
+  "$venv/bin/pytest" -q "${marked[@]}" --ignore tests/python --ignore tests/llama
 }
 
 stage_python() {
   need_python tests/python/requirements.txt
   build python symfuse_python
-  local only=(-m 'not full')
-  if $full; then only=(-m ''); fi
-  "$venv/bin/pytest" -q -rs "${only[@]}" tests/python
+  "$venv/bin/pytest" -q -rs "${marked[@]}" tests/python
 }
 
 stage_oldest() {
@@ -68,13 +66,14 @@ stage_tsan() {
 }
 
 stage_asan() {
-  SYMFUSE_FULL_TESTS=$full build asan # Only then does the preset build the OpenSHMEM library.
   if $full; then
+    SYMFUSE_FULL_TESTS=ON build asan # Only then does the preset build the OpenSHMEM library.
     run_ctest build-asan
     # The sanitizer probes an object through a pipe, and calls it invalid where a test leaves no descriptor for one.
     LSAN_OPTIONS=suppressions=$root/tests/leaks.supp:print_suppressions=0 SYMFUSE_PROGRAM=build-asan/bin/symfuse \
       "$venv/bin/pytest" -q tests/cli -k 'not too_few_descriptors'
   else
+    build asan kernels_test runtime_test ops_test
     run_ctest build-asan --exclude-regex 'delayed$|BackToBack|Idle|Traffic|Any.*ucx$'
   fi
 }
@@ -138,18 +137,21 @@ stage_apart() {
 
 stage_llama() {
   need_python tests/llama/requirements.txt
-  build_llama llama
+  local targets=(llama) trials=9
+  if $full; then targets+=(llama-server llama-finetune) trials=200; fi
+  build_llama "${targets[@]}"
   need_conda_llama
   cmake --preset test -DSYMFUSE_LLAMA_SOURCE="$llama_source" -DSYMFUSE_GGML_VERSION= --log-level=WARNING >/dev/null
   ninja -C build -j "$(nproc)" ggml-symfuse ggml-symfuse-conda llama_logits >&2
-  "$venv/bin/pytest" -q -rs tests/llama
+  SYMFUSE_FAULT_TRIALS=$trials "$venv/bin/pytest" -q -rs "${marked[@]}" tests/llama
 }
 
 full=false
+marked=(-m 'not full')
 stages=()
 for word in "$@"; do
   case $word in
-    --full) full=true ;;
+    --full) full=true marked=(-m '') ;;
     release | python | oldest | tsan | asan | nvcc | cuda | neon | ucx | fuzz | faults | apart | llama) stages+=("$word") ;;
     -h | --help) usage && exit ;;
     *) say "unknown argument: $word" && usage >&2 && exit 2 ;;
