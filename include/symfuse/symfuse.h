@@ -14,6 +14,7 @@
 #include "symfuse/kv_types.h"
 #include "symfuse/limits.h"
 #include "symfuse/linear.h"
+#include "symfuse/lockstep.h"
 #include "symfuse/matmul.h"
 #include "symfuse/moe.h"
 #include "symfuse/placement.h"

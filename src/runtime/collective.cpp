@@ -12,6 +12,9 @@ namespace {
 /// The tag of a PE whose check failed. A signature's tag is odd.
 constexpr std::uint64_t kRefused = 2;
 
+/// Beside a call that moves more than this, a barrier costs little.
+constexpr int64_t kLockstepHalf = kMiB;
+
 }  // namespace
 
 Collective::Collective(Group& group, std::string_view name, const Subject& subject)
@@ -59,6 +62,14 @@ void Collective::open(FunctionRef<void(Signature&)> check) {
   }
 }
 
+void Collective::open_alike(bool are_alike, FunctionRef<void(Signature&)> check) {
+  in_lockstep_ = are_alike && size() > 1 && group_.locksteps_ > 0;
+  if (!in_lockstep_) return open(check);
+  Signature signature(name_);
+  check(signature);
+  own_payload_ = const_cast<std::byte*>(signature.payload().data());
+}
+
 void Collective::together(FunctionRef<void()> step) {
   open([&](Signature& /*signature*/) { step(); });
 }
@@ -95,6 +106,7 @@ void Collective::all_gather_bytes(std::span<std::byte> all, std::span<const std:
 }
 
 void Collective::exchange(std::uint64_t tag, std::span<const std::byte> payload) {
+  own_payload_ = nullptr;
   mailbox_.broadcast(tag, payload);
   wait_for_all([&](int peer) { return mailbox_.arrived(peer); });
 }
@@ -173,7 +185,17 @@ int64_t Collective::workspace_room(int64_t least) {
                    name_, least, limit)});
 }
 
+/// Without an opening, peers may still be reading the last call's half. They have left the half before that, since this
+/// PE has heard from each of them in the last call.
+Address Collective::lockstep_half() {
+  std::unique_ptr<Segment>& halves = group_.lockstep_halves_;
+  if (!halves) halves = make_segment(2 * kLockstepHalf, "the team's workspace", Completion::kByReader);
+  return {halves.get(), group_.lockstep_turns_++ % 2 * kLockstepHalf};
+}
+
 Address Collective::workspace(int64_t bytes) {
+  if (in_lockstep_ && bytes <= kLockstepHalf) return lockstep_half();
+  if (in_lockstep_) barrier();
   std::unique_ptr<Segment>& segment = group_.workspace_;
   if (!segment || segment->size() < bytes) {
     job().quiet();

@@ -34,6 +34,12 @@ class Collective final : public Bootstrap {
   /// may add a payload. Then one exchange is the verdict, a barrier, and an all-gather of the payloads.
   void open(FunctionRef<void(Signature&)> check);
 
+  /// `open` for a call in which all PEs pass the same arguments, if `are_alike`, and each then waits for all others
+  /// after it has used the workspace. In a `Lockstep` it only runs `check`, and an error fails the job.
+  void open_alike(bool are_alike, FunctionRef<void(Signature&)> check);
+  /// In a check: whether the signature will be compared, so that hashing the arguments is worth its time.
+  bool compares() const { return size() > 1 && !in_lockstep_; }
+
   /// Throws an error that every PE has derived alike from what they exchanged. It counts as agreed.
   [[noreturn]] void refuse(const Error& error);
 
@@ -41,7 +47,7 @@ class Collective final : public Bootstrap {
   int64_t longest_payload() const { return mailbox_.longest_payload(); }
 
   /// This PE's copy of what `rank` sent in the latest exchange.
-  std::byte* payload(int rank) const { return mailbox_.payload(rank); }
+  std::byte* payload(int rank) const { return own_payload_ != nullptr ? own_payload_ : mailbox_.payload(rank); }
 
   template <class T>
   T payload_as(int rank) const {
@@ -114,6 +120,7 @@ class Collective final : public Bootstrap {
   Collective(Group& group, std::string_view name, const Subject& subject);
 
   void exchange(std::uint64_t tag, std::span<const std::byte> payload);
+  Address lockstep_half();
   void wait_for_all(FunctionRef<bool(int rank)> arrived);
   [[noreturn]] void throw_verdict(const Signature& signature, const std::optional<Error>& error);
 
@@ -122,6 +129,8 @@ class Collective final : public Bootstrap {
   const std::string_view name_;
   const Tracer tracer_;
   bool agreed_ = false;
+  bool in_lockstep_ = false;
+  std::byte* own_payload_ = nullptr;  ///< Stands for everyone's, after an opening that exchanged nothing.
 };
 
 }  // namespace symfuse::detail

@@ -43,6 +43,7 @@ void Group::close() {
   job_->quiet();
   closed_ = true;
   workspace_.reset();
+  lockstep_halves_.reset();
   operator_state_.clear();
   if (is_world_) job_->close();
 }

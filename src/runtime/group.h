@@ -63,6 +63,8 @@ class Group {
   void set_timeout(Seconds timeout);
   int64_t workspace_limit() const { return workspace_limit_; }
 
+  void count_locksteps(int change) { locksteps_ += change; }
+
   /// Throws if the job has failed, or it or the team has been closed.
   void check_usable() const {
     job_->check_usable();
@@ -87,6 +89,7 @@ class Group {
   const int64_t workspace_limit_;
   std::atomic<Seconds> timeout_;
   std::atomic<bool> closed_{false};
+  std::atomic<int> locksteps_{0};
   Heap heap_;
   std::recursive_mutex extending_;
   Extensions extensions_;
@@ -95,6 +98,8 @@ class Group {
   std::atomic<bool> busy_{false};
   Mailbox mailbox_;
   std::unique_ptr<Segment> workspace_;
+  std::unique_ptr<Segment> lockstep_halves_;
+  int64_t lockstep_turns_ = 0;
   Extensions operator_state_;
 };
 

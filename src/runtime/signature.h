@@ -47,7 +47,7 @@ class Signature {
     return *this;
   }
 
-  /// Sends `payload` along to every PE. It may differ between them, and must live until the call is open.
+  /// Sends `payload` along to every PE. It may differ between them, and must live as long as the call.
   void carry(std::span<const std::byte> payload) { payload_ = payload; }
 
   std::span<const std::byte> payload() const { return payload_; }

@@ -7,6 +7,7 @@
 #include "base/errors.h"
 #include "runtime/collective.h"
 #include "runtime/gpu/team_gpu.h"
+#include "symfuse/lockstep.h"
 
 namespace symfuse {
 
@@ -37,6 +38,9 @@ void Team::set_timeout(Seconds timeout) const {
   detail::check_timeout(timeout);
   group().set_timeout(timeout);
 }
+
+Lockstep::Lockstep(Team team) : team_(std::move(team)) { Group::of(team_).count_locksteps(1); }
+Lockstep::~Lockstep() { Group::of(team_).count_locksteps(-1); }
 
 std::shared_ptr<const detail::Region> Team::allocate(std::int64_t count, std::int64_t element_size,
                                                      std::string_view tag, const AllocOptions& options) const {

@@ -51,10 +51,10 @@ void attention(const Team& team, const TensorView& out, const ConstTensorView& q
   const Subject subject{{}, q.rank() == 4 ? q.size(2) : 0};
   Collective::run(Group::of(team), "attention", subject, [&](Collective& call) {
     auto& buffers = call.state<AttentionBuffers>();
-    call.open([&](Signature& signature) {
+    call.open_alike(true, [&](Signature& signature) {
       check_arrays(buffers.problem, out, q, k, v);
       check_attention(buffers.problem, k.size(1), k.size(2), options);
-      if (call.size() == 1) return;
+      if (!call.compares()) return;
       ThreadPool& pool = call.job().pool();
       signature.add("k", std::span(k.shape()));
       compare_attention(call, signature, buffers.problem,

@@ -65,9 +65,9 @@ struct KvCache::Impl {
 
   /// A collective call, on `tokens` rows or queries.
   void run(std::string_view name, int64_t tokens, FunctionRef<void(Collective&, Signature&)> check,
-           FunctionRef<void(Collective&)> body) const {
+           FunctionRef<void(Collective&)> body, bool may_skip_opening = false) const {
     Collective::run(Group::of(team), name, {traced_name, tokens}, [&](Collective& call) {
-      call.open([&](Signature& signature) { check(call, signature.add("cache", number)); });
+      call.open_alike(may_skip_opening, [&](Signature& signature) { check(call, signature.add("cache", number)); });
       body(call);
     });
   }
@@ -172,16 +172,17 @@ void KvCache::write(Indices rows, Indices positions, const ConstTensorView& k, c
     cache.check_arrays(rows.size(), k, v);
     cache.check_distinct("rows", rows);
     cache.store.reserve(rows, [&](int64_t i) { return positions[i]; });
-    if (call.size() == 1) return;
+    if (!call.compares()) return;
     ThreadPool& pool = call.job().pool();
     const std::uint64_t values = mix_hash(mix_hash(1, hash_of(pool, k)), is_given(v) ? hash_of(pool, v) : 0);
     signature.add("hash of the positions", static_cast<int64_t>(hash_of(positions) >> 1));
     signature.add("hash of k and v", static_cast<int64_t>(values >> 1));
   };
-  cache.run("KvCache::write", rows.size(), check, [&](Collective& call) {
+  const auto place_and_write = [&](Collective& call) {
     for (int64_t i = 0; i < rows.size(); ++i) cache.store.place(rows[i], positions[i]);
     write_slots(call, cache.store, rows, {cache.format, k, v});
-  });
+  };
+  cache.run("KvCache::write", rows.size(), check, place_and_write, /*may_skip_opening=*/true);
 }
 
 void KvCache::read(const TensorView& k, const TensorView& v, Indices rows) const {
@@ -253,15 +254,16 @@ void KvCache::attend(const TensorView& out, const ConstTensorView& q, std::span<
       problem.sequences.push_back({Context(rows, cache.store.positions().data(), queries), {tokens, queries}});
       tokens += queries;
       longest = std::max(longest, rows.size());
-      if (call.size() > 1) hash = mix_hash(mix_hash(hash, queries), hash_of(rows));
+      if (call.compares()) hash = mix_hash(mix_hash(hash, queries), hash_of(rows));
     }
     require(tokens == q.size(0), "q has {} tokens, and the sequences have {} queries", q.size(0), tokens);
     check_attention(problem, cache.config.kv_heads, longest, options);
-    if (call.size() > 1) compare_attention(call, signature.add("sequences", std::ssize(sequences)), problem, hash);
+    if (call.compares()) compare_attention(call, signature.add("sequences", std::ssize(sequences)), problem, hash);
   };
-  cache.run("attention", q.rank() > 0 ? q.size(0) : 0, check, [&](Collective& call) {
+  const auto attend = [&](Collective& call) {
     run_attention(call, call.state<AttentionBuffers>(), [&](int64_t head) { return cache.store.rows_of(head); });
-  });
+  };
+  cache.run("attention", q.rank() > 0 ? q.size(0) : 0, check, attend, /*may_skip_opening=*/true);
 }
 
 }  // namespace symfuse

@@ -99,7 +99,7 @@ void Linear::forward_together(std::span<const LinearOutput> outputs, const Const
     std::array<int64_t, kMostLinearsTogether> numbers;
     const std::span parts = std::span(all_parts).first(std::min(outputs.size(), kMostLinearsTogether));
     BatchSize size{};
-    call.open([&](Signature& signature) {
+    call.open_alike(options.same_tokens, [&](Signature& signature) {
       require(outputs.size() == parts.size(), "there are {} layers, expected 1 to {}", outputs.size(), parts.size());
       for (std::size_t i = 0; i < parts.size(); ++i) parts[i] = {outputs[i].layer.impl_.get(), &outputs[i].out};
       check_parts(call, parts, x);

@@ -77,7 +77,7 @@ class MoeLayer::Impl {
     Collective::run(Group::of(team_), "moe", subject, [&](Collective& call) {
       BatchSize size{};
       ConstTensorView ids;
-      call.open([&](Signature& signature) {
+      call.open_alike(options.same_tokens, [&](Signature& signature) {
         check_tokens(batch.x, batch.expert_ids, config_.dtype, config_.hidden_size, options, device_);
         check_outputs(batch.out, batch.expert_weights, config_.dtype, config_.hidden_size, batch.expert_ids.shape(),
                       device_);

@@ -53,7 +53,7 @@ Range Batches::home(int group, int64_t round) const {
 
 void compare_tokens(Collective& call, Signature& signature, bool are_same, const ConstTensorView& x,
                     FunctionRef<std::uint64_t(int64_t)> more) {
-  if (!are_same || call.size() == 1) return;
+  if (!are_same || !call.compares()) return;
   const int64_t bytes = x.size(1) * size_of(x.dtype());
   std::atomic<std::uint64_t> hash = 0;
   call.job().pool().parallel_ranges(x.size(0), 32 * kKiB / bytes, [&](Range tokens, std::byte* /*scratch*/) {
