@@ -40,6 +40,12 @@ fs::path library_folder() {
   return fs::canonical(library.dli_fname).parent_path();
 }
 
+fs::path backend_of(const LlamaFlags& flags) {
+  const fs::path backend = flags.backend.value_or(library_folder() / "libggml-symfuse.so");
+  if (!fs::is_regular_file(backend)) throw UsageError("the back end {} is not a file", backend.native());
+  return fs::absolute(backend);
+}
+
 void have_program_load_back_end(const LlamaFlags& flags) {
   const fs::path preload = library_folder() / "libggml-symfuse-preload.so";
   if (!fs::exists(preload))
@@ -47,11 +53,10 @@ void have_program_load_back_end(const LlamaFlags& flags) {
         "this symfuse has no back end for llama.cpp; build it with SYMFUSE_LLAMA_SOURCE set to its sources");
   if (preload.native().find(':') != std::string::npos)
     throw UsageError("{} has a colon in its path, which LD_PRELOAD cannot hold", preload.native());
-  const fs::path backend = flags.backend.value_or(preload.parent_path() / "libggml-symfuse.so");
-  if (!fs::is_regular_file(backend)) throw UsageError("the back end {} is not a file", backend.native());
-  lend(llama::kBackendVariable, fs::absolute(backend));
+  const fs::path backend = backend_of(flags);
+  lend(llama::kBackendVariable, backend);
   // For a program that opens ggml only as it runs, and so hides it from the preloaded file.
-  lend("GGML_BACKEND_PATH", fs::absolute(backend));
+  lend("GGML_BACKEND_PATH", backend);
   const bool has_blank = preload.native().find(' ') != std::string::npos;  // Only LD_PRELOAD would split it there.
   if (has_blank) append("LD_LIBRARY_PATH", preload.parent_path());
   append("LD_PRELOAD", has_blank ? preload.filename() : preload);
@@ -105,11 +110,19 @@ int run_workers(const LlamaFlags& flags) {
   if (!flags.command.empty())
     throw UsageError("{} must be PE 0, but --first-pe is {}", flags.command[0], flags.first_pe);
   if (!flags.pes || !flags.rendezvous) throw UsageError("workers need the --pes and the --rendezvous of their job");
+  std::optional<llama::KernelFiles> files;
+  if (flags.ggml) {
+    if (!fs::is_regular_file(*flags.ggml)) throw UsageError("--ggml {} is not a file", flags.ggml->native());
+    files = {backend_of(flags), fs::absolute(*flags.ggml)};
+    // ggml brings OpenMP, which would move a worker's threads off its cores, or leave some of those idle.
+    for (const char* const name : {"OMP_PROC_BIND", "OMP_PLACES", "OMP_THREAD_LIMIT", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"})
+      ::unsetenv(name);  // NOLINT(concurrency-mt-unsafe): there is one thread.
+  }
   hide_token();
   // The launcher passes this on, since a worker that has been stopped would never see that PE 0 has ended.
   if (std::getenv(llama::kLeaderVariable) != nullptr) ::prctl(PR_SET_PDEATHSIG, SIGCONT);
-  const auto work = [] {
-    llama::work();
+  const auto work = [&] {
+    llama::work(files);
     return kSuccess;
   };
   return launch(flags, *flags.pes, [&](int /*pe*/) { return report_errors(work); }).status;
@@ -120,6 +133,7 @@ int run_workers(const LlamaFlags& flags) {
 int execute(const LlamaFlags& flags) {
   if (flags.first_pe > 0) return run_workers(flags);
   if (flags.command.empty()) throw UsageError("llama needs a program, as in: symfuse llama llama-server -m model.gguf");
+  if (flags.ggml) throw UsageError("--ggml is for workers, and {} has its own", flags.command[0]);
   describe_job(flags, flags.pes ? *flags.pes : default_pes(flags));
   have_program_load_back_end(flags);
   return become(flags.command);

@@ -262,6 +262,7 @@ CLI::App* add_llama(CLI::App& app, LlamaFlags& flags) {
   llama.footer(kLlamaExamples);
   add_number(llama, "-n,--pes", flags.pes, "PEs to slice the weights over (one for each NUMA node)", whole(1, kMaxPes));
   add_path(llama, "--backend", flags.backend, "A libggml-symfuse.so other than the installed one")->type_name("FILE");
+  add_path(llama, "--ggml", flags.ggml, "For workers: a copy of the libggml-cpu.so that PE 0 uses")->type_name("FILE");
   add_meeting_flags(llama, flags);
   return &llama;
 }
@@ -278,7 +279,7 @@ std::vector<std::string> split_off_program(std::vector<std::string>& words) {
   auto word = words.begin() + 1;
   while (word != words.end() && word->starts_with('-') && *word != "--") {
     constexpr std::array kWithValue = {"-n",          "-np",    "--pes",      "-pes", "--rendezvous", "-ipport",
-                                       "--local-pes", "-gnpus", "--first-pe", "-fpe", "--backend"};
+                                       "--local-pes", "-gnpus", "--first-pe", "-fpe", "--backend", "--ggml"};
     const bool takes_value = std::find(kWithValue.begin(), kWithValue.end(), *word) != kWithValue.end();
     word += takes_value && word + 1 != words.end() ? 2 : 1;
   }

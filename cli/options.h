@@ -133,6 +133,7 @@ struct RunFlags : MeetingFlags {
 struct LlamaFlags : MeetingFlags {
   std::optional<int> pes;
   std::optional<std::filesystem::path> backend;
+  std::optional<std::filesystem::path> ggml;
   std::vector<std::string> command;
 };
 

@@ -1,8 +1,9 @@
 # The workers are part of the symfuse program, and need no llama.cpp.
-add_library(symfuse_llama_job STATIC job/courier.cpp job/heartbeat.cpp job/private_rendezvous.cpp job/share.cpp
-                                     job/thread_flags.cpp job/worker.cpp)
+add_library(symfuse_llama_job STATIC job/bound_plan.cpp job/cache_access.cpp job/caches.cpp job/courier.cpp
+            job/heartbeat.cpp job/mirrors.cpp job/model_shard.cpp job/node_kernels.cpp job/private_rendezvous.cpp
+            job/products.cpp job/thread_flags.cpp job/weights.cpp job/worker.cpp)
 target_include_directories(symfuse_llama_job PUBLIC .)
-target_link_libraries(symfuse_llama_job PUBLIC symfuse::symfuse fmt::fmt Threads::Threads)
+target_link_libraries(symfuse_llama_job PUBLIC symfuse::symfuse fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 
 if(NOT SYMFUSE_LLAMA_SOURCE)
   return()
@@ -10,7 +11,7 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(symfuse_llama_leader STATIC job/leader.cpp job/start.cpp job/watchdog.cpp)
-target_link_libraries(symfuse_llama_leader PUBLIC symfuse_llama_job PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(symfuse_llama_leader PUBLIC symfuse_llama_job OpenMP::OpenMP_CXX)
 
 # Defines `target`, lib<target>.so, for the llama.cpp in `source`. It links no ggml, and finds the program's. `version`
 # is the one that it accepts, or empty for that of the sources.
@@ -25,9 +26,10 @@ function(symfuse_add_ggml_backend target source version)
     list(TRANSFORM version REPLACE "[^0-9]" "")
     list(JOIN version . version)
   endif()
-  set(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/backend)
-  add_library(${target} MODULE ${folder}/buffer.cpp ${folder}/moe_block.cpp ${folder}/registry.cpp ${folder}/runner.cpp
-                               ${folder}/selection.cpp ${folder}/siblings.cpp)
+  set(files attention_nodes.cpp buffer.cpp cache_layer.cpp cells.cpp claims.cpp compiler.cpp ggml_kernels.cpp
+            moe_block.cpp plan_builder.cpp registry.cpp resident.cpp runner.cpp selection.cpp siblings.cpp token_axes.cpp)
+  list(TRANSFORM files PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/backend/)
+  add_library(${target} MODULE ${files})
   target_include_directories(${target} SYSTEM PRIVATE ${source}/ggml/include ${source}/ggml/src)
   target_compile_definitions(${target} PRIVATE SYMFUSE_GGML_VERSION="${version}")
   target_link_libraries(${target} PRIVATE symfuse_llama_leader)

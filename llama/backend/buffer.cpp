@@ -1,20 +1,17 @@
 #include "backend/buffer.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <deque>
 #include <fstream>
-#include <system_error>
 #include <utility>
 
 #include <fmt/core.h>
 
+#include "backend/cache_layer.h"
 #include "backend/report.h"
-#include "job/leader.h"
+#include "backend/tensors.h"
 
 namespace symfuse::llama {
 namespace {
@@ -22,137 +19,168 @@ namespace {
 constinit std::atomic<int> failed_buffers = 0;
 constinit std::atomic<bool> has_new_buffer = false;
 
-std::uintptr_t page_of(const void* address) {
-  return reinterpret_cast<std::uintptr_t>(address) & -static_cast<std::uintptr_t>(::getpagesize());
-}
-
 /// Whether llama.cpp hands over the file's own pages, and not a buffer that it has read them into.
 bool is_in_mapped_file(const std::byte* data) {
-  const std::uintptr_t page = page_of(data);
+  const auto address = reinterpret_cast<Address>(data);
   std::ifstream maps("/proc/self/maps");
-  std::uintptr_t from = 0;
-  std::uintptr_t to = 0;
+  Address from = 0;
+  Address to = 0;
   char dash = 0;
   for (std::string rest; std::getline(maps >> std::hex >> from >> dash >> to, rest);) {
-    if (from <= page && page < to) return rest.starts_with(" r--s");
+    if (from <= address && address < to) return rest.starts_with(" r--s");
   }
   return false;
 }
 
-/// llama.cpp keeps its mapping of the file, whose pages would count against the process for as long as it lives. Only
-/// a shared mapping can give pages up without losing what is in them.
-void release_if_mapped(const std::byte* data, std::size_t bytes) {
-  const std::uintptr_t first = page_of(data + ::getpagesize() - 1);
-  const std::uintptr_t end = page_of(data + bytes);
-  if (first < end && is_in_mapped_file(data)) ::madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+/// llama.cpp's names for a layer's keys and values.
+bool is_kv_cache(std::string_view name) { return name.starts_with("cache_k_l") || name.starts_with("cache_v_l"); }
+
+/// It takes memory only where it is written.
+Mapping reserve(std::size_t size) {
+  const auto bytes = static_cast<int64_t>(size);
+  const bool is_for_weights = offers().are_open();
+  Leader::Turn()->give(Reserve{.sliced = bytes, .is_for_weights = is_for_weights});
+  if (is_for_weights) has_new_buffer = true;
+  return Mapping(bytes, /*is_open=*/false);
 }
 
 class Buffer {
  public:
-  explicit Buffer(std::size_t bytes) : bytes_(bytes) {
-    Leader::Turn()->reserve({.sliced = static_cast<int64_t>(bytes)});
-    base_ = ::mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (base_ == MAP_FAILED)
-      throw std::system_error(errno, std::generic_category(), "cannot map " + in_mebibytes(bytes) + " for weights");
-    has_new_buffer = true;
-  }
-
+  explicit Buffer(std::size_t bytes) : memory_(reserve(bytes)) {}
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
 
   ~Buffer() {
-    for (const PackedTensor& tensor : packed_) {
-      for (const WeightId id : std::span(tensor.ids).first(tensor.count)) {
-        try {
-          Leader::Turn()->drop(id);
-        } catch (const std::exception&) {
-          // The job has ended, which has been reported, and the workers' memory has gone with it.
-        }
-      }
-    }
-    ::munmap(base_, bytes_);
+    for (Resident& resident : residents_) tidy_up([&](Leader& leader) { resident.drop(leader); });
+    if (!residents_.empty()) tidy_up([&](Leader& leader) { leader.give(Unmirror{memory_.span()}); });
     failed_buffers -= has_failed_ ? 1 : 0;
   }
 
   static Buffer& of(ggml_backend_buffer_t buffer) { return *static_cast<Buffer*>(buffer->context); }
-  void* base() const { return base_; }
+  void* base() const { return memory_.data(); }
 
   void admit(ggml_tensor& tensor) {
     if (tensor.view_src != nullptr) return;
-    const auto size = static_cast<int64_t>(ggml_nbytes(&tensor));
-    const std::optional<Role> role = offers().take_lookup(tensor) ? std::nullopt : role_of(tensor);
-    const bool is_sliced = role && (role != Role::kDense || !Leader::Turn()->keeps_whole(size));
-    (is_sliced ? demand_.sliced : demand_.on_leader) += size;
-    if (is_sliced) demand_.largest = std::max(demand_.largest, size);
-    if (role) {
-      tensor.extra = &packed_.emplace_back(PackedTensor{*role});
+    if (tensor.buffer->usage == GGML_BACKEND_BUFFER_USAGE_COMPUTE) {
+      if (!std::exchange(has_data_, true)) Mapping::open(memory_.span());
       return;
     }
-    const std::size_t bytes =
-        reinterpret_cast<std::uintptr_t>(tensor.data) - page_of(tensor.data) + ggml_nbytes(&tensor);
-    if (::mprotect(reinterpret_cast<void*>(page_of(tensor.data)), bytes, PROT_READ | PROT_WRITE) != 0)
-      throw std::system_error(errno, std::generic_category(), fmt::format("no room for {}", tensor.name));
-    plain_.emplace_back(static_cast<std::byte*>(tensor.data), ggml_nbytes(&tensor));
+    Resident& resident = residents_.emplace_back(tensor);
+    tensor.extra = &resident;
+    const int64_t size = resident.span().bytes;
+    if (const std::optional<Role> role = offers().role_of(tensor)) {
+      const Leader::Turn leader;
+      const bool is_sliced = role != Role::kDense || leader->is_worth_slicing(size);
+      resident.packed = {*role, is_sliced ? Holder::kSplit : holder_of_whole(*leader, tensor)};
+      (is_sliced ? demand_.sliced : demand_.whole) += size;
+      if (is_sliced) demand_.largest = std::max(demand_.largest, size);
+      return;
+    }
+    Mapping::open(resident.span());
+    demand_.whole += size;
+    if (!is_kv_cache(tensor.name)) return;
+    resident.cells = &cells_;
+    last_keys_ = std::string_view(tensor.name).starts_with("cache_k") ? &resident : last_keys_;
   }
 
-  void set(ggml_tensor& tensor, std::span<const std::byte> data, std::size_t offset) {
+  void set(const ggml_tensor& tensor, std::span<const std::byte> data, std::size_t offset) {
+    Resident* const resident = Resident::of(&tensor);
+    const Span part{address_of(tensor) + offset, std::ssize(data)};
+    if (resident == nullptr) return copy_in(data, part);
+    if (resident->cells != nullptr) return or_end_program(tensor, [&] { restore(*resident, data, part); });
     const auto load = [&] {
-      if (!std::exchange(has_data_, true)) check_room(data);
-      if (is_packed(tensor)) return pack(tensor, data);
-      std::ranges::copy(data, static_cast<std::byte*>(tensor.data) + offset);
+      const Leader::Turn leader;
+      if (tensor.buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS && !std::exchange(has_data_, true))
+        check_room(*leader, data);
+      if (resident->packed) return pack(*leader, *resident, data);
+      copy_in(data, part);
+      resident->note_change(part);
     };
     if (has_failed_ || succeeds(load, fmt::format("cannot load {}: ", tensor.name))) return;
     has_failed_ = true;
     ++failed_buffers;
   }
 
-  static void get(const ggml_tensor& tensor, std::span<std::byte> data, std::size_t offset) {
-    if (is_packed(tensor)) {  // This call cannot fail, and whatever it returned would be wrong.
+  void get(const ggml_tensor& tensor, std::span<std::byte> data, std::size_t offset) const {
+    const Resident* const resident = Resident::of(&tensor);
+    const Span part{address_of(tensor) + offset, std::ssize(data)};
+    if (resident != nullptr && resident->packed)
       end_program(fmt::format("{} is read back, and is packed unless SYMFUSE_LLAMA_SKIP lists it", tensor.name));
-    }
-    std::memcpy(data.data(), static_cast<const std::byte*>(tensor.data) + offset, data.size());
+    if (resident != nullptr && resident->cells != nullptr)
+      return or_end_program(tensor, [&] { save(*resident, data, part); });
+    std::memcpy(data.data(), reinterpret_cast<const void*>(part.first), data.size());
   }
 
-  void clear(std::byte value) const {
-    for (const std::span<std::byte> tensor : plain_) std::ranges::fill(tensor, value);
+  void clear(std::uint8_t value) {
+    const auto clear_all = [&] {
+      const Leader::Turn leader;
+      cells_.forget_all();
+      for (Resident& resident : residents_) {
+        if (resident.packed) continue;
+        if (resident.layer) resident.layer->empty(*leader);
+        Mapping::zero(resident.span());
+        resident.note_zeros();
+        if (value == 0) continue;
+        std::memset(resident.tensor().data, value, resident.span().bytes);
+        resident.note_change(resident.span());
+      }
+    };
+    if (!residents_.empty()) or_end_program(residents_[0].tensor(), clear_all);
   }
 
  private:
-  static bool is_packed(const ggml_tensor& tensor) {
-    return (tensor.view_src != nullptr ? tensor.view_src : &tensor)->extra != nullptr;
+  static void copy_in(std::span<const std::byte> data, Span part) {
+    std::ranges::copy(data, reinterpret_cast<std::byte*>(part.first));
+  }
+
+  /// For the calls that cannot fail in ggml's interface: whatever followed would be wrong.
+  static void or_end_program(const ggml_tensor& tensor, const std::function<void()>& step) {
+    try {
+      step();
+    } catch (const std::exception& error) {
+      end_program(fmt::format("cannot reach {}: {}", tensor.name, error.what()));
+    }
+  }
+
+  void save(const Resident& cache, std::span<std::byte> data, Span part) const {
+    const Leader::Turn leader;
+    if (!cache.layer) {
+      std::memcpy(data.data(), reinterpret_cast<const void*>(part.first), data.size());
+    } else {
+      cache.layer->read(*leader, cache, part, data.data());
+    }
+    if (&cache == last_keys_) cells_.note_saved(cache.tensor(), part, data.data());
+  }
+
+  void restore(Resident& cache, std::span<const std::byte> data, Span part) {
+    const Leader::Turn leader;
+    if (cache.layer) cache.layer->bring_home(*leader, rows_in(cache.tensor(), part));
+    copy_in(data, part);
+    cache.note_change(part);
+    if (&cache == last_keys_) cells_.note_restored(cache.tensor(), part, data.data());
   }
 
   /// When the `first` tensor arrives all sizes are known, and llama.cpp has loaded the weights that it keeps itself.
-  void check_room(std::span<const std::byte> first) const {
+  void check_room(Leader& leader, std::span<const std::byte> first) const {
     Reserve order = demand_;
     // Without mmap, llama.cpp's buffer for reading grows to the largest tensor.
-    if (!is_in_mapped_file(first.data())) order.on_leader += std::max<int64_t>(order.largest - std::ssize(first), 0);
-    Leader::Turn()->reserve(order);
+    if (!is_in_mapped_file(first.data())) order.on_leader = std::max<int64_t>(order.largest - std::ssize(first), 0);
+    leader.give(order);
   }
 
-  static void pack(const ggml_tensor& tensor, std::span<const std::byte> data) {
-    auto* const target = static_cast<PackedTensor*>(tensor.extra);
-    if (target == nullptr || target->count > 0 || data.size() != ggml_nbytes(&tensor))
-      throw std::runtime_error(fmt::format("{} must be written once, and whole", tensor.name));
-    const int stacks = target->role == Role::kGateAndUp ? 2 : 1;
-    Pack order{};
-    order.layout = target->role == Role::kDense ? Layout::kDense : Layout::kExperts;
-    order.experts = tensor.ne[2];
-    order.outputs = tensor.ne[1] / stacks;
-    order.row_bytes = static_cast<int64_t>(tensor.nb[1]);
-    format_of(tensor.type).value().copy(order.format.data(), order.format.size() - 1);
-    std::string_view(tensor.name).copy(order.name.data(), order.name.size() - 1);
-    for (const Leader::Turn leader; target->count < stacks; ++target->count) {
-      const std::byte* const rows = &data[target->count * order.outputs * order.row_bytes];
-      target->ids.at(target->count) = leader->pack(order, rows, static_cast<int64_t>(tensor.nb[2]));
-    }
-    release_if_mapped(data.data(), data.size());
+  static void pack(Leader& leader, Resident& resident, std::span<const std::byte> data) {
+    if (resident.packed->count > 0 || std::ssize(data) != resident.span().bytes)
+      throw std::runtime_error(fmt::format("{} must be written once, and whole", resident.tensor().name));
+    resident.packed->pack(leader, resident.tensor(), data.data());
+    // llama.cpp keeps its mapping of the file, whose pages would count against the process for as long as it lives.
+    // Only a shared mapping can give pages up without losing what is in them.
+    if (is_in_mapped_file(data.data())) Mapping::release({reinterpret_cast<Address>(data.data()), std::ssize(data)});
   }
 
-  const std::size_t bytes_;
-  void* base_;
-  std::deque<PackedTensor> packed_;
-  std::vector<std::span<std::byte>> plain_;
+  const Mapping memory_;
+  std::deque<Resident> residents_;
+  Cells cells_;
+  const Resident* last_keys_ = nullptr;  ///< Of the last layer, where a row depends on all of its context.
   Reserve demand_{};
   bool has_data_ = false;
   bool has_failed_ = false;
@@ -169,38 +197,41 @@ ggml_backend_buffer_t make_buffer(ggml_backend_buffer_type_t type, std::size_t b
                         std::size_t size) {
     Buffer::of(buffer).set(*tensor, {static_cast<const std::byte*>(data), size}, offset);
   };
-  calls.get_tensor = [](ggml_backend_buffer_t /*buffer*/, const ggml_tensor* tensor, void* data, std::size_t offset,
+  calls.get_tensor = [](ggml_backend_buffer_t buffer, const ggml_tensor* tensor, void* data, std::size_t offset,
                         std::size_t size) {
-    Buffer::get(*tensor, {static_cast<std::byte*>(data), size}, offset);
+    Buffer::of(buffer).get(*tensor, {static_cast<std::byte*>(data), size}, offset);
   };
-  calls.clear = [](ggml_backend_buffer_t buffer, std::uint8_t value) { Buffer::of(buffer).clear(std::byte{value}); };
+  calls.memset_tensor = [](ggml_backend_buffer_t buffer, ggml_tensor* tensor, std::uint8_t value, std::size_t offset,
+                           std::size_t size) {
+    Buffer::of(buffer).set(*tensor, std::vector(size, std::byte{value}), offset);
+  };
+  calls.clear = [](ggml_backend_buffer_t buffer, std::uint8_t value) { Buffer::of(buffer).clear(value); };
 
   ggml_backend_buffer_t buffer = nullptr;
   succeeds([&] { buffer = ggml_backend_buffer_init(type, calls, new Buffer(bytes), bytes); });
   return buffer;
 }
 
+const char* name_for_layers(ggml_backend_buffer_type_t /*type*/) { return "SYMFUSE"; }
+const char* name_for_weights(ggml_backend_buffer_type_t /*type*/) { return "SYMFUSE_WEIGHTS"; }
+
 }  // namespace
 
-ggml_backend_buffer_type_t weights_buffer_type(ggml_backend_dev_t device) {
-  static ggml_backend_buffer_type type = [device] {
-    ggml_backend_buffer_type_i calls{};
-    calls.get_name = [](ggml_backend_buffer_type_t /*type*/) { return "SYMFUSE"; };
-    calls.alloc_buffer = make_buffer;
-    calls.get_alignment = [](ggml_backend_buffer_type_t /*type*/) { return std::size_t{64}; };
-    return ggml_backend_buffer_type{calls, device, nullptr};
-  }();
-  return &type;
+ggml_backend_buffer_type make_buffer_type(Face face, ggml_backend_dev_t device) {
+  ggml_backend_buffer_type_i calls{};
+  calls.get_name = face == Face::kLayers ? name_for_layers : name_for_weights;
+  calls.alloc_buffer = make_buffer;
+  calls.get_alignment = [](ggml_backend_buffer_type_t /*type*/) { return std::size_t{64}; };
+  return {calls, device, nullptr};
 }
 
 bool is_in_our_buffer(const ggml_tensor* tensor) {
-  if (tensor == nullptr) return false;
-  const ggml_backend_buffer* const buffer = (tensor->view_src != nullptr ? tensor->view_src : tensor)->buffer;
+  const ggml_backend_buffer* const buffer = tensor != nullptr ? base_of(*tensor).buffer : nullptr;
   return buffer != nullptr && buffer->buft->iface.alloc_buffer == make_buffer;
 }
 
-const PackedTensor* packed(const ggml_tensor* tensor) {
-  return is_in_our_buffer(tensor) ? static_cast<const PackedTensor*>(tensor->extra) : nullptr;
+bool is_on_layers_device(const ggml_tensor* tensor) {
+  return is_in_our_buffer(tensor) && base_of(*tensor).buffer->buft->iface.get_name == name_for_layers;
 }
 
 bool has_loading_failed() { return failed_buffers > 0; }

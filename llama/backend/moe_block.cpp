@@ -1,16 +1,16 @@
 #include "backend/moe_block.h"
 
-#include <ggml-impl.h>
-
 #include <algorithm>
 #include <bit>
 
 #include "backend/buffer.h"
+#include "backend/resident.h"
+#include "backend/tensors.h"
 
 namespace symfuse::llama {
 namespace {
 
-using Node = const ggml_tensor*;
+using Tensor = const ggml_tensor*;
 
 bool is_relu(const ggml_tensor& node) {
   return node.op == GGML_OP_UNARY && ggml_get_unary_op(&node) == GGML_UNARY_OP_RELU;
@@ -21,45 +21,45 @@ bool ends_a_sum(const ggml_tensor& node) {
 }
 
 /// Some models have a factor for each expert's results. Returns it if `node` repeats it for each token.
-Node repeated_scales(const ggml_tensor& node) {
+Tensor repeated_scales(const ggml_tensor& node) {
   if (node.op != GGML_OP_REPEAT || node.src[0]->op != GGML_OP_RESHAPE) return nullptr;
-  const Node scales = node.src[0]->src[0];
+  const Tensor scales = node.src[0]->src[0];
   return std::string_view(scales->name).ends_with(".ffn_down_exps.scale") ? scales : nullptr;
 }
 
 /// And if it picks that of each slot.
-Node picked_scales(const ggml_tensor& node) {
+Tensor picked_scales(const ggml_tensor& node) {
   return node.op == GGML_OP_GET_ROWS ? repeated_scales(*node.src[0]) : nullptr;
 }
 
 /// Reads a block backwards from its last node, and notes every node that it passes.
 class Matcher {
  public:
-  explicit Matcher(std::vector<Node>& members) : members_(members) { members_.clear(); }
+  explicit Matcher(std::vector<Tensor>& members) : members_(members) { members_.clear(); }
 
-  std::optional<MoeBlock> match(Node out) {
+  std::optional<MoeBlock> match(Tensor out) {
     block_.out = out;
-    Node node = below_sum(out);
+    Tensor node = below_sum(out);
     if (node != nullptr) node = below_factors(node);
-    const Node middle = node != nullptr ? below_product(node, block_.layer.down, block_.biases[2]) : nullptr;
+    const Tensor middle = node != nullptr ? below_product(node, block_.layer.down, block_.biases[2]) : nullptr;
     if (middle == nullptr || !(match_gate(middle) || match_relu_squared(middle)) || !shapes_agree())
       return std::nullopt;
     return block_;
   }
 
  private:
-  bool take(Node node, ggml_op op) {
+  bool take(Tensor node, ggml_op op) {
     if (node->op != op || node->type != GGML_TYPE_F32) return false;
     if (std::ranges::count(members_, node) == 0) members_.push_back(node);
     return true;
   }
 
   /// Returns the tensor whose slots are added, from the first on.
-  Node below_sum(Node node) {
-    for (Node sum = node; sum->op == GGML_OP_ADD; sum = sum->src[0]) ++block_.slots;
+  Tensor below_sum(Tensor node) {
+    for (Tensor sum = node; sum->op == GGML_OP_ADD; sum = sum->src[0]) ++block_.slots;
     ++block_.slots;
-    Node all = nullptr;
-    const auto is_slot = [&](Node view, int64_t slot) {
+    Tensor all = nullptr;
+    const auto is_slot = [&](Tensor view, int64_t slot) {
       if (!take(view, GGML_OP_VIEW) || (all != nullptr && view->src[0] != all)) return false;
       all = view->src[0];
       return view->view_src == all && view->view_offs == slot * all->nb[1] && slot < all->ne[1] &&
@@ -74,13 +74,13 @@ class Matcher {
   }
 
   /// Returns the results before the experts' scales and the routing weights, where there are any.
-  Node below_factors(Node node) {
+  Tensor below_factors(Tensor node) {
     if (node->op == GGML_OP_MUL && picked_scales(*node->src[1]) == nullptr && take(node, GGML_OP_MUL)) {
       block_.weights = node->src[1];
       node = node->src[0];
     }
     if (!take(node, GGML_OP_MUL)) return node;
-    const Node picked = node->src[1];
+    const Tensor picked = node->src[1];
     block_.scales = picked_scales(*picked);
     if (block_.scales == nullptr || !is_constant(*block_.scales) || picked->ne[0] != 1 ||
         !take(picked, GGML_OP_GET_ROWS) || !take(picked->src[0], GGML_OP_REPEAT))
@@ -91,11 +91,11 @@ class Matcher {
   }
 
   /// Returns the rows that one stack multiplies to give `node`.
-  Node below_product(Node node, Fuse::Projection& projection, ConstTensorView& bias) {
-    const Node result = node;
+  Tensor below_product(Tensor node, Fuse::Projection& projection, ConstTensorView& bias) {
+    const Tensor result = node;
     if (take(node, GGML_OP_VIEW)) node = node->src[0];
-    const Node whole = node;
-    const Node biases = take(node, GGML_OP_ADD_ID) ? node->src[1] : nullptr;
+    const Tensor whole = node;
+    const Tensor biases = take(node, GGML_OP_ADD_ID) ? node->src[1] : nullptr;
     if (biases != nullptr) node = node->src[0];
     const PackedTensor* const weights = take(node, GGML_OP_MUL_MAT_ID) ? packed(node->src[0]) : nullptr;
     if (weights == nullptr || weights->role == Role::kDense || weights->count == 0) return nullptr;
@@ -122,7 +122,7 @@ class Matcher {
            tensor.type == GGML_TYPE_F32 && ggml_is_contiguous(&tensor);
   }
 
-  bool match_gate(Node node) {
+  bool match_gate(Tensor node) {
     if (!take(node, GGML_OP_GLU) || node->src[1] == nullptr) return false;
     // By name, since not every version of ggml has them all.
     constexpr std::pair<std::string_view, Activation> kGates[] = {
@@ -139,7 +139,7 @@ class Matcher {
     return block_.x != nullptr && below_product(node->src[0], layer.gate.emplace(), block_.biases[0]) == block_.x;
   }
 
-  bool match_relu_squared(Node node) {
+  bool match_relu_squared(Tensor node) {
     if (!take(node, GGML_OP_SQR) || !is_relu(*node->src[0]) || !take(node->src[0], GGML_OP_UNARY)) return false;
     block_.layer.activation = Activation::kReluSquared;
     block_.x = below_product(node->src[0]->src[0], block_.layer.up, block_.biases[1]);
@@ -147,31 +147,31 @@ class Matcher {
   }
 
   bool shapes_agree() const {
-    const Node weights = block_.weights;
-    return block_.x->ne[1] == 1 && block_.x->ne[0] == block_.out->ne[0] && ggml_is_matrix(block_.out) &&
+    const Tensor weights = block_.weights;
+    return block_.x->type == GGML_TYPE_F32 && block_.x->ne[1] == 1 && block_.x->ne[0] == block_.out->ne[0] && ggml_is_matrix(block_.out) &&
            ggml_is_contiguous(block_.out) && block_.out->ne[1] == block_.ids->ne[1] &&
            (weights == nullptr ||
             (weights->type == GGML_TYPE_F32 && weights->ne[0] == 1 && weights->ne[1] == block_.ids->ne[0] &&
              weights->ne[2] == block_.ids->ne[1] && std::ranges::count(members_, weights) == 0));
   }
 
-  std::vector<Node>& members_;
+  std::vector<Tensor>& members_;
   MoeBlock block_;
   int64_t experts_ = 0;
 };
 
 /// Whether `members` are all that `graph` computes from `first` to `last`, and only the last has users outside.
-bool is_closed(const ggml_cgraph& graph, int first, int last, std::span<const Node> members) {
+bool is_closed(const ggml_cgraph& graph, int first, int last, std::span<const Tensor> members) {
   std::size_t found = 0;
   for (int index = first; index <= last; ++index) {
-    const Node node = graph.nodes[index];
+    const Tensor node = graph.nodes[index];
     if (std::ranges::count(members, node) == 0) {
       if (!is_idle(*node)) return false;
       continue;
     }
     ++found;
     int64_t uses = 0;
-    for (const Node member : members) uses += std::count(member->src, member->src + 3, node);
+    for (const Tensor member : members) uses += std::count(member->src, member->src + 3, node);
     if (index < last &&
         ((node->flags & GGML_TENSOR_FLAG_OUTPUT) != 0 || uses != ggml_node_get_use_count(&graph, index)))
       return false;
@@ -180,10 +180,6 @@ bool is_closed(const ggml_cgraph& graph, int first, int last, std::span<const No
 }
 
 }  // namespace
-
-bool is_idle(const ggml_tensor& node) {
-  return ggml_op_is_empty(node.op) || ggml_is_empty(&node) || (node.flags & GGML_TENSOR_FLAG_COMPUTE) == 0;
-}
 
 bool follows_experts(const ggml_tensor& node) {
   const auto comes_from = [&](int source, std::initializer_list<ggml_op> ops) {
@@ -224,7 +220,7 @@ std::optional<MoeBlock> find_block(const ggml_cgraph& graph, int first) {
          graph.nodes[last + 1]->src[0] == graph.nodes[last])
     ++last;
 
-  thread_local std::vector<Node> members;
+  thread_local std::vector<Tensor> members;
   std::optional<MoeBlock> block = Matcher(members).match(graph.nodes[last]);
   if (!block || !is_closed(graph, first, last, members)) return std::nullopt;
   block->end = last + 1;

@@ -10,7 +10,7 @@
 
 #include <ggml.h>
 
-#include "job/share.h"
+#include "job/weights.h"
 
 namespace symfuse::llama {
 
@@ -32,8 +32,5 @@ bool follows_experts(const ggml_tensor& node);
 /// The block whose first product is the node `first`. It is all of the nodes up to its end, and nothing else in the
 /// model's graph needs any of them but the last.
 std::optional<MoeBlock> find_block(const ggml_cgraph& graph, int first);
-
-/// Whether ggml would compute nothing for a node.
-bool is_idle(const ggml_tensor& node);
 
 }  // namespace symfuse::llama

@@ -1,9 +1,11 @@
-// What ggml sees of symfuse: a registry entry with one device, and a back end for each of llama.cpp's contexts.
+// What ggml sees of symfuse: a registry entry with two devices, and their back ends for each of llama.cpp's contexts.
 //
-// llama.cpp takes a device's buffer type both for its weights and for the results of its nodes. Results must be
-// ordinary memory, or every one would be copied to ggml's CPU back end. So there are two devices. The registered one
-// answers the loader, and has the buffer type for weights. Each back end names the other as its own: that one answers
-// the scheduler, and has the CPU's buffer type.
+// - The *layers'* device calls itself an integrated GPU, so llama.cpp gives it all layers unless there is a real one.
+// - The *weights'* device is an accelerator, which llama.cpp offers each weight that it leaves on the CPU.
+//
+// llama.cpp takes a device's buffer type both for its weights and for the results of its nodes. Beside ggml's CPU back
+// end, results must be ordinary memory, or every one would be copied. So the accelerator's back ends name a third
+// device as their own, which answers the scheduler, and has the CPU's buffer type.
 
 #include <algorithm>
 #include <cstring>
@@ -11,25 +13,29 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "backend/buffer.h"
+#include <symfuse/info.h>
+
+#include "backend/claims.h"
+#include "backend/ggml_kernels.h"
 #include "backend/report.h"
 #include "backend/runner.h"
 #include "backend/siblings.h"
-#include "job/leader.h"
 #include "job/start.h"
 
 namespace symfuse::llama {
 namespace {
 
 constexpr const char* kName = "SYMFUSE";
-constexpr const char* kDescription = "symfuse's operators on CPUs";
 
 struct Registry {
   Registry();
 
   ggml_backend_reg entry{};
-  ggml_backend_device loading{};
-  ggml_backend_device computing{};
+  ggml_backend_device layers{};
+  ggml_backend_device weights{};
+  ggml_backend_device beside_cpu{};
+  ggml_backend_buffer_type layers_type = make_buffer_type(Face::kLayers, &layers);
+  ggml_backend_buffer_type weights_type = make_buffer_type(Face::kWeights, &weights);
 };
 
 Registry& registry() {
@@ -37,39 +43,49 @@ Registry& registry() {
   return *only;
 }
 
+Face face_of(ggml_backend_dev_t device) { return device == &registry().layers ? Face::kLayers : Face::kWeights; }
 Runner& runner_of(ggml_backend_t backend) { return *static_cast<Runner*>(backend->context); }
 
-std::string describe_job(const Leader::Turn& leader) {
+std::string describe_job(Leader& leader) {
   std::vector<std::string> shares;
-  for (const int64_t bytes : leader->bytes_by_pe()) shares.push_back(in_mebibytes(bytes));
-  if (shares.size() == 1) return fmt::format(" with {}", leader->world().isa());
-  return fmt::format(" with {}, on {} PEs that hold {}", leader->world().isa(), shares.size(),
-                     fmt::join(shares, " + "));
+  for (const int64_t bytes : leader.give(Tally{})) shares.push_back(in_mebibytes(bytes));
+  if (shares.size() == 1) return fmt::format(" with {}", leader.world().isa());
+  return fmt::format(" with {}, on {} PEs that hold {}", leader.world().isa(), shares.size(), fmt::join(shares, " + "));
+}
+
+std::string describe_costs(const Leader& leader, const Offers::Summary& model) {
+  std::string costs;
+  if (!model.has_layers) costs += fmt::format(" No layer is offloaded to symfuse, {}.", kCostOfGgmlsAttention);
+  if (const std::optional<int> pe = leader.pe_without_kernels(); pe && model.has_layers)
+    costs += fmt::format(" PE {} was not given PE 0's build of ggml with --ggml, so PE 0 runs all small steps.", *pe);
+  if (job_plan().local_pes > 1 && 4 * model.multiplied_by_ggml > model.taken_bytes)
+    costs += " ggml has only PE 0's cores, so one PE on this host may be faster.";
+  return costs;
 }
 
 /// The line at start-up, once for each model.
 void say_what_runs_where() {
   const std::optional<Offers::Summary> model = offers().summarize();
-  if (!model || (model->taken_bytes > 0 && !take_news_of_weights())) return;
-  const std::string job = model->taken_bytes > 0 ? describe_job(Leader::Turn()) : "";
-  const bool is_cramped = job_plan().local_pes > 1 && 4 * model->multiplied_by_ggml > model->taken_bytes;
+  if (!model) return;
+  const bool has_job = take_news_of_weights();
+  if (!has_job && (model->taken_bytes > 0 || model->has_layers)) return;
+  const std::string job = has_job ? describe_job(*Leader::Turn()) : "";
   fmt::print(stderr, "symfuse: {} of weights run on symfuse{}. {}.{}\n", in_mebibytes(model->taken_bytes), job,
-             model->left, is_cramped ? " ggml has only PE 0's cores, so one PE on this host may be faster." : "");
+             model->left, has_job ? describe_costs(*Leader::Turn(), *model) : "");
 }
 
-ggml_backend_t make_backend(ggml_backend_dev_t /*device*/, const char* /*options*/) {
+ggml_backend_t make_backend(ggml_backend_dev_t device, const char* /*options*/) {
   ggml_backend_i calls{};
-  calls.get_name = [](ggml_backend_t /*backend*/) { return kName; };
+  calls.get_name = [](ggml_backend_t backend) { return ggml_backend_dev_name(backend->device); };
   calls.free = [](ggml_backend_t backend) {
     delete &runner_of(backend);
     delete backend;
   };
   calls.graph_compute = [](ggml_backend_t backend, ggml_cgraph* graph) {
-    ggml_status status = GGML_STATUS_FAILED;
-    succeeds([&] { status = runner_of(backend).run(*graph); });
-    return status;
+    return succeeds([&] { runner_of(backend).run(*graph); }) ? GGML_STATUS_SUCCESS : GGML_STATUS_FAILED;
   };
-  calls.graph_optimize = [](ggml_backend_t /*backend*/, ggml_cgraph* graph, auto... /*in_interface_3*/) {
+  calls.graph_optimize = [](ggml_backend_t backend, ggml_cgraph* graph, auto... /*in_interface_3*/) {
+    runner_of(backend).forget_plans();
     bring_siblings_together(*graph);
   };
   static ggml_guid guid = {'s', 'y', 'm', 'f', 'u', 's', 'e', 0x5d, 0xc2, 0x47, 0x9b, 0x13, 0xe8, 0x60, 0x2f, 0xa4};
@@ -78,23 +94,26 @@ ggml_backend_t make_backend(ggml_backend_dev_t /*device*/, const char* /*options
   succeeds([&] {
     if (has_loading_failed()) return;
     say_what_runs_where();
-    backend = new ggml_backend{&guid, calls, &registry().computing, new Runner};
+    const Face face = face_of(device);
+    backend = new ggml_backend{&guid, calls, face == Face::kLayers ? device : &registry().beside_cpu, new Runner(face)};
   });
   return backend;
 }
 
-/// The loader puts a weight into an empty buffer of ours, and asks about an operation on it.
-bool takes_weight(ggml_backend_dev_t /*device*/, const ggml_tensor* use) {
-  const auto* const weight = std::ranges::find_if(use->src, is_in_our_buffer);
-  bool takes = false;
-  if (weight != std::end(use->src)) succeeds([&] { takes = offers().consider(**weight, use->op); });
-  return takes;
+/// For `--fit`, which asks before the job has started. Slices are equal, so no host can add more than this one has.
+void get_memory(ggml_backend_dev_t device, std::size_t* free, std::size_t* total) {
+  *free = *total = 0;
+  if (face_of(device) != Face::kLayers) return;
+  succeeds([&] { *free = *total = machine_info().available_bytes / job_plan().local_pes * job_plan().pes; });
 }
 
-/// No other back end can read our buffers. And a MoE block must arrive in one piece, as must q, k and v.
-bool takes_node(ggml_backend_dev_t /*device*/, const ggml_tensor* node) {
-  return is_in_our_buffer(node) || std::ranges::any_of(node->src, is_in_our_buffer) || follows_experts(*node) ||
-         lies_between_siblings(*node);
+void get_properties(ggml_backend_dev_t device, auto* properties) {
+  *properties = {};
+  properties->name = ggml_backend_dev_name(device);
+  properties->description = ggml_backend_dev_description(device);
+  properties->type = ggml_backend_dev_type(device);
+  get_memory(device, &properties->memory_free, &properties->memory_total);
+  if constexpr (requires { properties->caps.mmap_support; }) properties->caps.mmap_support = true;
 }
 
 void* find_function(ggml_backend_reg_t /*entry*/, const char* name) {
@@ -107,32 +126,37 @@ void* find_function(ggml_backend_reg_t /*entry*/, const char* name) {
 Registry::Registry() {
   entry.api_version = GGML_BACKEND_API_VERSION;
   entry.iface.get_name = [](ggml_backend_reg_t /*entry*/) { return kName; };
-  entry.iface.get_device_count = [](ggml_backend_reg_t /*entry*/) { return std::size_t{1}; };
-  entry.iface.get_device = [](ggml_backend_reg_t /*entry*/, std::size_t /*index*/) { return &registry().loading; };
+  entry.iface.get_device_count = [](ggml_backend_reg_t /*entry*/) { return std::size_t{2}; };
+  entry.iface.get_device = [](ggml_backend_reg_t /*entry*/, std::size_t index) {
+    return index == 0 ? &registry().layers : &registry().weights;
+  };
   entry.iface.get_proc_address = find_function;
 
-  loading.reg = &entry;
-  ggml_backend_device_i& calls = loading.iface;
-  calls.get_name = [](ggml_backend_dev_t /*device*/) { return kName; };
-  calls.get_description = [](ggml_backend_dev_t /*device*/) { return kDescription; };
-  calls.get_memory = [](ggml_backend_dev_t /*device*/, std::size_t* free, std::size_t* total) { *free = *total = 0; };
-  calls.get_type = [](ggml_backend_dev_t /*device*/) { return GGML_BACKEND_DEVICE_TYPE_ACCEL; };
-  calls.get_props = [](ggml_backend_dev_t /*device*/, ggml_backend_dev_props* properties) {
-    *properties = {};
-    properties->name = kName;
-    properties->description = kDescription;
-    properties->type = GGML_BACKEND_DEVICE_TYPE_ACCEL;
+  layers.reg = &entry;
+  ggml_backend_device_i& calls = layers.iface;
+  calls.get_name = [](ggml_backend_dev_t device) { return face_of(device) == Face::kLayers ? kName : "SYMFUSE_WEIGHTS"; };
+  calls.get_description = [](ggml_backend_dev_t /*device*/) { return "symfuse's operators on CPUs"; };
+  calls.get_memory = get_memory;
+  calls.get_type = [](ggml_backend_dev_t device) {
+    return face_of(device) == Face::kLayers ? GGML_BACKEND_DEVICE_TYPE_IGPU : GGML_BACKEND_DEVICE_TYPE_ACCEL;
   };
+  calls.get_props = get_properties;
   calls.init_backend = make_backend;
-  calls.get_buffer_type = weights_buffer_type;
-  calls.supports_op = takes_weight;
-  calls.supports_buft = [](ggml_backend_dev_t /*device*/, ggml_backend_buffer_type_t type) {
-    return type == weights_buffer_type(&registry().loading) || ggml_backend_buft_is_host(type);
+  calls.get_buffer_type = [](ggml_backend_dev_t device) {
+    return face_of(device) == Face::kLayers ? &registry().layers_type : &registry().weights_type;
+  };
+  calls.supports_op = [](ggml_backend_dev_t device, const ggml_tensor* node) {
+    bool takes = false;
+    succeeds([&] { takes = claims(face_of(device), *node); });
+    return takes;
+  };
+  calls.supports_buft = [](ggml_backend_dev_t device, ggml_backend_buffer_type_t type) {
+    return type == &registry().weights_type || (type == &registry().layers_type && face_of(device) == Face::kLayers) ||
+           ggml_backend_buft_is_host(type);
   };
 
-  computing = loading;
-  computing.iface.get_buffer_type = [](ggml_backend_dev_t /*device*/) { return ggml_backend_cpu_buffer_type(); };
-  computing.iface.supports_op = takes_node;
+  beside_cpu = weights = layers;
+  beside_cpu.iface.get_buffer_type = [](ggml_backend_dev_t /*device*/) { return ggml_backend_cpu_buffer_type(); };
 }
 
 /// ggml's structures change without a new version of its interface, and its operations are renumbered even between
@@ -165,5 +189,10 @@ SYMFUSE_API ggml_backend_reg_t ggml_backend_init() {
   if (ggml_backend_score() == 0) return nullptr;
   symfuse::llama::prepare_to_start_jobs();
   return &symfuse::llama::registry().entry;
+}
+
+/// A `MakeKernels`. In a worker, nothing else of the back end runs.
+SYMFUSE_API symfuse::llama::NodeKernels* symfuse_llama_kernels(void* ggml_library, const char* its_path) {
+  return symfuse::llama::is_the_ggml_it_was_built_for() ? symfuse::llama::make_ggml_kernels(ggml_library, its_path) : nullptr;
 }
 }

@@ -6,6 +6,11 @@
 
 namespace symfuse::llama {
 
+/// Follows the reason, in a line at start-up.
+inline constexpr const char* kCostOfGgmlsAttention =
+    "so ggml runs attention and the small steps, on PE 0's cores alone. Long contexts are several times slower that "
+    "way, and their bits depend on the batch";
+
 /// Runs `step`, and returns whether it succeeded. No exception may cross into ggml, so one becomes a line on standard
 /// error, after `context`. That is not ggml's log, which most of llama.cpp's programs hide.
 template <class Step>

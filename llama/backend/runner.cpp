@@ -1,189 +1,111 @@
 #include "backend/runner.h"
 
-#include <ggml-impl.h>
-
 #include <algorithm>
-#include <cstring>
 
 #include <fmt/core.h>
 
-#include "backend/buffer.h"
-#include "job/leader.h"
+#include "backend/cache_layer.h"
+#include "backend/report.h"
+#include "backend/tensors.h"
 
 namespace symfuse::llama {
 namespace {
 
-template <class T>
-T element(const ggml_tensor& tensor, int64_t i0, int64_t i1, int64_t i2 = 0, int64_t i3 = 0) {
-  const auto* const nb = tensor.nb;
-  T value;
-  std::memcpy(&value, static_cast<const std::byte*>(tensor.data) + i0 * nb[0] + i1 * nb[1] + i2 * nb[2] + i3 * nb[3],
-              sizeof value);
-  return value;
+/// The cells in an input, which may be null.
+std::span<const int64_t> cells_in(const ggml_tensor* input) {
+  if (input == nullptr) return {};
+  return {static_cast<const int64_t*>(input->data), static_cast<std::size_t>(ggml_nelements(input))};
 }
 
-TensorView output_of(const ggml_tensor& node) {
-  return {static_cast<float*>(node.data), {ggml_nrows(&node), node.ne[0]}};
-}
-
-/// The bytes from each row to the next, if that is the same for all.
-std::optional<std::size_t> row_step(const ggml_tensor& tensor) {
-  std::optional<std::size_t> step;
-  for (int64_t axis = 1, rows = 1; axis < GGML_MAX_DIMS; rows *= tensor.ne[axis++]) {
-    if (tensor.ne[axis] == 1) continue;
-    if (step && tensor.nb[axis] != *step * rows) return std::nullopt;
-    step = step.value_or(tensor.nb[axis]);
-  }
-  return step.value_or(tensor.ne[0] * sizeof(float));
-}
-
-bool overlap(const ggml_tensor& one, const ggml_tensor& other) {
-  const auto begin = [](const ggml_tensor& tensor) { return reinterpret_cast<std::uintptr_t>(tensor.data); };
-  return begin(one) < begin(other) + ggml_nbytes(&other) && begin(other) < begin(one) + ggml_nbytes(&one);
-}
-
-/// The packed weights of a node that is a product of this kind, or null.
-const PackedTensor* weights_of(const ggml_tensor& node, ggml_op product) {
-  const PackedTensor* const weights = node.op == product ? packed(node.src[0]) : nullptr;
-  if (weights == nullptr || (weights->role == Role::kDense) != (product == GGML_OP_MUL_MAT)) return nullptr;
-  if (weights->count == 0) throw std::runtime_error(fmt::format("{} has not been loaded", node.src[0]->name));
-  return weights;
-}
-
-void check_reads_nothing_packed(const ggml_tensor& node) {
-  for (const ggml_tensor* source : node.src) {
-    if (source != nullptr && source->view_src != nullptr) source = source->view_src;
-    if (source == nullptr || packed(source) == nullptr) continue;
-    end_program(fmt::format("this model applies {} to {}, which is packed unless SYMFUSE_LLAMA_SKIP lists it",
-                            ggml_op_desc(&node), source->name));
-  }
+/// A mask in fp32 is converted into `storage`. An input is contiguous.
+CellMask in_fp16(CellMask cells, std::vector<ggml_fp16_t>& storage) {
+  Array& mask = cells.mask;
+  if (mask.type == DType::kFloat16) return cells;
+  storage.resize(mask.rows() * mask.sizes[0]);
+  ggml_fp32_to_fp16_row(reinterpret_cast<const float*>(mask.data), storage.data(), std::ssize(storage));
+  mask.data = reinterpret_cast<Address>(storage.data());
+  for (int64_t& stride : mask.strides) stride /= 2;
+  return cells;
 }
 
 }  // namespace
 
-ggml_status Runner::run(const ggml_cgraph& graph) {
-  ggml_status status = GGML_STATUS_SUCCESS;
-  for (int index = 0; index < graph.n_nodes && status == GGML_STATUS_SUCCESS;) {
-    const ggml_tensor& node = *graph.nodes[index];
-    if (is_idle(node)) {
-      ++index;
-    } else if (weights_of(node, GGML_OP_MUL_MAT) != nullptr) {
-      index = multiply_dense(graph, index);
-    } else if (weights_of(node, GGML_OP_MUL_MAT_ID) != nullptr) {
-      index = multiply_experts(graph, index);
-    } else {
-      index = hand_to_ggml(graph, index, status);
+Runner::~Runner() {
+  forget_plans();
+  for (const Id id : forgotten_) tidy_up([&](Leader& leader) { leader.drop(id); });
+}
+
+void Runner::forget_plans() {
+  for (const auto& [uid, entry] : std::exchange(plans_, {})) forgotten_.push_back(entry.id);
+}
+
+void Runner::run(const ggml_cgraph& graph) {
+  if (graph.uid == 0) forget_plans();
+  const Leader::Turn leader(threads_);
+  auto known = plans_.find(graph.uid);
+  if (known == plans_.end()) {
+    known = plans_.emplace(graph.uid, Entry{leader->new_id(), compile(*leader, graph, face_)}).first;
+    say_what_is_slow(known->second.graph);
+  }
+  const CompiledGraph& compiled = known->second.graph;
+  prepare_tensors(*leader, compiled);
+  arrange_caches(*leader, compiled);
+  replay(*leader, known->second);
+
+  for (Resident* const tensor : compiled.outdated) tensor->note_change(tensor->span());
+  for (std::size_t i = 0; i < compiled.accesses.size(); ++i) {
+    for (CacheLayer* const layer : compiled.accesses[i].layers)
+      layer->note_stored(accesses_[i].written, accesses_[i].positions);
+  }
+}
+
+/// None of this gives an order unless something has changed since the last batch.
+void Runner::prepare_tensors(Leader& leader, const CompiledGraph& graph) const {
+  for (Resident* const cache : graph.at_home) {
+    if (!cache->layer) continue;
+    cache->layer->bring_all_home(leader);
+    cache->cells->forget_all();
+  }
+  for (const ggml_tensor* const store : graph.lone_stores) {
+    const Resident& cache = *Resident::of(store);
+    for (const int64_t cell : cells_in(store->src[1])) {
+      if (cache.layer) cache.layer->bring_home(leader, RowRange{cell, 1});
+      cache.cells->forget(cell);
     }
   }
-  return status;
+  for (const auto& [matrix, role] : graph.copied) matrix->pack_copy(leader, role);
+  for (Resident* const tensor : graph.mirrored) tensor->mirror(leader);
 }
 
-/// Products that follow each other and take the same rows, as gate and up do, are one call.
-int Runner::multiply_dense(const ggml_cgraph& graph, int first) {
-  const ggml_tensor* const x = graph.nodes[first]->src[1];
-  std::array<WeightId, Multiply::kMost> ids{};
-  std::array<TensorView, Multiply::kMost> outs;
-  std::size_t count = 0;
-  int index = first;
-  for (; index < graph.n_nodes && count < ids.size(); ++index) {
-    const ggml_tensor& node = *graph.nodes[index];
-    if (is_idle(node)) continue;
-    const PackedTensor* const weights = weights_of(node, GGML_OP_MUL_MAT);
-    if (weights == nullptr || node.src[1] != x) break;
-    ids[count] = weights->ids[0];
-    outs[count++] = output_of(node);
-  }
-  Leader::Turn(threads_)->multiply({ids.data(), count}, {outs.data(), count}, rows_of(*x));
-  return index;
-}
-
-int Runner::multiply_experts(const ggml_cgraph& graph, int first) {
-  if (const std::optional<MoeBlock> block = find_block(graph, first)) {
-    run_block(*block);
-    return block->end;
-  }
-  multiply_routed(*graph.nodes[first]);
-  return first + 1;
-}
-
-/// ggml expects the inputs to have been read before the output is written, and may give both the same memory.
-void Runner::run_block(const MoeBlock& block) {
-  const int64_t tokens = block.ids->ne[1];
-  const ConstTensorView ids = copy_ids(*block.ids, block.slots);
-  weights_.assign(tokens * block.slots, 1);
-  for (int64_t i = 0; i < std::ssize(weights_); ++i) {
-    if (block.weights != nullptr) weights_[i] = element<float>(*block.weights, 0, i % block.slots, i / block.slots);
-    if (block.scales != nullptr && ids_[i] >= 0 && ids_[i] < block.scales->ne[0])  // The layer reports any other id.
-      weights_[i] *= element<float>(*block.scales, ids_[i], 0);
-  }
-  const bool in_place = block.x->data == block.out->data && ggml_is_contiguous(block.x);
-  const ConstTensorView x = overlap(*block.x, *block.out) && !in_place ? copy_rows(*block.x) : rows_of(*block.x);
-  const Routed call{output_of(*block.out), x, ids, {weights_.data(), {tokens, block.slots}}};
-  Leader::Turn(threads_)->forward(block.layer, block.biases, call);
-}
-
-void Runner::multiply_routed(const ggml_tensor& node) {
-  const PackedTensor& weights = *packed(node.src[0]);
-  const ggml_tensor& x = *node.src[1];
-  const ggml_tensor& ids = *node.src[2];
-  const int64_t outputs = node.ne[0] / weights.count;
-  Routed call{{}, rows_of(x, true), copy_ids(ids, ids.ne[0]), {}};
-  for (int i = 0; i < weights.count; ++i) {
-    call.out = {static_cast<float*>(node.data) + i * outputs, {ggml_nrows(&node), outputs}, {node.ne[0], 1}};
-    Leader::Turn(threads_)->multiply({weights.ids.at(i), ids.ne[1], ids.ne[0], x.ne[1]}, call);
+void Runner::arrange_caches(Leader& leader, const CompiledGraph& graph) {
+  accesses_.resize(graph.accesses.size());
+  for (std::size_t i = 0; i < accesses_.size(); ++i) {
+    const auto& [cells, mask, narrows_mask, written, layers] = graph.accesses[i];
+    if (written[1] != nullptr && !std::ranges::equal(cells_in(written[0]), cells_in(written[1])))
+      throw std::runtime_error("a batch puts its keys and its values into different cells of the cache");
+    cells->arrange(accesses_[i], in_fp16(mask, converted_mask_), cells_in(written[0]), narrows_mask);
+    for (CacheLayer* const layer : layers) layer->prepare(leader, *cells);
   }
 }
 
-int Runner::hand_to_ggml(const ggml_cgraph& graph, int first, ggml_status& status) {
-  int end = first;
-  for (; end < graph.n_nodes; ++end) {
-    const ggml_tensor& node = *graph.nodes[end];
-    if (is_idle(node)) continue;
-    if (weights_of(node, GGML_OP_MUL_MAT) != nullptr || weights_of(node, GGML_OP_MUL_MAT_ID) != nullptr) break;
-    check_reads_nothing_packed(node);
-  }
-  if (!cpu_) cpu_.reset(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
-  if (!cpu_) throw std::runtime_error("ggml's CPU back end is not loaded");
-  void* const set_threads = ggml_backend_reg_get_proc_address(cpu_->device->reg, "ggml_backend_set_n_threads");
-  if (threads_ > 0) reinterpret_cast<ggml_backend_set_n_threads_t>(set_threads)(cpu_.get(), threads_);
-  ggml_cgraph part = graph;
-  part.nodes += first;
-  part.n_nodes = end - first;
-  part.uid = 0;
-  status = ggml_backend_graph_compute(cpu_.get(), &part);
-  return end;
+void Runner::replay(Leader& leader, Entry& entry) {
+  const Plan& plan = entry.graph.plan;
+  const bool is_new = !std::exchange(entry.is_installed, true);
+  Attachment& attachment = leader.attachment();
+  if (is_new)
+    attachment.put(plan.steps, plan.nodes, plan.operands, plan.scratch, plan.inputs, std::exchange(forgotten_, {}));
+  for (const Span input : plan.inputs) attachment.put(std::span(reinterpret_cast<std::byte*>(input.first), input.bytes));
+  for (const CacheAccess& access : accesses_) access.put_into(attachment);
+  leader.give(Replay{entry.id, is_new, plan.tokens, static_cast<int>(accesses_.size())});
 }
 
-ConstTensorView Runner::rows_of(const ggml_tensor& tensor, bool tight) {
-  const std::optional<std::size_t> step = row_step(tensor);
-  if (tensor.type != GGML_TYPE_F32 || tensor.nb[0] != sizeof(float) || !step || (tight && !ggml_is_contiguous(&tensor)))
-    return copy_rows(tensor);
-  const auto stride = static_cast<int64_t>(*step / sizeof(float));
-  return {static_cast<const float*>(tensor.data), {ggml_nrows(&tensor), tensor.ne[0]}, {stride, 1}};
-}
-
-ConstTensorView Runner::copy_rows(const ggml_tensor& tensor) {
-  if (tensor.type != GGML_TYPE_F32 && tensor.type != GGML_TYPE_F16 && tensor.type != GGML_TYPE_BF16)
-    throw std::runtime_error(fmt::format("{} is {}, expected floats", tensor.name, ggml_type_name(tensor.type)));
-  rows_.resize(ggml_nelements(&tensor));
-  for (int64_t row = 0, rows = ggml_nrows(&tensor); row < rows; ++row) {
-    const int64_t i1 = row % tensor.ne[1];
-    const int64_t i2 = row / tensor.ne[1] % tensor.ne[2];
-    const int64_t i3 = row / tensor.ne[1] / tensor.ne[2];
-    for (int64_t i0 = 0; i0 < tensor.ne[0]; ++i0) {
-      rows_[row * tensor.ne[0] + i0] = tensor.type == GGML_TYPE_F32 ? element<float>(tensor, i0, i1, i2, i3)
-                                       : tensor.type == GGML_TYPE_F16
-                                           ? ggml_fp16_to_fp32(element<ggml_fp16_t>(tensor, i0, i1, i2, i3))
-                                           : ggml_bf16_to_fp32(element<ggml_bf16_t>(tensor, i0, i1, i2, i3));
-    }
-  }
-  return {rows_.data(), {ggml_nrows(&tensor), tensor.ne[0]}};
-}
-
-ConstTensorView Runner::copy_ids(const ggml_tensor& ids, int64_t slots) {
-  ids_.resize(ids.ne[1] * slots);
-  for (int64_t i = 0; i < std::ssize(ids_); ++i) ids_[i] = element<std::int32_t>(ids, i % slots, i / slots);
-  return {ids_.data(), {ids.ne[1], slots}};
+/// A graph that multiplies no weights, as that of a context shift, is no attention.
+void Runner::say_what_is_slow(const CompiledGraph& graph) {
+  const auto multiplies = [](const Step& step) { return std::holds_alternative<Multiply>(step); };
+  if (graph.slow_attention.empty() || std::ranges::none_of(graph.plan.steps, multiplies) ||
+      std::exchange(has_spoken_, true))
+    return;
+  fmt::print(stderr, "symfuse: {}, {}.\n", graph.slow_attention, kCostOfGgmlsAttention);
 }
 
 }  // namespace symfuse::llama

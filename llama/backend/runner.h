@@ -1,40 +1,42 @@
 #pragma once
 
-#include <ggml-cpp.h>
-
-#include <vector>
-
-#include "backend/moe_block.h"
+#include "backend/compiler.h"
 
 namespace symfuse::llama {
 
-/// Computes the parts of a graph that the scheduler hands over, for one of llama.cpp's contexts. Products with packed
-/// weights run on symfuse, a whole MoE block in one call. ggml's CPU back end does what lies between them.
+/// Computes the parts of a graph that the scheduler hands over, for one of llama.cpp's contexts. It compiles each once,
+/// and then has the PEs replay it.
 class Runner {
  public:
-  void set_threads(int threads) { threads_ = threads; }
+  explicit Runner(Face face) : face_(face) {}
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+  ~Runner();
 
-  ggml_status run(const ggml_cgraph& graph);
+  void set_threads(int threads) { threads_ = threads; }
+  void run(const ggml_cgraph& graph);
+  /// The scheduler holds one graph at a time, and has begun another.
+  void forget_plans();
 
  private:
-  // Each starts at the node `first`, and returns the one after the last that it has computed.
-  int multiply_dense(const ggml_cgraph& graph, int first);
-  int multiply_experts(const ggml_cgraph& graph, int first);
-  int hand_to_ggml(const ggml_cgraph& graph, int first, ggml_status& status);
+  struct Entry {
+    Id id;
+    CompiledGraph graph;
+    bool is_installed = false;
+  };
 
-  void run_block(const MoeBlock& block);
-  void multiply_routed(const ggml_tensor& node);
+  void prepare_tensors(Leader& leader, const CompiledGraph& graph) const;
+  void arrange_caches(Leader& leader, const CompiledGraph& graph);
+  void replay(Leader& leader, Entry& entry);
+  void say_what_is_slow(const CompiledGraph& graph);
 
-  /// All rows of a tensor, as fp32. They are a copy unless they lie at even steps, or one after the other if `tight`.
-  ConstTensorView rows_of(const ggml_tensor& tensor, bool tight = false);
-  ConstTensorView copy_rows(const ggml_tensor& tensor);
-  ConstTensorView copy_ids(const ggml_tensor& ids, int64_t slots);
-
+  const Face face_;
   int threads_ = 0;
-  ggml_backend_ptr cpu_;
-  std::vector<float> rows_;
-  std::vector<std::int32_t> ids_;
-  std::vector<float> weights_;
+  std::map<std::uint64_t, Entry> plans_;  ///< By the id of the graph.
+  std::vector<Id> forgotten_;             ///< The PEs drop them when they get the next.
+  std::vector<CacheAccess> accesses_;
+  std::vector<ggml_fp16_t> converted_mask_;
+  bool has_spoken_ = false;
 };
 
 }  // namespace symfuse::llama

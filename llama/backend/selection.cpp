@@ -63,10 +63,15 @@ bool is_product(ggml_op use) { return use == GGML_OP_MUL_MAT || use == GGML_OP_M
 
 constexpr const char* kNotMultiplied = "are not multiplied, as embeddings and norms";
 
-std::string reason_to_leave(const ggml_tensor& weight, ggml_op use) {
-  if (!is_product(use)) return kNotMultiplied;
+bool is_packed_for(const ggml_tensor& weight, ggml_op use) {
   const std::optional<Role> role = role_by_name(weight);
-  if (!role || (role == Role::kDense) != (use == GGML_OP_MUL_MAT)) return "are routers and other special matrices";
+  return role && use == (role == Role::kDense ? GGML_OP_MUL_MAT : GGML_OP_MUL_MAT_ID);
+}
+
+/// The layers' device also multiplies matrices that the lists do not name, by packed copies of them.
+std::string reason_to_leave(const ggml_tensor& weight, ggml_op use, Face face) {
+  if (!is_product(use)) return kNotMultiplied;
+  if (face == Face::kWeights && !is_packed_for(weight, use)) return "are routers and other special matrices";
   if (!format_of(weight.type)) return fmt::format("are {}, which symfuse lacks", ggml_type_name(weight.type));
   return is_skipped(stem_of(weight.name)) ? "are in SYMFUSE_LLAMA_SKIP" : "";
 }
@@ -82,16 +87,28 @@ std::optional<std::string_view> format_of(ggml_type type) {
   return std::nullopt;
 }
 
-std::optional<Role> role_of(const ggml_tensor& tensor) {
-  return format_of(tensor.type) && !is_skipped(stem_of(tensor.name)) ? role_by_name(tensor) : std::nullopt;
+std::optional<Role> Offers::role_of(const ggml_tensor& tensor) {
+  const std::lock_guard lock(mutex_);
+  const auto is_taken_for = [&](ggml_op use) {
+    const auto found = verdicts_.find({tensor.name, use});
+    return found != verdicts_.end() && found->second.reason.empty() && is_packed_for(tensor, use);
+  };
+  if (take_lookup(tensor) || !(is_taken_for(GGML_OP_MUL_MAT) || is_taken_for(GGML_OP_MUL_MAT_ID))) return std::nullopt;
+  return role_by_name(tensor);
 }
 
-bool Offers::consider(const ggml_tensor& weight, ggml_op use) {
-  const Verdict verdict{ggml_nbytes(&weight), reason_to_leave(weight, use)};
+bool Offers::are_open() {
+  const std::lock_guard lock(mutex_);
+  return !verdicts_.empty();
+}
+
+bool Offers::consider(const ggml_tensor& weight, ggml_op use, Face face) {
+  const Verdict verdict{ggml_nbytes(&weight), reason_to_leave(weight, use, face)};
   const std::lock_guard lock(mutex_);
   if (weight.name[0] != '\0') verdicts_.insert_or_assign({weight.name, use}, verdict);
   watch_for_lookups(weight, use);
-  return verdict.reason.empty();
+  has_layers_ |= face == Face::kLayers;
+  return verdict.reason.empty() || (face == Face::kLayers && !is_product(use));
 }
 
 /// llama.cpp always offers a head for a product, so only the model's other tensors show that it indexes the head.
@@ -110,7 +127,6 @@ void Offers::watch_for_lookups(const ggml_tensor& weight, ggml_op use) {
 }
 
 bool Offers::take_lookup(const ggml_tensor& weight) {
-  const std::lock_guard lock(mutex_);
   if (looked_up_.empty() || looked_up_ != weight.name) return false;
   verdicts_.insert_or_assign({std::exchange(looked_up_, {}), GGML_OP_GET_ROWS},
                              Verdict{ggml_nbytes(&weight), kNotMultiplied});
@@ -123,6 +139,7 @@ std::optional<Offers::Summary> Offers::summarize() {
   previous_.clear();
   looked_up_.clear();
   Summary summary;
+  summary.has_layers = std::exchange(has_layers_, false);
   std::map<std::string, std::size_t> by_reason;
   for (const auto& [key, verdict] : std::exchange(verdicts_, {})) {
     (verdict.reason.empty() ? summary.taken_bytes : by_reason[verdict.reason]) += verdict.bytes;

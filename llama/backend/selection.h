@@ -9,17 +9,17 @@
 #include <optional>
 #include <string>
 
+#include "backend/buffer.h"
+
 namespace symfuse::llama {
 
 /// How a tensor is packed.
 enum class Role {
   kDense,
+  kHeads,  ///< A matrix for each head of attention.
   kExperts,
   kGateAndUp,  ///< Experts with both in one tensor. Each becomes a stack, so that a PE has the same columns of both.
 };
-
-/// None for a tensor that stays as it is. It depends only on the name, the type and the shape.
-std::optional<Role> role_of(const ggml_tensor& tensor);
 
 /// symfuse's name for a type, if it has the type.
 std::optional<std::string_view> format_of(ggml_type type);
@@ -27,17 +27,20 @@ std::optional<std::string_view> format_of(ggml_type type);
 /// llama.cpp offers each weight to the back end, with an operation that it has in mind for it.
 class Offers {
  public:
-  /// Returns whether symfuse takes it.
-  bool consider(const ggml_tensor& weight, ggml_op use);
+  /// Returns whether that face of symfuse takes it.
+  bool consider(const ggml_tensor& weight, ggml_op use, Face face);
 
-  /// Whether the model looks up rows of this tensor, which it has offered for a product. It is true only once, since
-  /// a model that multiplies the tensor too has a second one of the same name for that.
-  bool take_lookup(const ggml_tensor& weight);
+  /// Whether a model is loading.
+  bool are_open();
+
+  /// How a tensor is packed as it loads. None for one that keeps its bytes, as any does that was not offered.
+  std::optional<Role> role_of(const ggml_tensor& tensor);
 
   /// What has been offered since the last call.
   struct Summary {
     std::size_t taken_bytes = 0;
     std::size_t multiplied_by_ggml = 0;
+    bool has_layers = false;
     std::string left;  ///< "52.1 MiB stay with ggml (...)".
   };
   std::optional<Summary> summarize();
@@ -49,9 +52,13 @@ class Offers {
   };
 
   void watch_for_lookups(const ggml_tensor& weight, ggml_op use);
+  /// Whether the model looks up rows of this tensor, which it has offered for a product. It is true only once, since
+  /// a model that multiplies the tensor too has a second one of the same name for that.
+  bool take_lookup(const ggml_tensor& weight);
 
   std::mutex mutex_;
   std::map<std::pair<std::string, ggml_op>, Verdict> verdicts_;
+  bool has_layers_ = false;
   std::string previous_;   ///< The name in the last offer.
   std::string head_;       ///< The name of the model's output head.
   std::string looked_up_;  ///< That name again, if the model looks up rows of the head.

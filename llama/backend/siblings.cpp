@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <span>
 
-#include "backend/buffer.h"
+#include "backend/resident.h"
 
 namespace symfuse::llama {
 namespace {
 
-bool is_dense_product(const ggml_tensor& node) { return node.op == GGML_OP_MUL_MAT && packed(node.src[0]) != nullptr; }
+bool is_dense_product(const ggml_tensor& node) { return role_in_product(node) == Role::kDense; }
 
 bool projects_for_attention(const ggml_tensor& node) {
   const std::string_view name = node.src[0]->name;

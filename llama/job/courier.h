@@ -11,32 +11,28 @@ namespace symfuse::llama {
 
 /// `count` runs of `bytes`, which begin `stride` apart.
 struct Runs {
-  std::byte* first;
+  const std::byte* first;
   std::int64_t count;
   std::int64_t bytes;
   std::int64_t stride;
 };
 
-/// Carries slices between PE 0, which has all of something, and the workers, each of which has its own slice in one
+/// Carries slices from PE 0, which has all of something, to the workers, each of which gets its own slice in one
 /// piece. Only a few MiB are under way at a time.
 class Courier {
  public:
   /// Where a PE's slice lies on PE 0. All PEs can tell its size, and only PE 0 its address.
   using SliceOf = std::function<Runs(int pe)>;
 
-  /// Collective, like the next two.
+  /// Collective, like `hand_out`.
   explicit Courier(const Team& world);
 
   void hand_out(const SliceOf& slice_of, std::span<std::byte> own) const;
-  void collect(const SliceOf& slice_of, std::span<const std::byte> own) const;
 
   /// Whether this PE can reach the memory of `pe` directly.
   bool is_neighbour(int pe) const { return world_.peer_pointer(parcel_, pe) != nullptr; }
 
  private:
-  /// Calls `step(offset)` for each parcel of the longest slice.
-  void for_each_parcel(const SliceOf& slice_of, const std::function<void(std::int64_t)>& step) const;
-
   Team world_;
   Symmetric<std::byte> parcel_;
 };

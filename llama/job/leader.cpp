@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include <omp.h>
-
 #include "job/start.h"
 
 namespace symfuse::llama {
@@ -36,66 +34,37 @@ int64_t least_bytes_to_send(int threads) { return std::min(threads, 8) * (int64_
 Leader::Turn::Turn(int threads) : lock_(turns) {
   if (has_ended) throw std::runtime_error("the process is ending");
   if (the_leader == nullptr) {
-    the_leader = new Leader(start_job());
+    const KernelFiles files = find_kernel_files();
+    NodeKernels& kernels = load_kernels(files);
+    the_leader = new Leader(start_job(files), kernels);
     leaders_process = ::getpid();
     std::atexit(end_job);
   }
   leader_ = the_leader;
-  leader_->threads_ = threads > 0 ? threads : leader_->world().threads();
+  leader_->kernels_.set_threads(threads > 0 ? threads : leader_->world().threads());
 }
 
-Leader::Leader(const Team& world) : watchdog_(world), share_(world) {
-  // The team keeps llama.cpp's size, since OpenMP ends the threads that a smaller one leaves out.
-  use_threads(world, [this](int wanted, const std::function<void()>& body) {
-#pragma omp parallel num_threads(threads_)
-    if (omp_get_thread_num() < wanted) body();
-  });
+bool Leader::is_worth_slicing(int64_t bytes) const {
+  return !shard_.spans_hosts() || bytes >= least_bytes_to_send(world().threads());
 }
 
-bool Leader::keeps_whole(int64_t bytes) const {
-  return share_.spans_hosts() && bytes < least_bytes_to_send(world().threads());
+void Leader::fuse(const Fuse& layer, const Biases& biases) {
+  if (const auto known = fused_.find(layer.down.id); known != fused_.end() && known->second == layer) return;
+  give(layer, biases);
+  fused_.insert_or_assign(layer.down.id, layer);
 }
 
-WeightId Leader::pack(Pack order, const std::byte* rows, int64_t expert_stride) {
-  order.id = next_id_++;
-  if (order.layout == Layout::kDense && keeps_whole(order.outputs * order.row_bytes)) {
-    order.layout = Layout::kLeaderOnly;
-    share_.obey(order, rows, expert_stride);
-    kept_here_.insert(order.id);
-  } else {
-    give(order, rows, expert_stride);
-  }
-  return order.id;
-}
-
-void Leader::drop(WeightId id) {
+void Leader::drop(Id id) {
   fused_.erase(id);
-  share_.obey(Drop{id});  // First, so that this PE's memory is free even if the job has failed.
-  if (kept_here_.erase(id) == 0) give(Drop{id});
+  shard_.execute(Drop{id});  // First, so that this PE's memory is free even if the job has failed.
+  give(Drop{id});
 }
 
-void Leader::multiply(std::span<const WeightId> ids, std::span<const TensorView> outs, const ConstTensorView& x) {
-  struct Call {
-    Multiply order{};
-    std::array<TensorView, Multiply::kMost> outs;
-
-    std::span<const TensorView> places() const { return std::span(outs).first(order.count); }
-  } sliced, here;
-  for (std::size_t i = 0; i < ids.size(); ++i) {
-    Call& call = kept_here_.contains(ids[i]) ? here : sliced;
-    call.outs.at(call.order.count) = outs[i];
-    call.order.ids.at(call.order.count++) = ids[i];
+void tidy_up(const std::function<void(Leader&)>& step) noexcept {
+  try {
+    step(*Leader::Turn());
+  } catch (const std::exception&) {
   }
-  if (sliced.order.count > 0) give(sliced.order, sliced.places(), x);
-  if (here.order.count > 0) share_.obey(here.order, here.places(), x);
-}
-
-void Leader::forward(const Fuse& layer, const Biases& biases, const Routed& call) {
-  if (const auto known = fused_.find(layer.down.id); known == fused_.end() || known->second != layer) {
-    give(layer, biases);
-    fused_.insert_or_assign(layer.down.id, layer);
-  }
-  give(Forward{layer.down.id}, call);
 }
 
 }  // namespace symfuse::llama

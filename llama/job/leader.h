@@ -1,9 +1,9 @@
 #pragma once
 
 #include <mutex>
-#include <set>
+#include <utility>
 
-#include "job/share.h"
+#include "job/model_shard.h"
 #include "job/watchdog.h"
 
 namespace symfuse::llama {
@@ -18,49 +18,57 @@ class Leader {
     /// llama.cpp has `threads` for this work. By default there is one for each of PE 0's cores.
     explicit Turn(int threads = 0);
     Leader* operator->() const { return leader_; }
+    Leader& operator*() const { return *leader_; }
 
    private:
     std::unique_lock<std::mutex> lock_;
     Leader* leader_;
   };
 
-  const Team& world() const { return share_.world(); }
+  const Team& world() const { return shard_.world(); }
+  std::optional<int> pe_without_kernels() const { return shard_.pe_without_kernels(); }
+  Id new_id() { return next_id_++; }
 
-  void reserve(const Reserve& order) { give(order); }
-  /// Whether a dense matrix of this size stays whole on PE 0.
-  bool keeps_whole(int64_t bytes) const;
-  /// Chooses the id, and for a dense matrix whether to slice it.
-  WeightId pack(Pack order, const std::byte* rows, int64_t expert_stride);
-  void drop(WeightId id);
-  std::vector<int64_t> bytes_by_pe() { return give(Tally{}); }
+  /// Whether a dense matrix of this size repays the exchange that slicing it takes, which over a network is slow.
+  bool is_worth_slicing(int64_t bytes) const;
 
-  /// At most `Multiply::kMost`.
-  void multiply(std::span<const WeightId> ids, std::span<const TensorView> outs, const ConstTensorView& x);
-  void multiply(const MultiplyRouted& order, const Routed& call) { give(order, call); }
-  /// Makes the layer when it first meets it.
-  void forward(const Fuse& layer, const Biases& biases, const Routed& call);
-
- private:
-  explicit Leader(const Team& world);
+  /// To fill for the next order.
+  Attachment& attachment() {
+    shard_.attachment().reset();
+    has_attachment_ = true;
+    return shard_.attachment();
+  }
 
   template <class Kind, class... Data>
-  auto give(const Kind& order, const Data&... data) -> decltype(std::declval<Share>().obey(order, data...)) {
+  auto give(const Kind& order, const Data&... data) -> decltype(std::declval<ModelShard>().execute(order, data...)) {
     try {
+      if (!std::exchange(has_attachment_, false)) shard_.attachment().reset();
       Order sent = order;
-      share_.announce(sent);
-      return share_.obey(order, data...);
+      shard_.announce(sent);
+      return shard_.execute(order, data...);
     } catch (const std::exception&) {
       watchdog_.check_job();
       throw;
     }
   }
 
+  /// Makes the layer, unless it is there already.
+  void fuse(const Fuse& layer, const Biases& biases);
+  void drop(Id id);
+
+ private:
+  Leader(const Team& world, NodeKernels& kernels) : kernels_(kernels), watchdog_(world), shard_(world, &kernels) {}
+
+  NodeKernels& kernels_;
   Watchdog watchdog_;
-  Share share_;
-  int threads_ = 1;
-  WeightId next_id_ = 0;
-  std::set<WeightId> kept_here_;
-  std::map<WeightId, Fuse> fused_;
+  ModelShard shard_;
+  Id next_id_ = 0;
+  bool has_attachment_ = false;
+  std::map<Id, Fuse> fused_;
 };
+
+/// Runs `step` with the leader as something is freed, and lets nothing be thrown. If the job has ended, that has been
+/// reported, and the workers' memory has gone with it.
+void tidy_up(const std::function<void(Leader&)>& step) noexcept;
 
 }  // namespace symfuse::llama

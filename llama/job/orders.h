@@ -1,76 +1,51 @@
 #pragma once
 
 // llama.cpp is one process, so it is PE 0 and leads. Before each collective step it sends one of these orders to the
-// workers, which know nothing of ggml or of the model.
+// workers, which know nothing of the model.
 
-#include <array>
-#include <cstdint>
 #include <optional>
 #include <type_traits>
-#include <variant>
 
+#include <symfuse/kv_types.h>
 #include <symfuse/moe.h>
+
+#include "job/plan.h"
 
 namespace symfuse::llama {
 
-using std::int64_t;
+using Name = std::array<char, 64>;
 
-/// Names a dense matrix, or a stack of experts' matrices.
-using WeightId = std::int32_t;
-
-enum class Layout {
-  kDense,
-  kExperts,
-  kLeaderOnly,  ///< A dense matrix that is too small to repay its messages. No order concerns it.
-};
-
-/// Checks that weights will fit the memory of every host. The sizes are bytes.
+/// Checks that a buffer will fit the memory of every host. The sizes are bytes.
 struct Reserve {
   int64_t sliced;
   int64_t largest = 0;    ///< Of the sliced tensors. A worker has its slice of one twice, while it packs that.
-  int64_t on_leader = 0;  ///< What PE 0 needs beside its slices.
+  int64_t whole = 0;      ///< What a PE may hold all of.
+  int64_t on_leader = 0;  ///< What PE 0 needs beside that.
+  bool is_for_weights = true;
 };
 
+enum class Layout {
+  kDense,
+  kExperts,  ///< Each PE has some rows of every matrix.
+  kHeads,    ///< Each PE has some of the matrices.
+};
+
+/// Makes a weight, or replaces it.
 struct Pack {
-  WeightId id;
+  Id id;
   Layout layout;
-  int64_t experts;
+  Holder holder;  ///< Only a dense matrix can be whole.
+  int64_t matrices;
   int64_t outputs;
   int64_t row_bytes;
   std::array<char, 16> format;
-  std::array<char, 64> name;
-};
-
-struct Drop {
-  WeightId id;
-};
-
-/// Asks how many bytes each PE holds.
-struct Tally {};
-
-/// Dense matrices that take the same rows.
-struct Multiply {
-  static constexpr int kMost = 4;
-
-  std::array<WeightId, kMost> ids;
-  int count;
-};
-
-/// Each slot of each token meets the matrix of its expert. A token has one row, or one for each slot.
-struct MultiplyRouted {
-  WeightId id;
-  int64_t tokens;
-  int64_t slots;
-  int64_t rows_per_token;
-
-  /// Slots and rows are counted through all tokens.
-  int64_t row_of(int64_t slot) const { return slot / slots * rows_per_token + slot % slots % rows_per_token; }
+  Name name;
 };
 
 /// Makes a layer of stacks. It then goes by the id of `down`.
 struct Fuse {
   struct Projection {
-    WeightId id;
+    Id id;
     bool biased;
 
     bool operator==(const Projection&) const = default;
@@ -86,11 +61,61 @@ struct Fuse {
   bool operator==(const Fuse&) const = default;
 };
 
-struct Forward {
-  WeightId id;
+/// Ends a weight, a cache or a plan.
+struct Drop {
+  Id id;
 };
 
-using Order = std::variant<Reserve, Pack, Drop, Tally, Multiply, MultiplyRouted, Fuse, Forward>;
+/// Asks how many bytes of weights each PE holds.
+struct Tally {};
+
+/// Makes an empty KV cache for one layer, or empties it.
+struct MakeCache {
+  Id id;
+  int64_t rows;
+  int64_t heads;
+  int64_t key_size;
+  int64_t value_size;
+  KvType key_type;
+  KvType value_type;
+  bool latent;
+  Name name;
+
+  bool operator==(const MakeCache&) const = default;
+};
+
+/// Attached are the rows' numbers, their positions, and their keys and values in ggml's layout.
+struct PutRows {
+  Id cache;
+};
+
+/// Brings the attached rows of a cache to PE 0.
+struct GetRows {
+  Id cache;
+  bool drops;
+};
+
+/// Gives the workers a mirror of a tensor that outlasts a graph, and sends the part that has `changed`.
+struct Mirror {
+  Span tensor;
+  Span changed;
+  bool clears;  ///< Whether it is all zeros before that.
+};
+
+/// Ends the mirrors of a buffer's tensors.
+struct Unmirror {
+  Span buffer;
+};
+
+/// Attached are the plan if it is new, with the ids of those that it replaces; its inputs; and the cache accesses.
+struct Replay {
+  Id plan;
+  bool is_new;
+  int64_t tokens;  ///< Those of a new plan.
+  int accesses;
+};
+
+using Order = std::variant<Reserve, Pack, Fuse, Drop, Tally, MakeCache, PutRows, GetRows, Mirror, Unmirror, Replay>;
 static_assert(std::is_trivially_copyable_v<Order>);
 
 }  // namespace symfuse::llama

@@ -42,12 +42,14 @@ std::vector<char*> pointers_to(std::vector<std::string>& words) {
 
 /// They get a session of their own, since llama.cpp's programs take Ctrl-C to mean less than "end". Nor do they hold on
 /// to the server's sockets.
-pid_t start_workers(const InitOptions& job, int count) {
+pid_t start_workers(const InitOptions& job, int count, const KernelFiles& kernels) {
   std::vector<std::string> words = {job_plan().symfuse_program,
                                     "llama",
                                     fmt::format("--pes={}", job.pes.value()),
                                     "--first-pe=1",
                                     fmt::format("--local-pes={}", count),
+                                    fmt::format("--backend={}", kernels.backend.native()),
+                                    fmt::format("--ggml={}", kernels.ggml.native()),
                                     fmt::format("--rendezvous={}", job.rendezvous.value())};
   const std::string token = fmt::format("{}=", kTokenVariable);
   std::vector<std::string> variables = {fmt::format("{}={}", kLeaderVariable, ::getpid()), token + job.token.value()};
@@ -143,7 +145,7 @@ void prepare_to_start_jobs() {
   if (job_plan().local_pes > 1) undo_openmp_binding();
 }
 
-Team start_job() {
+Team start_job(const KernelFiles& files) {
   const EndOnSigterm while_joining;
   prepare_to_start_jobs();
   const JobPlan& plan = job_plan();
@@ -164,7 +166,7 @@ Team start_job() {
   }
 
   check_nothing_places_threads();
-  Team world = join_with(start_workers(options, plan.local_pes - 1), options);
+  Team world = join_with(start_workers(options, plan.local_pes - 1, files), options);
   bring_other_threads();
   return world;
 }

@@ -5,6 +5,8 @@
 
 #include <symfuse/team.h>
 
+#include "job/node_kernels.h"
+
 namespace symfuse::llama {
 
 /// The job that `symfuse llama` has described in the environment.
@@ -19,8 +21,8 @@ struct JobPlan {
 /// The first call reads it. That must be as the back end loads, since the environment is then made the user's again.
 const JobPlan& job_plan();
 
-/// Starts that job and this host's workers, with this process as PE 0.
-Team start_job();
+/// Starts that job and this host's workers, with this process as PE 0. The workers load `files`.
+Team start_job(const KernelFiles& files);
 
 /// Workers, and the children of a routing server, inherit their CPUs from the thread that starts them. If this host has
 /// several PEs, this frees the calling thread from the one core to which OpenMP may have bound it.

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "job/heartbeat.h"
-#include "job/share.h"
+#include "job/model_shard.h"
 #include "job/variables.h"
 
 namespace symfuse::llama {
@@ -20,10 +20,10 @@ Team join(const char* leader) {
 }
 
 /// PE 0 says no goodbye, since llama.cpp's programs end in many ways. Between two orders, any of them is a good one.
-std::optional<Order> next_order(const Share& share, bool is_leaders_child) {
+std::optional<Order> next_order(ModelShard& shard, bool is_leaders_child) {
   Order order;
   try {
-    share.announce(order);
+    shard.announce(order);
   } catch (const Error& error) {
     // PE 0's children share its standard error, where it reports a failure itself.
     if (is_leaders_child || (error.code() == ErrorCode::kPeerLost && error.pe() == 0)) return std::nullopt;
@@ -34,7 +34,7 @@ std::optional<Order> next_order(const Share& share, bool is_leaders_child) {
 
 }  // namespace
 
-void work() {
+void work(const std::optional<KernelFiles>& files) {
   const char* const leader = std::getenv(kLeaderVariable);
   const bool is_leaders_child = leader != nullptr;
   const Team world = join(leader);
@@ -48,10 +48,12 @@ void work() {
       // The job has failed, and the main thread has the same error.
     }
   });
-  Share share(world);
-  while (const std::optional<Order> order = next_order(share, is_leaders_child)) {
+  // OpenMP counts the cores as it loads, so that comes after this PE has moved to its own.
+  NodeKernels* const kernels = files ? &load_kernels(*files) : nullptr;
+  ModelShard shard(world, kernels);
+  while (const std::optional<Order> order = next_order(shard, is_leaders_child)) {
     try {
-      std::visit([&](const auto& each) { share.obey(each); }, *order);
+      std::visit([&](const auto& each) { shard.execute(each); }, *order);
     } catch (const Error&) {
       // PE 0 has the same error, and reports it. If it has failed the job, waiting for the next order says so.
     } catch (const std::exception& error) {

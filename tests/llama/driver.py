@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from conftest import PROGRAM, ROOT, children, eventually
 
 from .model_files import write_adapter, write_model
@@ -22,6 +23,11 @@ CONDA_BACKEND = BACKEND.with_name("libggml-symfuse-conda.so")
 SINGLES = 6  # The last tokens come one at a time.
 PASSES = 1 + SINGLES
 TOKENS = tuple(np.random.default_rng(0).integers(0, 300, 37 + SINGLES))
+LONG = tuple(np.random.default_rng(1).integers(0, 300, 650 + SINGLES))  # More than one of llama.cpp's batches.
+
+
+def each_of(models):
+    return pytest.mark.parametrize("model", models.values(), ids=models.keys())
 
 
 class Stock:
@@ -44,11 +50,11 @@ class Stock:
 
     def logits(self, model, *flags, tokens=TOKENS, dequantized=False):
         words = [DRIVER, *write_tokens(self.folder, tokens), *flags, self.path(model, dequantized)]
-        subprocess.run(words, cwd=self.folder, check=True, timeout=120)
+        subprocess.run([str(word) for word in words], cwd=self.folder, check=True, timeout=120)
         return read_logits(self.folder, tokens)
 
     def exact(self, model, *flags, tokens=TOKENS):
-        return self.logits(model, *flags, tokens=tokens, dequantized=True)
+        return self.logits(model, *flags, "--cache", "f32", tokens=tokens, dequantized=True)
 
 
 @dataclass
@@ -106,7 +112,7 @@ class StartUp:
     taken: float
     held: list[float]
     left: float
-    reasons: str
+    reasons: str  # And what follows them.
 
 
 def start_up_lines(err):

@@ -5,6 +5,13 @@
 //
 //   --prompt N      the first N tokens are one batch, and the others come one at a time
 //   --threads N
+//   --ubatch N      llama.cpp cuts a batch into parts of this many tokens
+//   --cache TYPE    of the keys and the values, by default f16. With f32, flash attention is off
+//   --no-flash      it is off with any type
+//   --cpu-cache     as -nkvo
+//   --layers N      as -ngl
+//   --no-devices    as -dev none
+//   --cpu-moe
 //   --contexts N    that many contexts work at once, each in a thread of its own
 //   --lora FILE
 //   --save FILE     writes the model to a file
@@ -34,6 +41,13 @@ struct Options {
   std::size_t prompt = 1;
   int threads = 1;
   int contexts = 1;
+  int ubatch = 512;
+  int layers = -1;
+  ggml_type cache = GGML_TYPE_F16;
+  bool flash = true;
+  bool cpu_cache = false;
+  bool devices = true;
+  bool cpu_moe = false;
   bool mmap = true;
   bool every_node = false;
   bool pause = false;
@@ -42,6 +56,14 @@ struct Options {
 
 void require(bool holds, const std::string& complaint) {
   if (!holds) throw std::runtime_error(complaint);
+}
+
+ggml_type type_named(const std::string& name) {
+  for (int type = 0; type < GGML_TYPE_COUNT; ++type) {
+    const char* const each = ggml_type_name(static_cast<ggml_type>(type));
+    if (each != nullptr && name == each) return static_cast<ggml_type>(type);
+  }
+  throw std::runtime_error("unknown type " + name);
 }
 
 Options parse(const std::vector<std::string>& words) {
@@ -54,6 +76,20 @@ Options parse(const std::vector<std::string>& words) {
       options.threads = std::stoi(words.at(++i));
     } else if (word == "--contexts") {
       options.contexts = std::stoi(words.at(++i));
+    } else if (word == "--ubatch") {
+      options.ubatch = std::stoi(words.at(++i));
+    } else if (word == "--layers") {
+      options.layers = std::stoi(words.at(++i));
+    } else if (word == "--cache") {
+      options.cache = type_named(words.at(++i));
+    } else if (word == "--no-flash") {
+      options.flash = false;
+    } else if (word == "--cpu-cache") {
+      options.cpu_cache = true;
+    } else if (word == "--no-devices") {
+      options.devices = false;
+    } else if (word == "--cpu-moe") {
+      options.cpu_moe = true;
     } else if (word == "--lora") {
       options.lora = words.at(++i);
     } else if (word == "--save") {
@@ -83,13 +119,14 @@ std::vector<llama_token> read_tokens() {
 
 void say(const char* word) { std::cout << word << '\n' << std::flush; }
 
-/// Attention stays in fp32, so that only the products with weights round anything.
 llama_context_ptr make_context(llama_model* model, llama_adapter_lora* lora, const Options& options) {
   llama_context_params settings = llama_context_default_params();
-  settings.n_ctx = settings.n_batch = settings.n_ubatch = 512;
+  settings.n_ctx = settings.n_batch = 1024;
+  settings.n_ubatch = options.ubatch;
   settings.n_threads = settings.n_threads_batch = options.threads;
-  settings.type_k = settings.type_v = GGML_TYPE_F32;
-  settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+  settings.type_k = settings.type_v = options.cache;
+  settings.offload_kqv = !options.cpu_cache;
+  if (!options.flash || options.cache == GGML_TYPE_F32) settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
   if (options.every_node) settings.cb_eval = [](ggml_tensor* /*node*/, bool /*asks*/, void* /*data*/) { return true; };
   llama_context_ptr context(llama_init_from_model(model, settings));
   require(context != nullptr, "cannot make a context");
@@ -127,6 +164,11 @@ void evaluate(llama_context* context, std::span<const llama_token> tokens, const
 void run_model(std::size_t index, std::span<const llama_token> tokens, const Options& options) {
   llama_model_params settings = llama_model_default_params();
   settings.load_mode = options.mmap ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
+  settings.n_gpu_layers = options.layers;
+  ggml_backend_dev_t no_device = nullptr;
+  if (!options.devices) settings.devices = &no_device;
+  const llama_model_tensor_buft_override experts_on_cpu[] = {{"_exps", ggml_backend_cpu_buffer_type()}, {}};
+  if (options.cpu_moe) settings.tensor_buft_overrides = experts_on_cpu;
   const llama_model_ptr model(llama_model_load_from_file(options.models[index].c_str(), settings));
   require(model != nullptr, "cannot load the model");
   if (!options.save.empty()) llama_model_save_to_file(model.get(), options.save.c_str());

@@ -36,7 +36,7 @@ class Model:
 
     def type_of(self, name):
         stem = stem_of(name)
-        if not name.endswith(".weight") or "norm" in stem or stem in ("ffn_gate_inp", "ssm_conv1d", "token_types"):
+        if not name.endswith(".weight") or "norm" in name or stem in ("ffn_gate_inp", "ssm_conv1d", "token_types"):
             return "F32"
         return self.types.get(stem, self.types.get("", "Q8_0"))
 
@@ -59,6 +59,10 @@ def matrices(**shapes):
 
 def norms(*stems, width=HIDDEN):
     return {f"{stem}_norm.weight": (width,) for stem in stems}
+
+
+def prefixed(prefix, tensors):
+    return {prefix + name: shape for name, shape in tensors.items()}
 
 
 def biased(tensors):
@@ -147,6 +151,35 @@ ALL_SCALED = replace(
     SCALED, layers=[SCALED.layers[0] | {f"ffn_{m}_exps.scale": (EXPERTS,) for m in ("gate", "up")}] * 2
 )
 
+# Each token attends to the 64 positions that an indexer picks. With few heads, its scores would tie at 0.
+INDEXER_PART = biased(norms("k", width=64)) | matrices(proj=(32, HIDDEN), attn_k=(64, HIDDEN), attn_q_b=(32 * 64, 96))
+INDEXER = replace(
+    DEEPSEEK2,
+    architecture="deepseek32",
+    layers=[layer | prefixed("indexer.", INDEXER_PART) for layer in DEEPSEEK2.layers],
+    metadata=DEEPSEEK2.metadata
+    | {"attention.indexer.head_count": 32, "attention.indexer.key_length": 64, "attention.indexer.top_k": 64}
+    | {"expert_gating_func": 1},
+)
+
+# A gated-delta layer, whose 6 heads of 32 share 3 of keys, and then one of attention with a gate.
+GATED_DELTA = (
+    matrices(attn_qkv=(12 * 32, HIDDEN), attn_gate=(6 * 32, HIDDEN), ssm_conv1d=(12 * 32, 4), ssm_norm=(32,))
+    | matrices(ssm_beta=(6, HIDDEN), ssm_alpha=(6, HIDDEN), ssm_out=(HIDDEN, 6 * 32))
+    | {"ssm_dt.bias": (6,), "ssm_a": (6,)}
+)
+GATED_ATTENTION = ATTENTION | matrices(attn_q=(2 * HEADS * HEAD, HIDDEN)) | norms("attn_q", "attn_k", width=HEAD)
+GATED_SHARED = norms("attn", "post_attention") | feed_forward(96, "_shexp") | matrices(ffn_gate_inp_shexp=(HIDDEN,))
+DELTA = Model(
+    "qwen35moe",
+    [mixer | GATED_SHARED | experts(96) for mixer in (GATED_DELTA, GATED_ATTENTION)],
+    routing(96, used=2)
+    | {"expert_shared_feed_forward_length": 96, "full_attention_interval": 2}
+    | {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0], "ssm.conv_kernel": 4}
+    | {"ssm.inner_size": 6 * 32, "ssm.state_size": 32, "ssm.time_step_rank": 6, "ssm.group_count": 3},
+    {"ffn_gate_inp_shexp": "F32"},
+)
+
 # One expert for each token, whose routing weight multiplies its input. llama.cpp needs the fourth layer, which has no
 # rotary embedding.
 LLAMA4 = Model(
@@ -197,6 +230,8 @@ ARCHITECTURES = {
     "qwen3moe": QWEN3MOE,
     "gpt-oss": GPT_OSS,
     "deepseek2": DEEPSEEK2,
+    "indexer": INDEXER,
+    "gated delta": DELTA,
     "merged gate and up": MERGED_GATE_AND_UP,
     "scaled results": SCALED,
     "llama4": LLAMA4,
@@ -215,10 +250,6 @@ CODESHELL = Model(
     gains={"output.weight": 16},
     others={"token_embd.weight": None, "output_norm.bias": (HIDDEN,)},
 )
-
-
-def prefixed(prefix, tensors):
-    return {prefix + name: shape for name, shape in tensors.items()}
 
 
 def squares(prefix, *stems):

@@ -39,6 +39,7 @@ class Server:
         words = [*under, *(words[-1:] if pes == 0 else words)]
         words += ["--host", "127.0.0.1", "--port", 0, "--offline", "--threads", 1, *flags]
         env = {**os.environ, "LLAMA_CACHE": str(folder / "cache"), **(env or {})}
+        self.log.unlink(missing_ok=True)  # An earlier server may still write to it.
         with self.log.open("w") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self.process = subprocess.Popen([str(word) for word in words], cwd=folder, env=env, **streams)

@@ -3,15 +3,11 @@
 import numpy as np
 import pytest
 
-from .driver import PASSES
+from .driver import PASSES, each_of
 from .models import ALL_SCALED, ARCHITECTURES, DEEPSEEK2, EXPERTS, GPT_OSS, LARGE, LLAMA, QWEN3MOE
 from .tolerance import MOST_TIMES_STOCK, assert_same_bits, assert_within_rounding, times_stock_error
 
 MOE_ARCHITECTURES = {name: model for name, model in ARCHITECTURES.items() if model.named("ffn_down_exps")}
-
-
-def each_of(models):
-    return pytest.mark.parametrize("model", models.values(), ids=models.keys())
 
 
 @each_of(ARCHITECTURES)
@@ -50,8 +46,8 @@ def test_any_number_of_pes_and_threads_gives_the_same_bits(driver, model):
     for pes in (2, 3):
         run = driver(model, "--threads", 4, pes=pes)
         assert_same_bits(run.logits, alone.logits)
-        for operator in ("moe", "linear"):
-            assert run.trace.calls(operator, pe=pes - 1) == alone.trace.calls(operator)
+        assert run.trace.calls("moe", pe=pes - 1) == alone.trace.calls("moe")
+        assert run.trace.calls("linear", pe=pes - 1)[f"{model.head}.weight"] == PASSES
 
 
 @each_of({"llama": LLAMA, "gpt-oss": GPT_OSS, "deepseek2": DEEPSEEK2, "large": LARGE})
@@ -74,7 +70,7 @@ def test_products_with_experts_also_run_one_node_at_a_time(driver, stock, model)
     alone = driver(model, "--every-node")
     assert_within_rounding(alone.logits, stock, model)
     assert not alone.trace.calls("moe")
-    assert alone.trace.events("broadcast")
+    assert alone.trace.events("grouped product")
     assert_same_bits(driver(model, "--every-node", pes=3).logits, alone.logits)
 
 

@@ -9,7 +9,7 @@ from .model_files import size_of
 from .models import EXPERT_STEMS, LARGE, QWEN3MOE
 from .tolerance import assert_same_bits, assert_within_rounding
 
-DENSE_STEMS = ("attn_q", "attn_k", "attn_v", "attn_output", "output")
+DENSE_STEMS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate_inp", "output")
 ABSENT = "TQ2_0"  # A type of ggml's that symfuse lacks.
 
 
@@ -69,6 +69,6 @@ def test_skipped_tensors_stay_with_ggml(driver, stock):
 
 
 def test_a_model_of_which_symfuse_takes_nothing_has_the_stock_bits(driver, stock):
-    run = driver(QWEN3MOE, pes=2, env={"SYMFUSE_LLAMA_SKIP": ",".join(DENSE_STEMS + EXPERT_STEMS)})
+    run = driver(QWEN3MOE, "--no-devices", pes=2, env={"SYMFUSE_LLAMA_SKIP": ",".join(DENSE_STEMS + EXPERT_STEMS)})
     assert_same_bits(run.logits, stock.logits(QWEN3MOE))
     assert [line.taken for line in start_up_lines(run.err)] == [0]

@@ -10,9 +10,13 @@ import numpy as np
 MOST_TIMES_STOCK = 2
 
 
+def errors_by_token(logits, exact):
+    """The root mean square error, as a fraction of the logits' size."""
+    return np.sqrt(np.mean((logits - exact) ** 2, axis=1) / np.mean(exact**2))
+
+
 def error_of(logits, exact):
-    """The root mean square error of the worst token, as a fraction of the logits' size."""
-    return np.sqrt(np.mean((logits - exact) ** 2, axis=1).max() / np.mean(exact**2))
+    return errors_by_token(logits, exact).max()
 
 
 def times_stock_error(logits, stock, model, *flags):

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "job/courier.h"
+#include "job/orders.h"
+
+namespace symfuse::llama {
+
+/// fp32 [experts, outputs] for the gate, up and down, where they have one.
+using Biases = std::array<ConstTensorView, 3>;
+
+/// Runs a step of this PE's own. If it throws on any PE, this does on all.
+void together(const Team& team, std::string_view what, const std::function<void()>& step);
+
+/// One PE's part of all packed weights. Making them is collective. PE 0 adds the data, and the workers leave it out.
+class Weights {
+ public:
+  /// Matrices of which each PE has some rows, or some whole ones.
+  struct Stack {
+    std::optional<GroupedMatmul> own;
+    std::vector<RowRange> parts;  ///< By PE.
+    int64_t outputs;
+    std::string name;
+  };
+
+  explicit Weights(const Team& world);
+
+  /// Whether this PE can reach the memory of `pe` directly.
+  bool is_neighbour(int pe) const { return courier_.is_neighbour(pe); }
+
+  /// The rows of each matrix follow each other.
+  void pack(const Pack& order, const std::byte* rows, int64_t matrix_stride);
+  void fuse(const Fuse& order, const Biases& biases);
+  void drop(Id id);
+  int64_t bytes() const;
+
+  bool is_sliced(Id dense) const { return sliced_.contains(dense); }
+  const Linear& dense(Id id) const { return dense_.at(id); }
+  const Stack& stack(Id id) const { return stacks_.at(id); }
+  MoeLayer& layer(Id id) { return layers_.at(id); }
+
+ private:
+  void pack_dense(const Pack& order, const Runs& first_rows);
+  void pack_stack(const Pack& order, const Runs& first_rows);
+  std::vector<RowRange> slices_of(int64_t outputs) const;
+  /// This PE's `rows` of a stack that PE 0 has, as bytes [matrices, rows, row_bytes]. A worker's lie in `storage`.
+  ConstTensorView receive(std::span<const RowRange> rows, const Runs& first_rows,
+                          std::vector<std::byte>& storage) const;
+
+  const Team world_;
+  const Team alone_;
+  const Courier courier_;
+  std::map<Id, Linear> dense_;
+  std::set<Id> sliced_;
+  std::map<Id, Stack> stacks_;
+  std::map<Id, MoeLayer> layers_;
+};
+
+}  // namespace symfuse::llama
