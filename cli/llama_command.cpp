@@ -115,7 +115,8 @@ int run_workers(const LlamaFlags& flags) {
     if (!fs::is_regular_file(*flags.ggml)) throw UsageError("--ggml {} is not a file", flags.ggml->native());
     files = {backend_of(flags), fs::absolute(*flags.ggml)};
     // ggml brings OpenMP, which would move a worker's threads off its cores, or leave some of those idle.
-    for (const char* const name : {"OMP_PROC_BIND", "OMP_PLACES", "OMP_THREAD_LIMIT", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"})
+    for (const char* const name :
+         {"OMP_PROC_BIND", "OMP_PLACES", "OMP_THREAD_LIMIT", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"})
       ::unsetenv(name);  // NOLINT(concurrency-mt-unsafe): there is one thread.
   }
   hide_token();

@@ -279,7 +279,7 @@ std::vector<std::string> split_off_program(std::vector<std::string>& words) {
   auto word = words.begin() + 1;
   while (word != words.end() && word->starts_with('-') && *word != "--") {
     constexpr std::array kWithValue = {"-n",          "-np",    "--pes",      "-pes", "--rendezvous", "-ipport",
-                                       "--local-pes", "-gnpus", "--first-pe", "-fpe", "--backend", "--ggml"};
+                                       "--local-pes", "-gnpus", "--first-pe", "-fpe", "--backend",    "--ggml"};
     const bool takes_value = std::find(kWithValue.begin(), kWithValue.end(), *word) != kWithValue.end();
     word += takes_value && word + 1 != words.end() ? 2 : 1;
   }

@@ -6,6 +6,7 @@
 #include "symfuse/dispatch.h"
 #include "symfuse/dtype.h"
 #include "symfuse/error.h"
+#include "symfuse/gated_delta.h"
 #include "symfuse/gpu.h"
 #include "symfuse/grouped.h"
 #include "symfuse/info.h"

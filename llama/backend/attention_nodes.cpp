@@ -42,7 +42,8 @@ bool is_plain_attention(const ggml_tensor& node) {
   if (node.op != GGML_OP_FLASH_ATTN_EXT || has_alibi(node) || parameter(node, 2) < 0) return false;
   const ggml_tensor& q = *node.src[kQ];
   const ggml_tensor* const mask = node.src[kMask];
-  return has_float_rows(q) && std::max(q.ne[0], node.ne[0]) <= kMaxHeadSize && node.src[kK]->ne[2] == node.src[kV]->ne[2] &&
+  return has_float_rows(q) && std::max(q.ne[0], node.ne[0]) <= kMaxHeadSize &&
+         node.src[kK]->ne[2] == node.src[kV]->ne[2] &&
          std::all_of(node.src + kLists + 1, std::end(node.src), [](auto* source) { return source == nullptr; }) &&
          (mask == nullptr || (mask->type == GGML_TYPE_F16 && mask->ne[1] == q.ne[1] && mask->ne[2] == 1));
 }
@@ -94,7 +95,8 @@ std::optional<CachedAttention> match_attention(const ggml_tensor& node) {
       cells_of(k) != cells_of(v) || (q.ne[1] > 1 && q.ne[3] > 1 && q.nb[3] != q.ne[1] * q.nb[1]))
     return std::nullopt;
 
-  MakeCache shape{0, ggml_nrows(&keys->tensor()), k.ne[2], k.ne[0], v.ne[0], *kv_type_of(k), *kv_type_of(v), latent, {}};
+  MakeCache shape{0, ggml_nrows(&keys->tensor()), k.ne[2], k.ne[0], v.ne[0], *kv_type_of(k), *kv_type_of(v), latent,
+                  {}};
   std::string_view(keys->tensor().name).copy(shape.name.data(), shape.name.size() - 1);
   if (lists != nullptr && cells_of(k).first != 0) return std::nullopt;
   return CachedAttention{keys,
@@ -177,7 +179,8 @@ class Survey {
           other->narrows_mask != layer->narrows_mask)
         return std::nullopt;
     }
-    if (layer->values != nullptr && (!std::ranges::equal(take_store(*layer->values, stores[1]), attends) || !are_a_pair(stores)))
+    if (layer->values != nullptr &&
+        (!std::ranges::equal(take_store(*layer->values, stores[1]), attends) || !are_a_pair(stores)))
       return std::nullopt;
     for (const ggml_tensor* const store : stores) {
       if (store != nullptr && store->src[0]->ne[1] != layer->mask.mask.rows()) return std::nullopt;
@@ -212,10 +215,13 @@ CacheUses find_cache_uses(const ggml_cgraph& graph) { return Survey(graph).sort_
 
 bool is_attention_on_arrays(const ggml_tensor& node) {
   if (!is_plain_attention(node) || node.src[kLists] != nullptr) return false;
-  return std::ranges::all_of(std::array{node.src[kK], node.src[kV]}, [&](const ggml_tensor* array) {
-    return has_float_rows(*array) && base_of(*array).buffer->usage == GGML_BACKEND_BUFFER_USAGE_COMPUTE &&
-           array->ne[3] == node.src[kQ]->ne[3];
-  }) && (node.src[kMask] == nullptr || node.src[kMask]->ne[3] == 1 || node.src[kMask]->ne[3] == node.src[kQ]->ne[3]);
+  return std::ranges::all_of(std::array{node.src[kK], node.src[kV]},
+                             [&](const ggml_tensor* array) {
+                               return has_float_rows(*array) &&
+                                      base_of(*array).buffer->usage == GGML_BACKEND_BUFFER_USAGE_COMPUTE &&
+                                      array->ne[3] == node.src[kQ]->ne[3];
+                             }) &&
+         (node.src[kMask] == nullptr || node.src[kMask]->ne[3] == 1 || node.src[kMask]->ne[3] == node.src[kQ]->ne[3]);
 }
 
 Queries queries_of(const ggml_tensor& attention) {

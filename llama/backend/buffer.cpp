@@ -9,7 +9,7 @@
 
 #include <fmt/core.h>
 
-#include "backend/cache_layer.h"
+#include "backend/cache_files.h"
 #include "backend/report.h"
 #include "backend/tensors.h"
 
@@ -42,6 +42,15 @@ Mapping reserve(std::size_t size) {
   Leader::Turn()->give(Reserve{.sliced = bytes, .is_for_weights = is_for_weights});
   if (is_for_weights) has_new_buffer = true;
   return Mapping(bytes, /*is_open=*/false);
+}
+
+/// For the calls that cannot fail in ggml's interface: whatever followed would be wrong.
+void or_end_program(const ggml_tensor& tensor, const std::function<void()>& step) {
+  try {
+    step();
+  } catch (const std::exception& error) {
+    end_program(fmt::format("cannot reach {}: {}", tensor.name, error.what()));
+  }
 }
 
 class Buffer {
@@ -80,14 +89,13 @@ class Buffer {
     demand_.whole += size;
     if (!is_kv_cache(tensor.name)) return;
     resident.cells = &cells_;
-    last_keys_ = std::string_view(tensor.name).starts_with("cache_k") ? &resident : last_keys_;
+    if (std::string_view(tensor.name).starts_with("cache_k")) cells_.last_keys = &tensor;
   }
 
   void set(const ggml_tensor& tensor, std::span<const std::byte> data, std::size_t offset) {
     Resident* const resident = Resident::of(&tensor);
     const Span part{address_of(tensor) + offset, std::ssize(data)};
     if (resident == nullptr) return copy_in(data, part);
-    if (resident->cells != nullptr) return or_end_program(tensor, [&] { restore(*resident, data, part); });
     const auto load = [&] {
       const Leader::Turn leader;
       if (tensor.buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS && !std::exchange(has_data_, true))
@@ -95,19 +103,19 @@ class Buffer {
       if (resident->packed) return pack(*leader, *resident, data);
       copy_in(data, part);
       resident->note_change(part);
+      if (resident->is_split()) resident->mirror(*leader);  // Before the change grows over rows that PE 0 lacks.
     };
     if (has_failed_ || succeeds(load, fmt::format("cannot load {}: ", tensor.name))) return;
     has_failed_ = true;
     ++failed_buffers;
   }
 
-  void get(const ggml_tensor& tensor, std::span<std::byte> data, std::size_t offset) const {
+  static void get(const ggml_tensor& tensor, std::span<std::byte> data, std::size_t offset) {
     const Resident* const resident = Resident::of(&tensor);
     const Span part{address_of(tensor) + offset, std::ssize(data)};
     if (resident != nullptr && resident->packed)
       end_program(fmt::format("{} is read back, and is packed unless SYMFUSE_LLAMA_SKIP lists it", tensor.name));
-    if (resident != nullptr && resident->cells != nullptr)
-      return or_end_program(tensor, [&] { save(*resident, data, part); });
+    if (resident != nullptr) or_end_program(tensor, [&] { resident->collect(*Leader::Turn(), part); });
     std::memcpy(data.data(), reinterpret_cast<const void*>(part.first), data.size());
   }
 
@@ -133,33 +141,6 @@ class Buffer {
     std::ranges::copy(data, reinterpret_cast<std::byte*>(part.first));
   }
 
-  /// For the calls that cannot fail in ggml's interface: whatever followed would be wrong.
-  static void or_end_program(const ggml_tensor& tensor, const std::function<void()>& step) {
-    try {
-      step();
-    } catch (const std::exception& error) {
-      end_program(fmt::format("cannot reach {}: {}", tensor.name, error.what()));
-    }
-  }
-
-  void save(const Resident& cache, std::span<std::byte> data, Span part) const {
-    const Leader::Turn leader;
-    if (!cache.layer) {
-      std::memcpy(data.data(), reinterpret_cast<const void*>(part.first), data.size());
-    } else {
-      cache.layer->read(*leader, cache, part, data.data());
-    }
-    if (&cache == last_keys_) cells_.note_saved(cache.tensor(), part, data.data());
-  }
-
-  void restore(Resident& cache, std::span<const std::byte> data, Span part) {
-    const Leader::Turn leader;
-    if (cache.layer) cache.layer->bring_home(*leader, rows_in(cache.tensor(), part));
-    copy_in(data, part);
-    cache.note_change(part);
-    if (&cache == last_keys_) cells_.note_restored(cache.tensor(), part, data.data());
-  }
-
   /// When the `first` tensor arrives all sizes are known, and llama.cpp has loaded the weights that it keeps itself.
   void check_room(Leader& leader, std::span<const std::byte> first) const {
     Reserve order = demand_;
@@ -180,11 +161,30 @@ class Buffer {
   const Mapping memory_;
   std::deque<Resident> residents_;
   Cells cells_;
-  const Resident* last_keys_ = nullptr;  ///< Of the last layer, where a row depends on all of its context.
   Reserve demand_{};
   bool has_data_ = false;
   bool has_failed_ = false;
 };
+
+/// Sets parts of tensors if `Void` is const, and gets them if not. They may lie in several of our buffers.
+template <class Tensor, class Void>
+void copy_all(ggml_backend_buffer_t /*buffer*/, Tensor* const* tensors, Void* const* data, const std::size_t* offsets,
+              const std::size_t* sizes, std::size_t count) {
+  constexpr bool kSets = std::is_const_v<Void>;
+  std::vector<Piece> of_caches;
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::span bytes(static_cast<std::byte*>(const_cast<void*>(data[i])), sizes[i]);
+    if (Resident* const resident = Resident::of(tensors[i]); resident != nullptr && resident->cells != nullptr) {
+      of_caches.push_back({resident, {address_of(*tensors[i]) + offsets[i], std::ssize(bytes)}, bytes.data()});
+    } else if (kSets) {
+      Buffer::of(base_of(*tensors[i]).buffer).set(*tensors[i], bytes, offsets[i]);
+    } else {
+      Buffer::get(*tensors[i], bytes, offsets[i]);
+    }
+  }
+  if (!of_caches.empty())
+    or_end_program(*tensors[0], [&] { (kSets ? restore_pieces : save_pieces)(*Leader::Turn(), of_caches); });
+}
 
 ggml_backend_buffer_t make_buffer(ggml_backend_buffer_type_t type, std::size_t bytes) {
   ggml_backend_buffer_i calls{};
@@ -194,17 +194,17 @@ ggml_backend_buffer_t make_buffer(ggml_backend_buffer_type_t type, std::size_t b
     return succeeds([&] { Buffer::of(buffer).admit(*tensor); }) ? GGML_STATUS_SUCCESS : GGML_STATUS_ALLOC_FAILED;
   };
   calls.set_tensor = [](ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* data, std::size_t offset,
-                        std::size_t size) {
-    Buffer::of(buffer).set(*tensor, {static_cast<const std::byte*>(data), size}, offset);
-  };
+                        std::size_t size) { copy_all(buffer, &tensor, &data, &offset, &size, 1); };
   calls.get_tensor = [](ggml_backend_buffer_t buffer, const ggml_tensor* tensor, void* data, std::size_t offset,
-                        std::size_t size) {
-    Buffer::of(buffer).get(*tensor, {static_cast<std::byte*>(data), size}, offset);
-  };
+                        std::size_t size) { copy_all(buffer, &tensor, &data, &offset, &size, 1); };
   calls.memset_tensor = [](ggml_backend_buffer_t buffer, ggml_tensor* tensor, std::uint8_t value, std::size_t offset,
                            std::size_t size) {
-    Buffer::of(buffer).set(*tensor, std::vector(size, std::byte{value}), offset);
+    buffer->iface.set_tensor(buffer, tensor, std::vector(size, value).data(), offset, size);
   };
+#if GGML_BACKEND_API_VERSION >= 3
+  calls.set_tensor_n = copy_all;
+  calls.get_tensor_n = copy_all;
+#endif
   calls.clear = [](ggml_backend_buffer_t buffer, std::uint8_t value) { Buffer::of(buffer).clear(value); };
 
   ggml_backend_buffer_t buffer = nullptr;

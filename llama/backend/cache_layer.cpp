@@ -42,28 +42,53 @@ void CacheLayer::prepare(Leader& leader, const Cells& cells) {
       if (placed_[row] != positions[row] && cells.is_read(row)) misplaced.push_back(row);
     }
   }
-  for_each_parcel(misplaced, [&](Rows rows) {
-    std::vector<int64_t> sliced;
-    std::ranges::copy_if(rows, std::back_inserter(sliced), [&](int64_t row) { return is_sliced(row); });
-    bring_home(leader, sliced);
-    slice(leader, rows, cells);
+  if (misplaced.empty()) return;
+  std::vector<int64_t> sliced;
+  std::ranges::copy_if(misplaced, std::back_inserter(sliced), [&](int64_t row) { return is_sliced(row); });
+  bring_home(leader, sliced);
+  has_used_home_ = true;
+  slice(leader, misplaced, [&](std::size_t tensor, int64_t row) {
+    return reinterpret_cast<const std::byte*>(span_of_rows(*tensors_[tensor], row).first);
   });
 }
 
-void CacheLayer::slice(Leader& leader, Rows rows, const Cells& cells) {
-  std::vector<int64_t> positions;
-  std::array<std::vector<std::byte>, 2> bytes;
-  for (const int64_t row : rows) {
-    positions.push_back(cells.positions()[row]);
-    for (std::size_t i = 0; i < tensors_.size(); ++i) {
-      const auto* const first = reinterpret_cast<const std::byte*>(span_of_rows(*tensors_[i], row).first);
-      bytes[i].insert(bytes[i].end(), first, first + row_bytes(*tensors_[i]));
+bool CacheLayer::slice_whole_rows(Leader& leader, std::span<const Piece> pieces) {
+  std::array<std::vector<int64_t>, 2> rows;
+  std::array<std::vector<const std::byte*>, 2> sources;
+  for (const auto& [tensor, part, data] : pieces) {
+    const auto [first, count] = rows_in(tensor->tensor(), part);
+    if (span_of_rows(*tensor, first, count) != part) return false;
+    const std::size_t which = tensor == tensors_[0] ? 0 : 1;
+    for (int64_t i = 0; i < count; ++i) {
+      rows[which].push_back(first + i);
+      sources[which].push_back(data + i * row_bytes(*tensor));
     }
   }
-  leader.attachment().put(rows, positions, bytes[0], bytes[1]);
-  leader.give(PutRows{id()});
-  has_used_home_ = true;
-  note_stored(rows, positions);
+  const std::span positions = tensors_[0]->cells->positions();
+  const auto is_known = [&](int64_t row) { return row < std::ssize(positions) && positions[row] != Cells::kUnknown; };
+  if (rows[0] != rows[tensors_.size() - 1] || !std::ranges::all_of(rows[0], is_known)) return false;
+  placed_.resize(std::max(placed_.size(), positions.size()), Cells::kUnknown);
+  slice(leader, rows[0],
+        [&](std::size_t tensor, const int64_t& row) { return sources[tensor][&row - rows[0].data()]; });
+  return true;
+}
+
+void CacheLayer::slice(Leader& leader, Rows rows,
+                       const std::function<const std::byte*(std::size_t, const int64_t&)>& source) {
+  std::vector<int64_t> positions;
+  std::array<std::vector<std::byte>, 2> bytes;
+  for_each_parcel(rows, [&](Rows some) {
+    positions.clear();
+    for (const int64_t row : some) positions.push_back(tensors_[0]->cells->positions()[row]);
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      bytes[i].clear();
+      for (const int64_t& row : some)
+        bytes[i].insert(bytes[i].end(), source(i, row), source(i, row) + row_bytes(*tensors_[i]));
+    }
+    leader.attachment().put(some, positions, bytes[0], bytes[1]);
+    leader.give(PutRows{id()});
+    note_stored(some, positions);
+  });
 }
 
 void CacheLayer::note_stored(Rows rows, Rows positions) {
@@ -98,7 +123,8 @@ std::vector<int64_t> CacheLayer::sliced_among(RowRange rows) const {
 
 void CacheLayer::for_each_parcel(Rows rows, const std::function<void(Rows)>& visit) const {
   const std::size_t most = kParcelBytes / row_bytes(*tensors_[0]) + 1;
-  for (; !rows.empty(); rows = rows.subspan(std::min(most, rows.size()))) visit(rows.first(std::min(most, rows.size())));
+  for (; !rows.empty(); rows = rows.subspan(std::min(most, rows.size())))
+    visit(rows.first(std::min(most, rows.size())));
 }
 
 void CacheLayer::fetch(Leader& leader, Rows rows, bool drops, const RowVisitor& visit) const {
@@ -113,18 +139,33 @@ void CacheLayer::fetch(Leader& leader, Rows rows, bool drops, const RowVisitor& 
   });
 }
 
-void CacheLayer::read(Leader& leader, const Resident& tensor, Span part, std::byte* out) const {
-  const auto copy = [&](const Resident& source, Span row, const std::uint8_t* bytes) {
-    const Address first = std::max(row.first, part.first);
-    if (&source == &tensor)
-      std::memcpy(out + (first - part.first), bytes + (first - row.first), std::min(row.end(), part.end()) - first);
+void CacheLayer::read(Leader& leader, std::span<const Piece> pieces) const {
+  const auto fill = [](const Piece& piece, Span row, const std::uint8_t* bytes) {
+    const Address first = std::max(row.first, piece.part.first);
+    std::memcpy(piece.data + (first - piece.part.first), bytes + (first - row.first),
+                std::min(row.end(), piece.part.end()) - first);
   };
-  const RowRange rows = rows_in(tensor.tensor(), part);
-  for (int64_t row = rows.first; row < rows.first + rows.count; ++row) {
-    const Span home = span_of_rows(tensor, row);
-    if (!is_sliced(row)) copy(tensor, home, reinterpret_cast<const std::uint8_t*>(home.first));
+  std::vector<int64_t> sliced;
+  std::vector<std::pair<Address, const Piece*>> waiting;  // For each of those, by the address of its home.
+  for (const Piece& piece : pieces) {
+    const auto [first, count] = rows_in(piece.tensor->tensor(), piece.part);
+    for (int64_t row = first; row < first + count; ++row) {
+      const Span home = span_of_rows(*piece.tensor, row);
+      if (is_sliced(row)) {
+        sliced.push_back(row);
+        waiting.emplace_back(home.first, &piece);
+      } else {
+        fill(piece, home, reinterpret_cast<const std::uint8_t*>(home.first));
+      }
+    }
   }
-  fetch(leader, sliced_among(rows), /*drops=*/false, copy);
+  std::ranges::sort(waiting);
+  std::ranges::sort(sliced);
+  sliced.erase(std::ranges::unique(sliced).begin(), sliced.end());
+  fetch(leader, sliced, /*drops=*/false, [&](Resident& /*tensor*/, Span row, const std::uint8_t* bytes) {
+    for (const auto& each : std::ranges::equal_range(waiting, row.first, {}, [](const auto& one) { return one.first; }))
+      fill(*each.second, row, bytes);
+  });
 }
 
 void CacheLayer::bring_home(Leader& leader, Rows rows) {

@@ -5,6 +5,13 @@
 
 namespace symfuse::llama {
 
+/// Some bytes of a cache's tensor, and where llama.cpp has them or wants them.
+struct Piece {
+  Resident* tensor;
+  Span part;
+  std::byte* data;
+};
+
 /// One layer of a KV cache. Each row is either *sliced*, in a `KvCache` on all PEs, or *at home*, in ggml's layout in
 /// PE 0's buffer. Rows come home for whatever llama.cpp does to them but write and attend, and are sliced again when
 /// attention next sees them. The buffer takes memory only for those at home.
@@ -21,8 +28,10 @@ class CacheLayer {
   /// After a replay that has stored rows.
   void note_stored(std::span<const int64_t> rows, std::span<const int64_t> positions);
 
-  /// Copies `part` of the keys' or the values' bytes, wherever they are.
-  void read(Leader& leader, const Resident& tensor, Span part, std::byte* out) const;
+  /// Fills pieces of the keys and the values, wherever their rows are.
+  void read(Leader& leader, std::span<const Piece> pieces) const;
+  /// Takes the pieces, if they are the keys and the values of whole rows whose positions are known.
+  bool slice_whole_rows(Leader& leader, std::span<const Piece> pieces);
   void bring_home(Leader& leader, RowRange rows) { bring_home(leader, sliced_among(rows)); }
   void bring_all_home(Leader& leader);
   /// Forgets the sliced rows, and frees their memory.
@@ -37,7 +46,8 @@ class CacheLayer {
   void for_each_parcel(Rows rows, const std::function<void(Rows)>& visit) const;
   void fetch(Leader& leader, Rows rows, bool drops, const RowVisitor& visit) const;
   void bring_home(Leader& leader, Rows rows);
-  void slice(Leader& leader, Rows rows, const Cells& cells);
+  /// `source(tensor, row)` has the bytes of an element of `rows`, of the keys for 0 and of the values for 1.
+  void slice(Leader& leader, Rows rows, const std::function<const std::byte*(std::size_t, const int64_t&)>& source);
   void release_pages(Rows rows) const;
 
   const MakeCache shape_;

@@ -187,7 +187,8 @@ bool Cells::is_causal(const CellMask& mask, const Text& text) const {
   for (int64_t i = 0; i < count; ++i) {
     const std::uint16_t* const row = mask_row(mask.mask, first + i);
     const auto is_hidden = [&](const Entry& entry) { return row[entry.column] == kHidden; };
-    if (plain_columns_[first + i] != before + i + 1 || !std::all_of(last + i + 1, last + count, is_hidden)) return false;
+    if (plain_columns_[first + i] != before + i + 1 || !std::all_of(last + i + 1, last + count, is_hidden))
+      return false;
   }
   return true;
 }
@@ -224,14 +225,16 @@ void Cells::forget_all() {
   next_unused_ = 0;
 }
 
-void Cells::note_saved(const ggml_tensor& keys, Span part, const std::byte* data) const {
+void Cells::note_saved(Span part, const std::byte* data) const {
+  const ggml_tensor& keys = *last_keys;
   const auto [first, count] = rows_in(keys, part);
   for (int64_t row = first; row < std::min(first + count, std::ssize(positions_)); ++row) {
     if (positions_[row] != kUnknown) saved_positions().remember(row_in(keys, part, data, row), positions_[row]);
   }
 }
 
-void Cells::note_restored(const ggml_tensor& keys, Span part, const std::byte* data) {
+void Cells::note_restored(Span part, const std::byte* data) {
+  const ggml_tensor& keys = *last_keys;
   const auto [first, count] = rows_in(keys, part);
   for (int64_t row = first; row < first + count; ++row) {
     make_room(row);

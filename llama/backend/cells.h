@@ -47,10 +47,13 @@ class Cells {
   void forget(int64_t cell);
   void forget_all();
 
-  /// llama.cpp saves and restores `part` of a layer's `keys` without their positions, and may put them into other
+  /// llama.cpp saves and restores `part` of `last_keys` without their positions, and may put them into other
   /// cells. So the process remembers the position of each row that was saved, by a hash of its bytes.
-  void note_saved(const ggml_tensor& keys, Span part, const std::byte* data) const;
-  void note_restored(const ggml_tensor& keys, Span part, const std::byte* data);
+  void note_saved(Span part, const std::byte* data) const;
+  void note_restored(Span part, const std::byte* data);
+
+  /// Those of the last layer, where a row depends on all of its context.
+  const ggml_tensor* last_keys = nullptr;
 
  private:
   struct Entry {
@@ -69,7 +72,9 @@ class Cells {
   bool sort(const Text& text);
   bool is_causal(const CellMask& mask, const Text& text) const;
   void add_runs(CacheAccess& access, const Text& text);
-  std::span<Entry> entries_of(const Text& text) { return std::span(entries_).subspan(text.entries.first, text.entries.count); }
+  std::span<Entry> entries_of(const Text& text) {
+    return std::span(entries_).subspan(text.entries.first, text.entries.count);
+  }
 
   std::vector<std::int32_t> positions_;
   std::int32_t next_unused_ = 0;  ///< Beyond every position.

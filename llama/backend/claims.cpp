@@ -32,13 +32,16 @@ bool layers_claim(const ggml_tensor& node) {
   if (follows_experts(node)) return true;
   const bool is_attention = node.op == GGML_OP_FLASH_ATTN_EXT || has_op(node, "LIGHTNING_INDEXER");
   if (lives_elsewhere(&node) || (!is_attention && std::ranges::any_of(node.src, lives_elsewhere))) return false;
-  const bool is_our_product = node.op == GGML_OP_MUL_MAT && is_in_our_buffer(node.src[0]) && packed(node.src[0]) != nullptr;
+  const bool is_our_product =
+      node.op == GGML_OP_MUL_MAT && is_in_our_buffer(node.src[0]) && packed(node.src[0]) != nullptr;
   return is_our_product || ggml_backend_dev_supports_op(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), &node);
 }
 
 /// No other back end can read our buffers. And a MoE block must arrive in one piece, as must q, k and v.
 bool weights_claim(const ggml_tensor& node) {
-  const auto is_own = [](const ggml_tensor* tensor) { return is_in_our_buffer(tensor) && !is_on_layers_device(tensor); };
+  const auto is_own = [](const ggml_tensor* tensor) {
+    return is_in_our_buffer(tensor) && !is_on_layers_device(tensor);
+  };
   return is_own(&node) || std::ranges::any_of(node.src, is_own) || follows_experts(node) || lies_between_siblings(node);
 }
 

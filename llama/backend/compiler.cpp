@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "backend/cache_layer.h"
+#include "backend/delta_nodes.h"
 #include "backend/moe_block.h"
 #include "backend/tensors.h"
 
@@ -20,7 +21,8 @@ bool overlap(Span one, Span other) { return one.first < other.end() && other.fir
 
 /// A cache that the user has left on the CPU.
 bool is_foreign_cache(const ggml_tensor* tensor) {
-  return tensor != nullptr && !is_in_our_buffer(tensor) && base_of(*tensor).buffer->usage == GGML_BACKEND_BUFFER_USAGE_ANY;
+  return tensor != nullptr && !is_in_our_buffer(tensor) &&
+         base_of(*tensor).buffer->usage == GGML_BACKEND_BUFFER_USAGE_ANY;
 }
 
 bool reads_foreign_cache(const ggml_tensor* node) {
@@ -51,6 +53,10 @@ class Compiler {
 
   CompiledGraph run() {
     for (const CachedAttention& layer : caches_.attended) add_layer(layer);
+    for (const DeltaLayer& layer : delta_layers_) {
+      for (const ggml_tensor* const node : layer.replaced) delta_steps_.emplace(node, &layer);
+      for (const ggml_tensor* const node : {layer.picked, layer.result}) delta_steps_.emplace(node, &layer);
+    }
     for (int index = 0; index < graph_.n_nodes;) index = add_from(index);
     bring_results_to_leader();
     static_cast<PlanBuilder::Result&>(compiled_) = builder_.finish();
@@ -80,10 +86,13 @@ class Compiler {
     if (is_idle(node)) return first + 1;
     if (const auto found = cache_steps_.find(&node); found != cache_steps_.end()) {
       node.op == GGML_OP_SET_ROWS ? add_store(node, found->second) : add_attention(node, found->second);
+    } else if (const auto layer = delta_steps_.find(&node); layer != delta_steps_.end()) {
+      add_delta_step(node, *layer->second);
     } else if (const std::optional<Role> role = role_in_product(node); role == Role::kDense) {
       return add_dense_products(first);
     } else if (role == Role::kHeads) {
-      add_on_all(MultiplyHeads{weights_of(node).ids[0], array_of(node.src[1]), address_of(node)}, node, {{node.src[1]}});
+      add_on_all(MultiplyHeads{weights_of(node).ids[0], array_of(node.src[1]), address_of(node)}, node,
+                 {{node.src[1]}});
     } else if (role) {
       return add_experts(first);
     } else if (is_attention_on_arrays(node)) {
@@ -127,7 +136,8 @@ class Compiler {
       ++count;
     }
     for (const auto& [weights_holder, products] : calls) {
-      const bool is_for_leader = std::ranges::none_of(products, [&](const auto& each) { return uses_[each.first] > 0; });
+      const bool is_for_leader =
+          std::ranges::none_of(products, [&](const auto& each) { return uses_[each.first] > 0; });
       Multiply step{{}, {}, 0, array_of(x), Holder::kAll};
       if (!workers_run_nodes_ || weights_holder == Holder::kLeader || is_for_leader) {
         step.holder = Holder::kLeader;
@@ -173,7 +183,9 @@ class Compiler {
                  .slots = block.slots,
                  .out = address_of(*block.out),
                  .out_overlaps_x = !is_in_place && overlap(span_of(*block.x), span_of(*block.out)),
-                 .holder = !workers_run_nodes_ ? Holder::kLeader : is_split ? Holder::kSplit : Holder::kAll};
+                 .holder = !workers_run_nodes_ ? Holder::kLeader
+                           : is_split          ? Holder::kSplit
+                                               : Holder::kAll};
     builder_.bring(step.holder, {{block.x, 2}, {block.ids, 1}, {block.weights, 2}, {block.scales}});
     builder_.add(step);
     builder_.note_result(*block.out, step.holder);
@@ -224,6 +236,25 @@ class Compiler {
     add_on_all(step, node, {{node.src[0]}, {node.src[1]}, {node.src[2]}, {node.src[3]}, {node.src[4]}});
   }
 
+  void add_delta_step(const ggml_tensor& node, DeltaLayer layer) {
+    const Holder inputs = workers_run_nodes_ ? Holder::kAll : Holder::kLeader;
+    layer.pick.holder = layer.rule.holder = workers_run_nodes_ ? Holder::kSplit : Holder::kLeader;
+    if (&node == layer.picked) {
+      builder_.bring(inputs, {{node.src[1]}});
+      builder_.add(layer.pick);
+    }
+    if (&node != layer.result) return;
+    for (const ggml_tensor* const source : std::span(node.src, 5)) builder_.bring(inputs, {{source}});
+    builder_.add(layer.rule);
+    builder_.note_result(node, inputs);
+    if (workers_run_nodes_) {
+      compiled_.split_states.emplace_back(layer.states, layer.rule.states);
+    } else {
+      builder_.bring(Holder::kLeader, {{&layer.states->tensor()}});
+      builder_.note_result(layer.states->tensor(), Holder::kLeader);
+    }
+  }
+
   /// A custom operation is a pointer to a function, and a table of embeddings is too large to mirror.
   bool needs_leader(const ggml_tensor& node) const {
     return std::string_view(ggml_op_name(node.op)).find("CUSTOM") != std::string_view::npos ||
@@ -234,7 +265,8 @@ class Compiler {
   void add_for_ggml(int index) {
     const ggml_tensor& node = *graph_.nodes[index];
     check_reads_nothing_packed(node);
-    const ggml_tensor* const before = index > 0 && ggml_node_has_n_uses(&graph_, index - 1, 1) ? graph_.nodes[index - 1] : nullptr;
+    const ggml_tensor* const before =
+        index > 0 && ggml_node_has_n_uses(&graph_, index - 1, 1) ? graph_.nodes[index - 1] : nullptr;
     if (!workers_run_nodes_ || needs_leader(node)) return builder_.add_node(node, Holder::kLeader, nullptr, before);
     const bool may_split = builder_.tokens() > 0 && Resident::of(&node) == nullptr;
     const std::optional<TokenAxes> axes = may_split ? token_axes_of(node, builder_.tokens()) : std::nullopt;
@@ -245,6 +277,7 @@ class Compiler {
   void bring_results_to_leader() {
     for (int index = 0; index < graph_.n_nodes && builder_.tokens() > 0; ++index) {
       const ggml_tensor* const node = graph_.nodes[index];
+      if (!builder_.is_split(node)) continue;
       const bool is_last_word = uses_[node] == 0 && !is_idle(*node);
       if ((node->flags & GGML_TENSOR_FLAG_OUTPUT) != 0 || is_last_word ||
           ggml_node_get_use_count(&graph_, index) > uses_[node])
@@ -266,11 +299,14 @@ class Compiler {
   const ggml_cgraph& graph_;
   const Face face_;
   const CacheUses caches_ = find_cache_uses(graph_);
+  const std::vector<DeltaLayer> delta_layers_ = graph_.uid != 0 ? find_delta_layers(graph_) : std::vector<DeltaLayer>();
   const bool reads_foreign_cache_ = std::ranges::any_of(nodes_of(graph_), reads_foreign_cache);
   const bool workers_run_nodes_ = workers_run_nodes();
   std::unordered_map<const ggml_tensor*, int> uses_ = count_uses();  ///< Within this part of the model's graph.
   std::unordered_map<const ggml_tensor*, CacheStep> cache_steps_;
-  PlanBuilder builder_{leader_.world().size(), workers_run_nodes_ ? tokens_to_share(graph_, leader_.world().size()) : 0};
+  std::unordered_map<const ggml_tensor*, const DeltaLayer*> delta_steps_;
+  PlanBuilder builder_{leader_.world().size(),
+                       workers_run_nodes_ ? tokens_to_share(graph_, leader_.world().size()) : 0};
   CompiledGraph compiled_;
 };
 

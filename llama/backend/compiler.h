@@ -20,6 +20,7 @@ struct CompiledGraph : PlanBuilder::Result {
   std::vector<Access> accesses;
   std::vector<const ggml_tensor*> lone_stores;
   std::vector<Resident*> at_home;
+  std::vector<std::pair<Resident*, StateRows>> split_states;
   std::vector<std::pair<Resident*, Role>> copied;  ///< Matrices whose packed copies it multiplies.
   /// Why ggml's kernels run attention on a cache. Empty if they do not.
   std::string slow_attention;

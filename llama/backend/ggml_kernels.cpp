@@ -21,7 +21,8 @@ namespace {
 ggml_tensor* make_tensor(ggml_context* context, const Operand& operand) {
   if (operand.ggml_type == Operand::kAbsent) return nullptr;
   const Array& array = operand.array;
-  ggml_tensor* const tensor = ggml_new_tensor(context, static_cast<ggml_type>(operand.ggml_type), 4, array.sizes.data());
+  ggml_tensor* const tensor =
+      ggml_new_tensor(context, static_cast<ggml_type>(operand.ggml_type), 4, array.sizes.data());
   std::ranges::copy(array.strides, tensor->nb);
   tensor->data = reinterpret_cast<void*>(array.data);
   tensor->name[0] = '-';  // Or ggml would take the time to print one.

@@ -148,8 +148,8 @@ class Matcher {
 
   bool shapes_agree() const {
     const Tensor weights = block_.weights;
-    return block_.x->type == GGML_TYPE_F32 && block_.x->ne[1] == 1 && block_.x->ne[0] == block_.out->ne[0] && ggml_is_matrix(block_.out) &&
-           ggml_is_contiguous(block_.out) && block_.out->ne[1] == block_.ids->ne[1] &&
+    return block_.x->type == GGML_TYPE_F32 && block_.x->ne[1] == 1 && block_.x->ne[0] == block_.out->ne[0] &&
+           ggml_is_matrix(block_.out) && ggml_is_contiguous(block_.out) && block_.out->ne[1] == block_.ids->ne[1] &&
            (weights == nullptr ||
             (weights->type == GGML_TYPE_F32 && weights->ne[0] == 1 && weights->ne[1] == block_.ids->ne[0] &&
              weights->ne[2] == block_.ids->ne[1] && std::ranges::count(members_, weights) == 0));

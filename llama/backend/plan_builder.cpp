@@ -22,6 +22,7 @@ bool PlanBuilder::is_split(const ggml_tensor* tensor) const {
 void PlanBuilder::bring(Holder holder, std::span<const Read> reads) {
   for (const auto [tensor, axis] : reads) {
     if (tensor == nullptr || is_alone_) continue;
+    if (Resident* const resident = Resident::of(tensor)) whole_.insert(resident);
     const bool has_it = is_split(tensor) ? holder == Holder::kSplit && keeps_tokens_apart(*tensor, axis, tokens())
                                          : holder == Holder::kLeader;
     if (!has_it) bring_to_all(base_of(*tensor));
@@ -77,6 +78,7 @@ void PlanBuilder::add_node(const ggml_tensor& node, Holder holder, const TokenAx
     operands[1 + i] = {node.src[i], axes != nullptr ? axes->sources[i] : kNoAxis};
     if (node.src[i] != nullptr) sources = i + 1;
   }
+  if (axes != nullptr && axes->starts_with_window) bring(Holder::kAll, {{node.src[0]}});
   for (const Read& read : operands) {
     if (read.tensor != &node || node.view_src != nullptr) bring(holder, {read});
   }
@@ -88,7 +90,8 @@ void PlanBuilder::add_node(const ggml_tensor& node, Holder holder, const TokenAx
   std::size_t bytes = 0;
   for (int i = 0; i <= sources; ++i) {
     const auto [tensor, axis] = operands[i];
-    plan_.operands.push_back({array_of(tensor), tensor != nullptr ? tensor->type : Operand::kAbsent, axis});
+    plan_.operands.push_back({array_of(tensor), tensor != nullptr ? tensor->type : Operand::kAbsent, axis,
+                              i == 1 && axes != nullptr && axes->starts_with_window});
     if (tensor == nullptr) continue;
     if (node.op != GGML_OP_GET_ROWS || i == 0) bytes += ggml_nbytes(tensor);
     if (follows && tensor == lone_source && axis == plan_.operands[plan_.nodes.back().first_operand].token_axis)
@@ -102,7 +105,7 @@ void PlanBuilder::add_node(const ggml_tensor& node, Holder holder, const TokenAx
 }
 
 PlanBuilder::Result PlanBuilder::finish() {
-  Result result{std::move(plan_), {mirrored_.begin(), mirrored_.end()}, {}};
+  Result result{std::move(plan_), {whole_.begin(), whole_.end()}, {mirrored_.begin(), mirrored_.end()}, {}};
   for (const auto& [base, holder] : holders_) {
     if (Resident* const resident = Resident::of(base); resident != nullptr && holder == Holder::kLeader)
       result.outdated.push_back(resident);

@@ -36,6 +36,7 @@ class PlanBuilder {
 
   struct Result {
     Plan plan;
+    std::vector<Resident*> whole;     ///< It reads these, and not by heads.
     std::vector<Resident*> mirrored;  ///< The workers' copies of these must be current before a replay,
     std::vector<Resident*> outdated;  ///< and those of these are not after it.
   };
@@ -50,6 +51,7 @@ class PlanBuilder {
   Plan plan_;
   /// Of the tensors that are no views. PE 0 holds any that is missing, as it was before the replay.
   std::unordered_map<const ggml_tensor*, Holder> holders_;
+  std::unordered_set<Resident*> whole_;
   std::unordered_set<Resident*> mirrored_;
   const ggml_tensor* last_node_ = nullptr;
 };

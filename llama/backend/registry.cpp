@@ -134,7 +134,9 @@ Registry::Registry() {
 
   layers.reg = &entry;
   ggml_backend_device_i& calls = layers.iface;
-  calls.get_name = [](ggml_backend_dev_t device) { return face_of(device) == Face::kLayers ? kName : "SYMFUSE_WEIGHTS"; };
+  calls.get_name = [](ggml_backend_dev_t device) {
+    return face_of(device) == Face::kLayers ? kName : "SYMFUSE_WEIGHTS";
+  };
   calls.get_description = [](ggml_backend_dev_t /*device*/) { return "symfuse's operators on CPUs"; };
   calls.get_memory = get_memory;
   calls.get_type = [](ggml_backend_dev_t device) {
@@ -193,6 +195,7 @@ SYMFUSE_API ggml_backend_reg_t ggml_backend_init() {
 
 /// A `MakeKernels`. In a worker, nothing else of the back end runs.
 SYMFUSE_API symfuse::llama::NodeKernels* symfuse_llama_kernels(void* ggml_library, const char* its_path) {
-  return symfuse::llama::is_the_ggml_it_was_built_for() ? symfuse::llama::make_ggml_kernels(ggml_library, its_path) : nullptr;
+  return symfuse::llama::is_the_ggml_it_was_built_for() ? symfuse::llama::make_ggml_kernels(ggml_library, its_path)
+                                                        : nullptr;
 }
 }

@@ -57,6 +57,7 @@ void Resident::note_change(Span part) {
 }
 
 void Resident::note_zeros() {
+  split_.reset();
   unsent_ = {};
   has_unsent_zeros_ = true;
   is_copy_current_ = false;
@@ -68,6 +69,25 @@ void Resident::mirror(Leader& leader) {
   unsent_ = {};
   has_unsent_zeros_ = false;
   is_mirrored_ = true;
+}
+
+void Resident::split(Leader& leader, const StateRows& rows) {
+  mirror(leader);
+  split_ = rows;
+}
+
+void Resident::collect(Leader& leader, Span part) const {
+  if (!split_) return;
+  const auto [first, count] = rows_in(tensor_, part);
+  for (int64_t row = first; row < first + count; ++row)
+    leader.give(CollectState{{span_.first + row * tensor_.nb[1], split_->heads, split_->head_bytes}});
+}
+
+void Resident::unsplit(Leader& leader) {
+  if (!split_) return;
+  collect(leader, span_);
+  split_.reset();
+  note_change(span_);
 }
 
 const PackedTensor& Resident::pack_copy(Leader& leader, Role role) {

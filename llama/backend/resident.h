@@ -40,6 +40,13 @@ class Resident {
   /// Brings the workers' mirrors up to date.
   void mirror(Leader& leader);
 
+  /// For recurrent states: from now on, each PE keeps only its own heads up to date.
+  void split(Leader& leader, const StateRows& rows);
+  bool is_split() const { return split_.has_value(); }
+  /// Brings the rows of split states that `part` touches to PE 0, or all for good.
+  void collect(Leader& leader, Span part) const;
+  void unsplit(Leader& leader);
+
   /// For a matrix that keeps its bytes, since it may also be read in other ways. This gives it a packed copy, or brings
   /// that up to date.
   const PackedTensor& pack_copy(Leader& leader, Role role);
@@ -60,6 +67,7 @@ class Resident {
   Span unsent_;
   bool has_unsent_zeros_ = false;
   bool is_mirrored_ = false;
+  std::optional<StateRows> split_;
   std::optional<PackedTensor> copy_;
   bool is_copy_current_ = false;
 };

@@ -74,6 +74,8 @@ void Runner::prepare_tensors(Leader& leader, const CompiledGraph& graph) const {
     }
   }
   for (const auto& [matrix, role] : graph.copied) matrix->pack_copy(leader, role);
+  for (Resident* const tensor : graph.whole) tensor->unsplit(leader);
+  for (const auto& [states, rows] : graph.split_states) states->split(leader, rows);
   for (Resident* const tensor : graph.mirrored) tensor->mirror(leader);
 }
 
@@ -94,7 +96,8 @@ void Runner::replay(Leader& leader, Entry& entry) {
   Attachment& attachment = leader.attachment();
   if (is_new)
     attachment.put(plan.steps, plan.nodes, plan.operands, plan.scratch, plan.inputs, std::exchange(forgotten_, {}));
-  for (const Span input : plan.inputs) attachment.put(std::span(reinterpret_cast<std::byte*>(input.first), input.bytes));
+  for (const Span input : plan.inputs)
+    attachment.put(std::span(reinterpret_cast<std::byte*>(input.first), input.bytes));
   for (const CacheAccess& access : accesses_) access.put_into(attachment);
   leader.give(Replay{entry.id, is_new, plan.tokens, static_cast<int>(accesses_.size())});
 }

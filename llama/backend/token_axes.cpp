@@ -59,6 +59,10 @@ std::optional<TokenAxes> token_axes_of(const ggml_tensor& node, std::int64_t tok
   if (node.op == GGML_OP_ROPE && axis == 2 && node.src[1]->ne[0] == node.ne[2]) return with({2, 0});
   if (node.op == GGML_OP_GET_ROWS && axis <= 2) return with({axis == 2 ? 2 : kNoAxis, axis - 1});
   if (node.op == GGML_OP_ADD_ID && axis == 2) return with({2, kNoAxis, 1});
+  if (node.op == GGML_OP_SSM_CONV && axis == 1 && node.ne[1] == tokens) {
+    axes.starts_with_window = true;
+    return with({0});
+  }
   if (has_op(node, "LIGHTNING_INDEXER") && axis == 1) return with({2, kNoAxis, 1, 1});
   return std::nullopt;
 }

@@ -16,6 +16,7 @@ inline constexpr int kNoAxis = -1;
 struct TokenAxes {
   int result;
   std::array<int, GGML_MAX_SRC> sources;  ///< `kNoAxis` for one that every share reads whole.
+  bool starts_with_window = false;        ///< Whether the first source is an `Operand::is_window`.
 };
 
 std::optional<TokenAxes> token_axes_of(const ggml_tensor& node, std::int64_t tokens);

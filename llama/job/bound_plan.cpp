@@ -4,6 +4,8 @@
 
 #include <symfuse/lockstep.h>
 
+#include "job/arrays.h"
+
 namespace symfuse::llama {
 namespace {
 
@@ -42,20 +44,27 @@ void BoundPlan::bind(Queries& queries) const {
 /// Where PE 0 holds the rows, a worker touches none of the tensors.
 void BoundPlan::bind_step(Step& step) {
   const auto all = [&](auto&... places) { (bind(places), ...); };
-  std::visit(OneOf{[](Compute& /*each*/) {}, [&](Spread& each) { all(each.tensor.first); },
-                   [&](Multiply& each) {
-                     if (each.holder == Holder::kLeader) return;
-                     bind(each.x);
-                     for (Address& out : each.outs) bind(out);
-                   },
-                   [&](Forward& each) {
-                     if (each.holder != Holder::kLeader) all(each.x, each.ids, each.weights, each.scales, each.out);
-                   },
-                   [&](MultiplyHeads& each) { all(each.x, each.out); },
-                   [&](MultiplyRouted& each) { all(each.x, each.ids, each.out); },
-                   [&](Store& each) { all(each.k, each.v); }, [&](Attend& each) { all(each.queries); },
-                   [&](AttendArrays& each) { all(each.queries, each.k, each.v); }},
-             step);
+  std::visit(
+      OneOf{[](Compute& /*each*/) {}, [&](Spread& each) { all(each.tensor.first); },
+            [&](Multiply& each) {
+              if (each.holder == Holder::kLeader) return;
+              bind(each.x);
+              for (Address& out : each.outs) bind(out);
+            },
+            [&](Forward& each) {
+              if (each.holder != Holder::kLeader) all(each.x, each.ids, each.weights, each.scales, each.out);
+            },
+            [&](MultiplyHeads& each) { all(each.x, each.out); },
+            [&](MultiplyRouted& each) { all(each.x, each.ids, each.out); }, [&](Store& each) { all(each.k, each.v); },
+            [&](Attend& each) { all(each.queries); }, [&](AttendArrays& each) { all(each.queries, each.k, each.v); },
+            [&](PickStates& each) {
+              if (each.holder != Holder::kLeader) all(each.states.first, each.sources);
+            },
+            [&](GatedDelta& each) {
+              if (each.holder != Holder::kLeader)
+                all(each.states.first, each.q, each.k, each.v, each.log_decay, each.beta, each.out);
+            }},
+      step);
 }
 
 std::function<void()> BoundPlan::prepare(const Compute& step, NodeKernels* kernels) {
@@ -63,12 +72,13 @@ std::function<void()> BoundPlan::prepare(const Compute& step, NodeKernels* kerne
   const std::span nodes = std::span(plan_.nodes).subspan(step.first_node, step.nodes);
   const RowRange own = share_of(plan_.tokens, world_.size(), world_.pe());
   for (const Node& node : nodes) {
-    for (auto& [array, type, axis] : std::span(plan_.operands).subspan(node.first_operand, 1 + node.sources)) {
+    for (auto& [array, type, axis, is_window] :
+         std::span(plan_.operands).subspan(node.first_operand, 1 + node.sources)) {
       bind(array);
       if (axis < 0) continue;
-      const int64_t in_a_token = array.sizes[axis] / plan_.tokens;
+      const int64_t in_a_token = is_window ? 1 : array.sizes[axis] / plan_.tokens;
       array.data += own.first * in_a_token * array.strides[axis];
-      array.sizes[axis] = own.count * in_a_token;
+      if (!is_window) array.sizes[axis] = own.count * in_a_token;
     }
   }
   return kernels->prepare(nodes, plan_.operands, step.is_worth_threads);
@@ -81,7 +91,7 @@ void BoundPlan::take_inputs(Attachment& attachment) const {
   }
 }
 
-void BoundPlan::replay(Products& products, Caches& caches) const {
+void BoundPlan::replay(Products& products, Caches& caches, Recurrence& recurrence) const {
   const auto spread = [&](const Spread& step) {
     void* const data = reinterpret_cast<void*>(step.tensor.first);
     if (step.from == Holder::kLeader) return world_.broadcast({data, DType::kUInt8, {step.tensor.bytes}}, 0);
@@ -95,6 +105,8 @@ void BoundPlan::replay(Products& products, Caches& caches) const {
                      [&](const Forward& step) { products.run(step, plan_.tokens); },
                      [&](const MultiplyHeads& step) { products.run(step); },
                      [&](const MultiplyRouted& step) { products.run(step); },
+                     [&](const PickStates& step) { recurrence.run(step); },
+                     [&](const GatedDelta& step) { recurrence.run(step); },
                      [&](const auto& attention) { caches.run(attention); }},
                plan_.steps[i]);
   }

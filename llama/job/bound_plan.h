@@ -8,6 +8,7 @@
 #include "job/mirrors.h"
 #include "job/node_kernels.h"
 #include "job/products.h"
+#include "job/recurrence.h"
 
 namespace symfuse::llama {
 
@@ -19,7 +20,7 @@ class BoundPlan {
 
   /// Reads the inputs that PE 0 has attached.
   void take_inputs(Attachment& attachment) const;
-  void replay(Products& products, Caches& caches) const;
+  void replay(Products& products, Caches& caches, Recurrence& recurrence) const;
 
  private:
   void bind(Address& address) const;

@@ -5,9 +5,7 @@
 
 namespace symfuse::llama {
 
-int64_t CacheAccess::longest() const {
-  return texts.empty() ? 0 : std::ranges::max(texts, {}, &Text::entries).entries;
-}
+int64_t CacheAccess::longest() const { return texts.empty() ? 0 : std::ranges::max(texts, {}, &Text::entries).entries; }
 
 void CacheAccess::gather_mask(const Array& columns) {
   const int64_t width = longest();

@@ -2,17 +2,10 @@
 
 #include <symfuse/attention.h>
 
+#include "job/arrays.h"
+
 namespace symfuse::llama {
 namespace {
-
-/// With its axes from the outermost on.
-ConstTensorView view_of(const Array& array) {
-  if (array.data == 0) return {};
-  const auto [n0, n1, n2, n3] = array.sizes;
-  const int64_t size = size_of(array.type);
-  const Dims strides{array.strides[3] / size, array.strides[2] / size, array.strides[1] / size, 1};
-  return {reinterpret_cast<const void*>(array.data), array.type, {n3, n2, n1, n0}, strides};
-}
 
 AttentionOptions options_of(const Queries& queries) {
   AttentionOptions options{.causal = false, .scale = queries.scale};

@@ -38,7 +38,8 @@ void Mapping::open(Span part) {
 Span Mapping::release(Span part) {
   const Address first = page_of(part.first + ::getpagesize() - 1);
   const Address end = page_of(part.end());
-  if (first >= end || ::madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED) != 0) return {part.first, 0};
+  if (first >= end || ::madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED) != 0)
+    return {part.first, 0};
   return {first, static_cast<int64_t>(end - first)};
 }
 

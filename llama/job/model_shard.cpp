@@ -63,7 +63,8 @@ ModelShard::ModelShard(const Team& world, NodeKernels* kernels)
       sharing_memory_(pes_sharing_memory(world, weights_)),
       pe_without_kernels_(find_pe_without(kernels, world)),
       products_(world, weights_),
-      caches_(world) {
+      caches_(world),
+      recurrence_(world) {
   if (kernels != nullptr) kernels->lend_threads(world);
 }
 
@@ -100,7 +101,9 @@ void ModelShard::execute(const Drop& order) {
   plans_.erase(order.id);
 }
 
-std::vector<int64_t> ModelShard::execute(const Tally& /*order*/) const { return from_every_pe(world_, weights_.bytes()); }
+std::vector<int64_t> ModelShard::execute(const Tally& /*order*/) const {
+  return from_every_pe(world_, weights_.bytes());
+}
 
 void ModelShard::execute(const Mirror& order) {
   Address first = order.changed.first;
@@ -111,6 +114,12 @@ void ModelShard::execute(const Mirror& order) {
   }
   if (order.changed.bytes > 0)
     world_.broadcast({reinterpret_cast<void*>(first), DType::kUInt8, {order.changed.bytes}}, 0);
+}
+
+void ModelShard::execute(const CollectState& order) {
+  StateRows row = order.row;
+  if (world_.pe() != 0) row.first = reinterpret_cast<Address>(mirrors_.at(row.first));
+  recurrence_.join(row, 1, Holder::kLeader);
 }
 
 /// The plans that it replaces go last, so that it inherits their scratch memory.
@@ -129,7 +138,7 @@ void ModelShard::execute(const Replay& order) {
     const BoundPlan& plan = plans_.at(order.plan);
     plan.take_inputs(attachment_);
     caches_.take_accesses(order.accesses, attachment_);
-    plan.replay(products_, caches_);
+    plan.replay(products_, caches_, recurrence_);
   } catch (const std::exception& error) {
     if (world_.size() > 1) world_.abort(error.what());  // The others may be at any step.
     throw;

@@ -34,6 +34,7 @@ class ModelShard {
   void execute(const PutRows& order) { caches_.put(order, attachment_); }
   const Caches::Rows& execute(const GetRows& order) { return caches_.get(order, attachment_); }
   void execute(const Mirror& order);
+  void execute(const CollectState& order);
   void execute(const Unmirror& order) { mirrors_.drop_within(order.buffer); }
   void execute(const Replay& order);
 
@@ -48,6 +49,7 @@ class ModelShard {
   const std::optional<int> pe_without_kernels_;
   Products products_;
   Caches caches_;
+  Recurrence recurrence_;
   Mirrors mirrors_;
   std::map<Id, BoundPlan> plans_;
   Attachment attachment_;

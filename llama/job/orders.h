@@ -102,6 +102,11 @@ struct Mirror {
   bool clears;  ///< Whether it is all zeros before that.
 };
 
+/// Brings the workers' heads of one row of states to PE 0.
+struct CollectState {
+  StateRows row;
+};
+
 /// Ends the mirrors of a buffer's tensors.
 struct Unmirror {
   Span buffer;
@@ -115,7 +120,8 @@ struct Replay {
   int accesses;
 };
 
-using Order = std::variant<Reserve, Pack, Fuse, Drop, Tally, MakeCache, PutRows, GetRows, Mirror, Unmirror, Replay>;
+using Order =
+    std::variant<Reserve, Pack, Fuse, Drop, Tally, MakeCache, PutRows, GetRows, Mirror, CollectState, Unmirror, Replay>;
 static_assert(std::is_trivially_copyable_v<Order>);
 
 }  // namespace symfuse::llama

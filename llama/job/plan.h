@@ -58,6 +58,8 @@ struct Operand {
   Array array;
   std::int32_t ggml_type = kAbsent;
   std::int32_t token_axis = -1;  ///< If there is one, each PE takes its share of it.
+  /// For the input of a convolution, which is a few tokens longer than the batch: a share only starts later.
+  bool is_window = false;
 };
 
 /// An operation for ggml's own kernels.
@@ -156,8 +158,40 @@ struct AttendArrays {
   Array v;
 };
 
-using Step =
-    std::variant<Compute, Spread, Multiply, MultiplyHeads, MultiplyRouted, Forward, Store, Attend, AttendArrays>;
+/// One layer's recurrent states, with a row for each sequence. Where they are split, each PE has its `share_of` the
+/// heads in every row.
+struct StateRows {
+  Address first;
+  int64_t heads;
+  int64_t head_bytes;
+};
+
+/// Moves the states of a batch into the rows from `first_row` on.
+struct PickStates {
+  StateRows states;
+  Array sources;  ///< The rows that they are in.
+  int64_t first_row;
+  int64_t zeroed;  ///< A row to set to zero before that, or -1.
+  Holder holder;
+};
+
+/// Takes those states through the batch's tokens. If they are split, all PEs have the arguments, and get the result.
+struct GatedDelta {
+  StateRows states;
+  int64_t first_row;
+  int64_t snapshots;      ///< The states after this many last tokens are kept,
+  int64_t snapshot_step;  ///< each this many rows behind the next token's.
+  Array q;
+  Array k;
+  Array v;  ///< [size, heads, tokens, sequences].
+  Array log_decay;
+  Array beta;
+  Address out;
+  Holder holder;
+};
+
+using Step = std::variant<Compute, Spread, Multiply, MultiplyHeads, MultiplyRouted, Forward, Store, Attend,
+                          AttendArrays, PickStates, GatedDelta>;
 
 struct Plan {
   /// The tokens of its batch, if that is long enough to split. Otherwise 0.

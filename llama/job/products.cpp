@@ -6,6 +6,8 @@
 
 #include <fmt/core.h>
 
+#include "job/arrays.h"
+
 namespace symfuse::llama {
 namespace {
 
@@ -43,13 +45,6 @@ TensorView results_at(Address out, RowRange rows, int64_t width) {
   return {rows.count > 0 ? reinterpret_cast<float*>(out) + rows.first * width : nullptr, {rows.count, width}};
 }
 
-/// It never shrinks, since growing again would fill it with zeros.
-template <class T>
-T* make_room(std::vector<T>& buffer, int64_t count) {
-  if (std::ssize(buffer) < count) buffer.resize(count);
-  return buffer.data();
-}
-
 /// The slots of all tokens that have an expert, in the order of the experts.
 std::vector<int64_t> sort_slots(const Array& ids, int64_t experts, std::vector<int64_t>& offsets) {
   const int64_t slots = ids.sizes[0] * ids.sizes[1];
@@ -71,17 +66,6 @@ std::vector<int64_t> sort_slots(const Array& ids, int64_t experts, std::vector<i
 }
 
 }  // namespace
-
-void gather_in_place(const Team& team, void* data, int64_t unit, const std::function<int64_t(int)>& parts) {
-  if (team.size() == 1) return;
-  thread_local std::vector<int64_t> counts;
-  counts.resize(team.size());
-  for (int pe = 0; pe < team.size(); ++pe) counts[pe] = parts(pe) * unit;
-  const auto before = [&](int pe) { return std::reduce(counts.begin(), counts.begin() + pe); };
-  team.all_gather({data, DType::kUInt8, {before(team.size())}},
-                  {static_cast<std::byte*>(data) + before(team.pe()), DType::kUInt8, {counts[team.pe()]}},
-                  {.counts = counts});
-}
 
 RowRange Products::own_rows(const Array& array, Holder holder, int64_t tokens) const {
   if (holder != Holder::kSplit) return {0, holder == Holder::kAll || world_.pe() == 0 ? array.rows() : 0};
@@ -134,8 +118,9 @@ void Products::run(const Forward& step, int64_t tokens) {
     if (step.scales.data != 0 && ids[i] >= 0 && ids[i] < step.scales.sizes[0])  // The layer reports any other id.
       weights[i] *= element<float>(step.scales, 0, ids[i]);
   }
-  const ConstTensorView x = step.out_overlaps_x ? copy_rows(step.x, rows.count, [&](int64_t i) { return rows.first + i; })
-                                                : rows_of(step.x, rows);
+  const ConstTensorView x = step.out_overlaps_x
+                                ? copy_rows(step.x, rows.count, [&](int64_t i) { return rows.first + i; })
+                                : rows_of(step.x, rows);
   weights_.layer(step.layer)
       .forward(results_at(step.out, rows, step.x.sizes[0]), x, {ids, {rows.count, slots}},
                {weights, {rows.count, slots}}, {.same_tokens = step.holder == Holder::kAll});
@@ -156,7 +141,8 @@ void Products::run(const MultiplyHeads& step) {
   const int64_t at_once = tokens < kTokensForACall ? own.count : 1;
   offsets_.resize(own.count + 1);
   for (int64_t first = own.first; first < own.first + own.count; first += at_once) {
-    for (int64_t i = 0; i <= own.count; ++i) offsets_[i] = std::clamp<int64_t>(own.first + i - first, 0, at_once) * tokens;
+    for (int64_t i = 0; i <= own.count; ++i)
+      offsets_[i] = std::clamp<int64_t>(own.first + i - first, 0, at_once) * tokens;
     Array some = by_head;
     some.data += first * some.strides[3];
     some.sizes[3] = at_once;
@@ -176,7 +162,9 @@ void Products::run(const MultiplyRouted& step) {
   const int64_t count = std::ssize(sorted);
   const int64_t slots = step.ids.sizes[0];
   const int64_t rows_in_a_token = step.x.sizes[1];
-  const auto row_at = [&](int64_t i) { return sorted[i] / slots * rows_in_a_token + sorted[i] % slots % rows_in_a_token; };
+  const auto row_at = [&](int64_t i) {
+    return sorted[i] / slots * rows_in_a_token + sorted[i] % slots % rows_in_a_token;
+  };
 
   // The results are [PE] [sorted slot] [that PE's columns].
   float* const results = make_room(results_, count * stack.outputs);

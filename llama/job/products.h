@@ -36,7 +36,4 @@ class Products {
   std::vector<int64_t> offsets_;
 };
 
-/// Collective. Each PE has `parts[pe]` times `unit` bytes of `data`, in the order of the PEs, and gets the others'.
-void gather_in_place(const Team& team, void* data, int64_t unit, const std::function<int64_t(int pe)>& parts);
-
 }  // namespace symfuse::llama

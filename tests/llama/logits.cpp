@@ -12,6 +12,7 @@
 //   --layers N      as -ngl
 //   --no-devices    as -dev none
 //   --cpu-moe
+//   --drafts N      each single token is followed by N wrong ones, which are then taken back
 //   --contexts N    that many contexts work at once, each in a thread of its own
 //   --lora FILE
 //   --save FILE     writes the model to a file
@@ -43,6 +44,7 @@ struct Options {
   int contexts = 1;
   int ubatch = 512;
   int layers = -1;
+  int drafts = 0;
   ggml_type cache = GGML_TYPE_F16;
   bool flash = true;
   bool cpu_cache = false;
@@ -78,6 +80,8 @@ Options parse(const std::vector<std::string>& words) {
       options.contexts = std::stoi(words.at(++i));
     } else if (word == "--ubatch") {
       options.ubatch = std::stoi(words.at(++i));
+    } else if (word == "--drafts") {
+      options.drafts = std::stoi(words.at(++i));
     } else if (word == "--layers") {
       options.layers = std::stoi(words.at(++i));
     } else if (word == "--cache") {
@@ -125,6 +129,7 @@ llama_context_ptr make_context(llama_model* model, llama_adapter_lora* lora, con
   settings.n_ubatch = options.ubatch;
   settings.n_threads = settings.n_threads_batch = options.threads;
   settings.type_k = settings.type_v = options.cache;
+  settings.n_rs_seq = options.drafts;
   settings.offload_kqv = !options.cpu_cache;
   if (!options.flash || options.cache == GGML_TYPE_F32) settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
   if (options.every_node) settings.cb_eval = [](ggml_tensor* /*node*/, bool /*asks*/, void* /*data*/) { return true; };
@@ -135,9 +140,12 @@ llama_context_ptr make_context(llama_model* model, llama_adapter_lora* lora, con
   return context;
 }
 
-void decode(llama_context* context, std::span<const llama_token> tokens, llama_pos position, std::ostream& out) {
+void decode(llama_context* context, std::span<const llama_token> tokens, llama_pos position, std::ostream& out,
+            int drafts = 0) {
   const llama_batch_ext_ptr batch(llama_batch_ext_init(context));
-  for (const llama_token token : tokens) {
+  std::vector<llama_token> all(tokens.begin(), tokens.end());
+  all.resize(all.size() + drafts, 5);
+  for (const llama_token token : all) {
     const int index = llama_batch_ext_add_token(batch.get(), 0, token);
     llama_batch_ext_set_pos(batch.get(), index, &position);
     llama_batch_ext_set_output_logits(batch.get(), index, true);
@@ -147,6 +155,7 @@ void decode(llama_context* context, std::span<const llama_token> tokens, llama_p
   const int width = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
   for (int index = 0; index < std::ssize(tokens); ++index)
     out.write(reinterpret_cast<const char*>(llama_get_logits_ith(context, index)), width * sizeof(float));
+  require(drafts == 0 || llama_memory_seq_rm(llama_get_memory(context), 0, position - drafts, -1), "cannot go back");
 }
 
 void evaluate(llama_context* context, std::span<const llama_token> tokens, const Options& options,
@@ -158,7 +167,8 @@ void evaluate(llama_context* context, std::span<const llama_token> tokens, const
     say("paused");
     std::cin.ignore(1000, '\n');
   }
-  for (std::size_t i = options.prompt; i < tokens.size(); ++i) decode(context, tokens.subspan(i, 1), i, out);
+  for (std::size_t i = options.prompt; i < tokens.size(); ++i)
+    decode(context, tokens.subspan(i, 1), i, out, options.drafts);
 }
 
 void run_model(std::size_t index, std::span<const llama_token> tokens, const Options& options) {

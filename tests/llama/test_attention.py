@@ -45,6 +45,14 @@ def test_the_bits_depend_neither_on_the_batches_nor_on_the_pes(driver, model):
     assert_same_bits(driver(model, "--ubatch", 5, "--threads", 2, tokens=LONG).logits, expected)
 
 
+@each_of(KINDS)
+def test_drafts_that_are_taken_back_leave_no_trace(driver, model):
+    expected = driver(model).logits
+    run = driver(model, "--drafts", 3, pes=2)
+    assert_same_bits(run.logits, expected)
+    assert bool(run.trace.events("gated delta", pe=1)) == (model is DELTA)
+
+
 @pytest.mark.parametrize("cache", ["q8_0", "q4_0"])
 def test_nor_do_they_with_a_quantized_cache(driver, cache):
     expected = driver(GPT_OSS, "--cache", cache, "--ubatch", 1, tokens=LONG).logits

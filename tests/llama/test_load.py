@@ -33,7 +33,9 @@ def complete(server, prompt=PROMPT, tokens=12, **settings):
 
 
 def log_probabilities(answer):
-    return [[(top["id"], top["logprob"]) for top in step["top_logprobs"]] for step in answer["completion_probabilities"]]
+    return [
+        [(top["id"], top["logprob"]) for top in step["top_logprobs"]] for step in answer["completion_probabilities"]
+    ]
 
 
 def other_prompt(seed):

@@ -109,6 +109,22 @@ struct Activations {
   Activate by_kind[6];  ///< By `Activation`.
 };
 
+/// One token and head of the gated delta rule. `v` and `out` have a value for each row of the state, and the others
+/// `size`.
+struct DeltaToken {
+  const float* q;
+  const float* k;
+  const float* v;
+  const float* decays;
+  float* out;
+  int64_t size;
+  float beta;
+  float scale;
+};
+
+/// Updates the rows [first, end) of `state`, and writes their outputs.
+using DeltaRule = void (*)(float* state, int64_t first, int64_t end, const DeltaToken& token);
+
 struct AttentionKernels;
 
 struct KernelTable {
@@ -123,6 +139,7 @@ struct KernelTable {
   ScaleAndShift scale_and_shift;
   Activations activations;
   ReduceKernels reduce;
+  DeltaRule delta_rule;
   const AttentionKernels* attention;
 };
 

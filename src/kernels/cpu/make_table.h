@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/activation_kernels.h"
 #include "kernels/cpu/coded_kernel.h"
+#include "kernels/cpu/delta_kernel.h"
 #include "kernels/cpu/micro_kernel.h"
 #include "kernels/cpu/reduce_kernels.h"
 
@@ -41,6 +42,7 @@ constexpr KernelTable kernel_table(const char* name, const AttentionKernels& att
           .scale_and_shift = scale_and_shift<Isa>,
           .activations = activations<Isa>(),
           .reduce = reduce_kernels<Isa>(),
+          .delta_rule = delta_rule<Isa>,
           .attention = &attention};
 }
 

@@ -1,0 +1,45 @@
+#include "backend/cache_files.h"
+
+#include <cstring>
+#include <map>
+
+namespace symfuse::llama {
+namespace {
+
+/// Under null are those of the tensors that our attention has not met.
+std::map<CacheLayer*, std::vector<Piece>> by_layer(std::span<const Piece> pieces) {
+  std::map<CacheLayer*, std::vector<Piece>> layers;
+  for (const Piece& piece : pieces) layers[piece.tensor->layer.get()].push_back(piece);
+  return layers;
+}
+
+bool is_of_last_keys(const Piece& piece) { return &piece.tensor->tensor() == piece.tensor->cells->last_keys; }
+
+}  // namespace
+
+void save_pieces(Leader& leader, std::span<const Piece> pieces) {
+  for (const auto& [layer, own] : by_layer(pieces)) {
+    for (const Piece& piece : layer == nullptr ? std::span(own) : std::span<const Piece>())
+      std::memcpy(piece.data, reinterpret_cast<const void*>(piece.part.first), piece.part.bytes);
+    if (layer != nullptr) layer->read(leader, own);
+  }
+  for (const Piece& piece : pieces) {
+    if (is_of_last_keys(piece)) piece.tensor->cells->note_saved(piece.part, piece.data);
+  }
+}
+
+void restore_pieces(Leader& leader, std::span<const Piece> pieces) {
+  for (const Piece& piece : pieces) {
+    if (is_of_last_keys(piece)) piece.tensor->cells->note_restored(piece.part, piece.data);
+  }
+  for (const auto& [layer, own] : by_layer(pieces)) {
+    if (layer != nullptr && layer->slice_whole_rows(leader, own)) continue;
+    for (const auto& [tensor, part, data] : own) {
+      if (layer != nullptr) layer->bring_home(leader, rows_in(tensor->tensor(), part));
+      std::memcpy(reinterpret_cast<void*>(part.first), data, part.bytes);
+      tensor->note_change(part);
+    }
+  }
+}
+
+}  // namespace symfuse::llama
