@@ -1,4 +1,4 @@
-"""The chart of llama.cpp's rates, stock and on symfuse."""
+"""The chart of llama.cpp's speed against the context: stock, on symfuse, and of any further peer."""
 
 from pathlib import Path
 from typing import Any
@@ -6,47 +6,53 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from chart import AHEAD, BEHIND, save
+from llama_programs import OURS, STOCK
+from llama_rates import GENERATION, PROMPT
 
-ISA_NAMES = {"avx2": "AVX2", "avx512": "AVX-512 VNNI", "avx512bf16": "AVX-512", "amx": "AMX", "neon": "NEON"}
-BAR = 0.38
+TITLES = {"grouped": "Grouped attention", "latent": "Latent attention", "delta": "Gated delta"}
+COLORS = {OURS.name: AHEAD, STOCK.name: BEHIND}
+PEER_COLOR = "#d6804d"
 
 Result = dict[str, Any]
 
 
-def draw_bars(axes: Any, results: list[Result], files: list[str], longest: float) -> None:
+def draw_lines(axes: Any, results: list[Result]) -> None:
+    lines: dict[tuple[str, str], dict[int, float]] = {}
     for result in results:
-        place = files.index(result["file"])
-        theirs, ours = result["theirs"]["median"], result["ours"]["median"]
-        stock_bar = axes.barh(place - BAR / 2, theirs, height=0.92 * BAR, color=BEHIND, label="stock llama.cpp")
-        our_bar = axes.barh(place + BAR / 2, ours, height=0.92 * BAR, color=AHEAD, label="on symfuse")
-        axes.bar_label(stock_bar, [f"{theirs:.0f}"], padding=4, fontsize=9, color="#555555")
-        axes.bar_label(our_bar, [f"{ours:.0f} ({result['ratio']:.2f}x)"], padding=4, fontsize=9, fontweight="bold")
-    axes.set_visible(bool(results))
-    axes.set(xlim=(0, 1.5 * longest), ylim=(len(files) - 0.45, -0.55), xticks=[])
-    axes.set_yticks(range(len(files)), files)
-    axes.tick_params(length=0, pad=6, labelsize=10)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
+        for side in (result["ours"], result["theirs"]):
+            lines.setdefault((side["name"], result["cache"]), {})[result["context"]] = side["median"]
+    for (name, cache), rates in lines.items():
+        contexts, values = zip(*sorted(rates.items()), strict=True)
+        style = {"color": COLORS.get(name, PEER_COLOR), "linestyle": "-" if cache == "f16" else ":", "markersize": 4}
+        axes.plot(contexts, values, marker="o" if cache == "f16" else "x", label=f"{name}, {cache} cache", **style)
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.tick_params(labelsize=8)
+    axes.grid(axis="y", color="#eeeeee")
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def draw_chart(results: list[Result], title: str, path: Path) -> None:
-    """A row for each instruction set, and a column, with its own scale, for each case."""
-    rates = [result for result in results if result["part"] in ("speed", "batched")]
-    if not rates:
+    """A column for each model that has several contexts, and a row for each instruction set and case."""
+    rates = [result for result in results if result["part"] == "speed" and result["ours"]["name"] == OURS.name]
+    contexts = {rate["file"]: {each["context"] for each in rates if each["file"] == rate["file"]} for rate in rates}
+    files = [file for file in contexts if len(contexts[file]) > 1]
+    rows = [(isa, test.name) for isa in dict.fromkeys(rate["isa"] for rate in rates) for test in (PROMPT, GENERATION)]
+    if not files:
         return
-    isas, cases, files = (list(dict.fromkeys(rate[key] for rate in rates)) for key in ("isa", "case", "file"))
 
-    figure = Figure(figsize=(10, 1.3 + 0.75 * len(isas) * len(files)), layout="constrained", facecolor="white")
-    figure.get_layout_engine().set(w_pad=0.1, h_pad=0.08)
-    grid = figure.subplots(len(isas), len(cases), squeeze=False, sharey=True, gridspec_kw={"hspace": 0.1})
-    for column, case in enumerate(cases):
-        of_case = [rate for rate in rates if rate["case"] == case]
-        longest = max(rate[side]["median"] for rate in of_case for side in ("ours", "theirs"))
-        grid[0, column].set_title(case.capitalize(), loc="left", fontsize=10, fontweight="bold")
-        for row, isa in enumerate(isas):
-            draw_bars(grid[row, column], [rate for rate in of_case if rate["isa"] == isa], files, longest)
-    for row, isa in enumerate(isas):
-        grid[row, 0].set_ylabel(ISA_NAMES.get(isa, isa), fontsize=10, fontweight="bold", labelpad=10)
-    bars = {bar.get_label(): bar for axes in grid.flat for bar in axes.containers}
-    figure.legend(bars.values(), bars.keys(), loc="outside lower center", ncols=2, frameon=False)
+    figure = Figure(figsize=(10, 1.2 + 2.2 * len(rows)), layout="constrained", facecolor="white")
+    grid = figure.subplots(len(rows), len(files), squeeze=False, sharex="col")
+    for column, file in enumerate(files):
+        grid[0, column].set_title(TITLES.get(file, f"Granite {file}"), loc="left", fontsize=10, fontweight="bold")
+        grid[-1, column].set_xlabel("tokens of context", fontsize=9)
+        for row, (isa, case) in enumerate(rows):
+            grid[row, 0].set_ylabel(f"{case}, {isa}", fontsize=9, fontweight="bold")
+            draw_lines(
+                grid[row, column],
+                [each for each in rates if (each["file"], each["isa"], each["case"]) == (file, isa, case)],
+            )
+    lines = {line.get_label(): line for axes in grid.flat for line in axes.lines}
+    figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     figure.suptitle(title, fontsize=11)
     save(figure, path)

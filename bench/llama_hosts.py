@@ -10,7 +10,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_programs import CORES, PROGRAMS, SYMFUSE, RunError, Side, Words, environment, on_cores, run
+from llama_programs import (
+    CORES,
+    CPU_LIBRARY_FOLDER,
+    PROGRAMS,
+    SYMFUSE,
+    RunError,
+    Side,
+    Words,
+    environment,
+    on_cores,
+    run,
+)
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 RENDEZVOUS_PORT, RPC_PORT = 8766, 8767  # Below the ports that connections take, and hold after they close.
@@ -85,7 +96,8 @@ def two_hosts() -> Iterator[tuple[Host, Host]]:
 def symfuse_on(first: Host, second: Host) -> Side:
     os.environ["SYMFUSE_TOKEN"] = secrets.token_hex()
     job = [SYMFUSE, "llama", "--pes", 2, "--rendezvous", f"tcp://{first.address}:{RENDEZVOUS_PORT}", "--local-pes", 1]
-    return Side("symfuse", [*first.enter(), *job, "--"], 1, lambda: second.serving(*job, "--first-pe", 1))
+    worker = [*job, "--first-pe", 1, "--ggml", CPU_LIBRARY_FOLDER / "libggml-cpu.so"]
+    return Side("symfuse", [*first.enter(), *job, "--"], 1, lambda: second.serving(*worker))
 
 
 def rpc_on(name: str, first: Host, servers: list[Host]) -> Side:

@@ -1,4 +1,4 @@
-"""The model's files, made by llama.cpp's own tools, and the text that it reads."""
+"""The models' files, and the text that Granite reads. llama.cpp's own tools convert that model."""
 
 import importlib
 import sys
@@ -8,9 +8,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from llama_programs import PROGRAMS, ROOT, run, say
+from llama_wide import WIDE_MODELS, write_wide_model
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-FILES = ["Q8_0", "Q4_K_M"]
+FILES = [*WIDE_MODELS, "Q4_K_M", "Q8_0"]
 
 
 @contextmanager
@@ -23,12 +24,14 @@ def making(path: Path) -> Iterator[Path]:
 
 
 def need_model(folder: Path, name: str) -> Path:
-    """`name` is bf16, or a type of llama-quantize."""
+    """`name` is a wide model, or for Granite bf16 or a type of llama-quantize."""
     path = folder / f"{name}.gguf"
     if path.exists():
         return path
     with making(path) as unfinished:
-        if name == "bf16":
+        if name in WIDE_MODELS:
+            write_wide_model(name, unfinished)
+        elif name == "bf16":
             snapshot = importlib.import_module("huggingface_hub").snapshot_download(MODEL)
             converter = ROOT / "build-ggml-source/convert_hf_to_gguf.py"
             run([sys.executable, converter, snapshot, "--outtype", "bf16", "--outfile", unfinished])

@@ -1,13 +1,15 @@
-"""The parts of the benchmark. Each compares two sides on one of the model's files."""
+"""The parts of the benchmark. Each compares two sides on one model's file."""
 
 import hashlib
+import itertools
 import re
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from llama_contexts import CASES, Context, Entrant, race
 from llama_hosts import rpc_on, symfuse_on, two_hosts
 from llama_models import making, need_model, need_text
 from llama_programs import CORES, OURS, STOCK, SYMFUSE, Side, on_cores, search
@@ -15,24 +17,27 @@ from llama_rates import (
     ATTENTION,
     BATCHED,
     GENERATION,
-    PROMPT,
     PROMPT_TOKENS,
+    SEQUENCE_CONTEXT,
     Choice,
     Comparison,
     Figures,
-    Test,
     alternate,
     best_settings,
 )
+from llama_wide import LAYERS, WIDE_MODELS
 from turns import take_turns
 
-CHUNK_TOKENS = 512
+CHUNK_TOKENS = 4096
+CONTEXT_ON_HOSTS = 8192
+GRANITE_LAYERS = 24
 # Weights that are read, and not mapped, may get huge pages.
 MAPPING: Choice = ["", "-lm none"]
 REPACKING: Choice = ["", "--repack 0"]
 PINNING: Choice = ["", f"-C {sum(1 << core for core in CORES):#x} --cpu-strict 1"]
 
-Contender = tuple[Side, Sequence[Choice]]
+TWO_PES = Side("2 PEs of 1 thread", [*on_cores(*CORES), SYMFUSE, "llama", "--pes", 2, "--"], threads=1)
+STOCK_RUNS = [f"{attention} --repack 0,1 -lm auto,none -r 1" for attention in ATTENTION]
 
 
 @dataclass(frozen=True)
@@ -40,25 +45,38 @@ class Task:
     model: Path
     rounds: int
     chunks: int
-    known_settings: Mapping[tuple[str, str], str]  # By case and side. These are not searched for again.
+    caches: Sequence[str]
+    contexts: Sequence[int]
+    peers: Sequence[Entrant]
 
-    def compare(self, test: Test, ours: Contender, *peers: Contender) -> list[Comparison]:
-        sides = [
-            (side, self.known_settings.get((test.name, side.name)) or best_settings(test, side, self.model, choices))
-            for side, choices in (ours, *peers)
-        ]
-        our, *theirs = alternate(test, self.model, sides, self.rounds)
-        return [Comparison(test.name, "tokens/s", our, their) for their in theirs]
+    def side_for(self, side: Side, cache: str) -> Side:
+        """The stock program aborts as it loads Granite, if it is to rotate a quantized cache."""
+        if cache == "f16" or self.model.stem in WIDE_MODELS:
+            return side
+        return replace(side, launcher=["env", "LLAMA_ATTN_ROT_DISABLE=1", *side.launcher])
+
+
+def with_shares(comparison: Comparison) -> Comparison:
+    return replace(comparison, note=search(r"2 PEs that hold [\d.]+ MiB \+ [\d.]+ MiB", comparison.ours.log)[0])
 
 
 def speed(task: Task) -> Iterator[Comparison]:
-    yield from task.compare(PROMPT, (OURS, [ATTENTION]), (STOCK, [ATTENTION, REPACKING]))
-    yield from task.compare(GENERATION, (OURS, [ATTENTION, PINNING]), (STOCK, [ATTENTION, REPACKING, MAPPING, PINNING]))
+    entrants = [Entrant(OURS), Entrant(TWO_PES), Entrant(STOCK, STOCK_RUNS), *task.peers]
+    for cache, tokens in itertools.product(task.caches, task.contexts):
+        sides = [replace(entrant, side=task.side_for(entrant.side, cache)) for entrant in entrants]
+        figures = race(Context(task.model, cache, tokens), sides, task.rounds)
+        for case in CASES.values():
+            compare = partial(Comparison, case, "tokens/s", cache=cache, context=tokens)
+            ours, two, *theirs = (figures[key] for key in figures if key[0] == case)
+            yield from (compare(ours, their) for their in theirs)
+            yield with_shares(compare(two, ours))
 
 
 def batched(task: Task) -> Iterator[Comparison]:
-    both = [ATTENTION, ["", "--kv-unified"]]
-    yield from task.compare(BATCHED, (OURS, both), (STOCK, [*both, ["", "--no-repack"], MAPPING]))
+    choices = [ATTENTION, ["", "--kv-unified"], ["", "--no-repack"]]
+    sides = [(OURS, "--kv-unified"), (STOCK, best_settings(BATCHED, STOCK, task.model, choices))]
+    ours, stock = alternate(BATCHED, task.model, sides, task.rounds)
+    yield Comparison(BATCHED.name, "tokens/s", ours, stock, context=SEQUENCE_CONTEXT)
 
 
 def loading(task: Task) -> Iterator[Comparison]:
@@ -84,6 +102,8 @@ def loading(task: Task) -> Iterator[Comparison]:
 
 def divergence(task: Task) -> Iterator[Comparison]:
     """llama-perplexity scores the second half of each chunk. Its results do not vary, so one round is enough."""
+    if task.model.stem in WIDE_MODELS:
+        return
     folder = task.model.parent
     text = need_text(folder)
     base = folder / f"bf16-{task.chunks}x{CHUNK_TOKENS}-{hashlib.sha256(text.read_bytes()).hexdigest()[:8]}.logits"
@@ -92,41 +112,33 @@ def divergence(task: Task) -> Iterator[Comparison]:
         with making(base) as unfinished:
             STOCK.run("llama-perplexity", need_model(folder, "bf16"), *flags, unfinished)
 
-    figures, errors = [], []
-    for side in (OURS, STOCK):
-        output = side.run("llama-perplexity", task.model, *flags, base, "--kl-divergence")
-        mean, error = search(r"Mean +KLD: +([\d.]+) ± +([\d.]+)", output.out + output.log).groups()
-        figures.append(Figures(side.name, [float(mean)]))
-        errors.append(error)
-    note = f"{task.chunks} chunks of {CHUNK_TOKENS}; standard errors {' and '.join(errors)}"
-    yield Comparison("KL divergence from bf16", "nats", figures[0], figures[1], note)
-
-
-def with_shares(comparison: Comparison) -> Comparison:
-    return replace(comparison, note=search(r"2 PEs that hold [\d.]+ MiB \+ [\d.]+ MiB", comparison.ours.log)[0])
-
-
-def pes(task: Task) -> Iterator[Comparison]:
-    two = Side("2 PEs of 1 thread", [*on_cores(*CORES), SYMFUSE, "llama", "--pes", 2, "--"], threads=1)
-    one = replace(OURS, name="1 PE of 2 threads")
-    for test in (PROMPT, GENERATION):
-        yield from map(with_shares, task.compare(test, (two, [ATTENTION]), (one, [ATTENTION])))
+    for cache in task.caches:
+        figures, errors = [], []
+        for side in (OURS, STOCK):
+            words = [*flags, base, "--kl-divergence", *Context(task.model, cache, 0).cache_flags()]
+            output = task.side_for(side, cache).run("llama-perplexity", task.model, *words)
+            mean, error = search(r"Mean +KLD: +([\d.]+) ± +([\d.]+)", output.out + output.log).groups()
+            figures.append(Figures(side.name, [float(mean)]))
+            errors.append(error)
+        note = f"{task.chunks} chunks; standard errors {' and '.join(errors)}"
+        yield Comparison("KL divergence from bf16", "nats", figures[0], figures[1], note, cache, CHUNK_TOKENS)
 
 
 def hosts(task: Task) -> Iterator[Comparison]:
     """llama.cpp shares a model in two ways: by layers, which take turns, or by tensors, with a server on each host."""
-    # The server takes a half, a third or two thirds of the 24 layers. The count includes the output, which it gets too.
-    splits = [f"-ngl {layers + 1}" for layers in (12, 8, 16)]
+    layers = LAYERS if task.model.stem in WIDE_MODELS else GRANITE_LAYERS
+    half = f"-ngl {layers // 2 + 1}"  # The count includes the output, which the server gets too.
     with two_hosts() as (first, second):
-        comparisons = task.compare(
-            GENERATION,
-            (symfuse_on(first, second), [ATTENTION]),
-            (rpc_on("RPC by layers", first, [second]), [splits, ATTENTION]),
-            (rpc_on("RPC by tensors", first, [first, second]), [["-sm tensor"], ["-fa on"]]),
-        )
-    yield from map(with_shares, comparisons)
+        entrants = [
+            Entrant(symfuse_on(first, second)),
+            Entrant(rpc_on("RPC by layers", first, [second]), [f"{half} {attention} -r 2" for attention in ATTENTION]),
+            Entrant(rpc_on("RPC by tensors", first, [first, second]), ["-sm tensor -fa on -r 2"]),
+        ]
+        ours, *theirs = race(Context(task.model, "f16", CONTEXT_ON_HOSTS), entrants, task.rounds, batches=[0]).values()
+    for their in theirs:
+        yield with_shares(Comparison(GENERATION.name, "tokens/s", ours, their, context=CONTEXT_ON_HOSTS))
 
 
 PARTS: dict[str, Callable[[Task], Iterator[Comparison]]] = {
-    part.__name__: part for part in (speed, batched, loading, divergence, pes, hosts)
+    part.__name__: part for part in (speed, batched, loading, divergence, hosts)
 }

@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SYMFUSE = ROOT / "build/bin/symfuse"
 PROGRAMS = ROOT / "build-llama/bin"
 CORES = sorted(os.sched_getaffinity(0))[:2]
-LONGEST_RUN_SECONDS = 900
+LONGEST_RUN_SECONDS = 4 * 3600  # The stock program takes hours to fill the longest context of q8_0.
 
 # What llama.cpp calls the features that matter to its kernels, by their names in /proc/cpuinfo.
 FEATURES = {
@@ -100,17 +100,20 @@ class Side:
     threads: int = 2
     beside: Callable[[], AbstractContextManager[object]] = nullcontext  # What runs elsewhere meanwhile.
     flags: Words = ()
+    programs: Path = PROGRAMS
 
     def run(self, program: str, model: Path, *flags: object) -> Output:
         with self.beside():
-            output = run([*self.launcher, PROGRAMS / program, "-m", model, "-t", self.threads, *self.flags, *flags])
+            output = run(
+                [*self.launcher, self.programs / program, "-m", model, "-t", self.threads, *self.flags, *flags]
+            )
         on_symfuse = any(float(mib) > 0 for mib in re.findall(r"([\d.]+) MiB of weights run on symfuse", output.log))
         if on_symfuse != (SYMFUSE in self.launcher):
             raise RunError(f"{program} ran {'on' if on_symfuse else 'without'} symfuse as {self.name}:\n{output.log}")
         return output
 
 
-STOCK = Side("stock", on_cores(*CORES))
+STOCK = Side("stock llama.cpp", on_cores(*CORES))
 OURS = Side("symfuse", [*on_cores(*CORES), SYMFUSE, "llama", "--pes", 1, "--"])
 
 

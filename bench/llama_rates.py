@@ -10,7 +10,7 @@ from pathlib import Path
 from llama_programs import Output, Side, say, search
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 64
-SEQUENCES, SEQUENCE_TOKENS = 8, 32
+SEQUENCES, SEQUENCE_CONTEXT, SEQUENCE_TOKENS = 8, 2048, 32
 
 # Flags that exclude each other. The first is where the search starts, and an empty one is the program's default.
 Choice = Sequence[str]
@@ -40,7 +40,8 @@ def llama_bench(side: Side, model: Path, flags: list[str], prompt: int, new: int
 
 
 def batched_bench(side: Side, model: Path, flags: list[str]) -> tuple[float, Output]:
-    sizes = ["-npl", SEQUENCES, "-npp", SEQUENCE_TOKENS, "-ntg", SEQUENCE_TOKENS, "-c", 256 * SEQUENCES]
+    sizes = ["-npl", SEQUENCES, "-npp", SEQUENCE_CONTEXT, "-ntg", SEQUENCE_TOKENS]
+    sizes += ["-c", SEQUENCES * (SEQUENCE_CONTEXT + 256)]
     output = side.run("llama-batched-bench", model, *sizes, "--output-format", "jsonl", *flags)
     return float(search(r'"speed_tg": ([\d.]+)', output.out + output.log)[1]), output
 
@@ -90,6 +91,8 @@ class Comparison:
     ours: Figures
     theirs: Figures
     note: str = ""
+    cache: str = "f16"
+    context: int = 0
 
     def ratios(self) -> list[float]:
         return [our / their for our, their in zip(self.ours.rounds, self.theirs.rounds, strict=True)]
@@ -101,6 +104,8 @@ class Comparison:
 
         ratios = self.ratios()
         return {
+            "cache": self.cache,
+            "context": self.context,
             "case": self.case,
             "unit": self.unit,
             "ours": side(self.ours),

@@ -7,12 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from llama_chart import Result, draw_chart
+from llama_contexts import entrant_for
 from llama_models import FILES, MODEL, need_model, need_text
 from llama_parts import PARTS, Task
-from llama_programs import CORES, ROOT, RunError, check_instructions, machine_info, say
+from llama_programs import CORES, ROOT, RunError, check_instructions, machine_info, on_cores, say
+from llama_rates import PROMPT_TOKENS
 from scaling import positive
 from tables import figure
 from turns import header, row
+
+CACHES = ["f16", "q8_0"]
+CONTEXTS = [0, 4096, 8192, 16384, 32768]
+
+
+def context(text: str) -> int:
+    if int(text) < 0 or int(text) % PROMPT_TOKENS:
+        raise argparse.ArgumentTypeError(f"{text} is not a multiple of {PROMPT_TOKENS}")
+    return int(text)
 
 
 def parse() -> argparse.Namespace:
@@ -20,27 +31,38 @@ def parse() -> argparse.Namespace:
         prog="scripts/bench.sh llama", description=__doc__, epilog="SYMFUSE_ISA caps the instructions of both sides."
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--files", nargs="+", choices=FILES, default=FILES, help="the model's files; both by default")
+    parser.add_argument("--files", nargs="+", choices=FILES, default=FILES, help="the models; all by default")
     parser.add_argument("--rounds", type=positive, default=3, help="samples of each side (3)")
-    parser.add_argument("--chunks", type=positive, default=8, help="of 512 tokens, for the divergence (8)")
+    parser.add_argument("--chunks", type=positive, default=2, help="of 4,096 tokens, for the divergence (2)")
+    parser.add_argument("--caches", nargs="+", choices=CACHES, default=CACHES, help="both by default")
     parser.add_argument(
-        "--same-settings", action="store_true", help="take the best settings from the JSON, where it has them"
+        "--contexts", nargs="+", type=context, default=CONTEXTS, help=f"for the speed ({' '.join(map(str, CONTEXTS))})"
+    )
+    parser.add_argument(
+        "--peer",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("NAME", "LLAMA_BENCH", "FLAGS"),
+        help="a further peer for the speed: the path of its llama-bench, and its flags in one word, as in ' -rtr'",
     )
     parser.add_argument(
         "--models",
         type=Path,
         default=ROOT / "build-llama-models",
-        help="the folder of bf16.gguf, Q8_0.gguf and Q4_K_M.gguf; what is missing is made",
+        help="the folder of the models' files; what is missing is made",
     )
     parser.add_argument(
         "--out",
         type=Path,
         default=ROOT / "build/bench",
-        help="the folder for the JSON and the chart; the rows of other parts and instruction sets there are kept",
+        help="the folder for the JSON and the chart; the rows there that this run does not measure are kept",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown part: {', '.join(unknown)}")
+    if missing := [path for _, path, _ in arguments.peer if not Path(path).is_file()]:
+        parser.error(f"{missing[0]} is not a file")
     if len(CORES) < 2:
         parser.error("the benchmark needs two cores")
     return arguments
@@ -59,22 +81,19 @@ class Report:
                 sys.exit(f"{self.path} is of another CPU ({earlier['cpu']}): remove it, or give another --out")
             self.results = earlier["results"]
 
-    def matching(self, key: dict[str, str]) -> list[Result]:
-        return [result for result in self.results if key.items() <= result.items()]
+    def add(self, result: Result) -> None:
+        """It replaces an earlier one of the same case, and is written at once, so that a failure loses nothing."""
 
-    def settings(self, key: dict[str, str]) -> dict[tuple[str, str], str]:
-        sides = [(result["case"], result[side]) for result in self.matching(key) for side in ("ours", "theirs")]
-        return {(case, side["name"]): side["settings"] for case, side in sides}
+        def place(each: Result) -> tuple[object, ...]:
+            widest_first = -self.summary["isas"].index(each["isa"])
+            group = widest_first, list(PARTS).index(each["part"]), FILES.index(each["file"])
+            return *group, each["cache"], each["context"], each["case"], each["ours"]["name"], each["theirs"]["name"]
 
-    def replace(self, key: dict[str, str], results: list[Result]) -> None:
-        def place(result: Result) -> tuple[int, int, int]:
-            widest_first = -self.summary["isas"].index(result["isa"])
-            return widest_first, list(PARTS).index(result["part"]), FILES.index(result["file"])
-
-        outdated = self.matching(key)
-        self.results = sorted([result for result in self.results if result not in outdated] + results, key=place)
+        self.results = sorted([*(each for each in self.results if place(each) != place(result)), result], key=place)
         self.path.write_text(json.dumps(self.summary | {"results": self.results}, indent=1) + "\n")
-        title = f"Tokens per second of Granite 3.1 1B-A400M ({self.summary['cpu']}, 2 cores)"
+
+    def draw(self) -> None:
+        title = f"Tokens per second on two cores of {self.summary['cpu']}"
         draw_chart(self.results, title, self.path.with_suffix(".svg"))
 
 
@@ -84,7 +103,7 @@ def print_row(result: Result) -> None:
 
     low, high = result["range"]
     ratio = f"**{result['ratio']:.2f}**" + (f" ({low:.2f} to {high:.2f})" if low != high else "")
-    case = f"{result['case']}, {result['unit']}"
+    case = f"{result['case']} after {result['context']} of {result['cache']}, {result['unit']}"
     row(result["part"], result["file"], case, cell(result["ours"]), cell(result["theirs"]), ratio, result["note"])
 
 
@@ -97,17 +116,17 @@ def measure(arguments: argparse.Namespace) -> None:
     models = [need_model(folder, name) for name in arguments.files]
     features = check_instructions(models[0], need_text(folder), machine["isa"])
 
-    print(f"{MODEL} on 2 cores of {machine['cpu']}. symfuse uses {machine['isa']}, and llama.cpp {features}.")
+    print(f"On 2 cores of {machine['cpu']}. symfuse uses {machine['isa']}, and llama.cpp {features}.")
     header("part", "file", "case", "ours", "theirs", "ours / theirs (range)", "note")
+    peers = [entrant_for(name, on_cores(*CORES), Path(path), flags) for name, path, flags in arguments.peer]
     for part in arguments.parts or PARTS:
         for model in models:
-            key = {"isa": machine["isa"], "part": part, "file": model.stem}
-            known = report.settings(key) if arguments.same_settings else {}
-            results: list[Result] = []
-            for comparison in PARTS[part](Task(model, arguments.rounds, arguments.chunks, known)):
-                results.append({**key, **comparison.as_json(), "ggml_features": features})
-                print_row(results[-1])
-            report.replace(key, results)  # At once, so that a later failure loses nothing.
+            task = Task(model, arguments.rounds, arguments.chunks, arguments.caches, arguments.contexts, peers)
+            for comparison in PARTS[part](task):
+                result = {"isa": machine["isa"], "part": part, "file": model.stem} | comparison.as_json()
+                report.add(result | {"ggml_features": features})
+                print_row(result)
+    report.draw()
     say(f"\nWrote the results to {arguments.out}")
 
 

@@ -34,8 +34,9 @@ done
 if (($# == 0)); then
   [[ " ${flags[*]}" == *\ --first-pe* ]] || { usage >&2 && exit 2; }
   need_build_packages
-  build release symfuse_cli
-  exec "$root/build/bin/symfuse" llama "${flags[@]}"
+  build_llama ggml-cpu
+  build_llama_backend
+  exec "$root/build/bin/symfuse" llama "${flags[@]}" --ggml "$root/build-llama/bin/libggml-cpu.so"
 fi
 [[ $1 =~ ^llama-[a-z-]+$ ]] || { say "$1 is not a program of llama.cpp, such as llama-server" && exit 2; }
 need_build_packages
