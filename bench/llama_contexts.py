@@ -60,7 +60,8 @@ class Sweeper(Entrant):
 
     def samples(self, context: Context, _batches: Sequence[int]) -> list[Sample]:
         stride = context.tokens // PROMPT_TOKENS
-        sizes = ["-c", context.tokens + PROMPT_TOKENS, "--sweep-stride", max(stride, 1), "-n", NEW_TOKENS, "-wb"]
+        sizes = ["-c", context.tokens + PROMPT_TOKENS, "--sweep-stride", max(stride, 1), "-n", NEW_TOKENS]
+        sizes += ["--no-warmup", "--warmup-batch"]  # One batch, in the place of one token.
         samples = []
         for flags in self.runs:
             words = [*sizes, *context.cache_flags(), "--output-format", "jsonl", *flags.split()]

@@ -173,7 +173,7 @@ void copy_all(ggml_backend_buffer_t /*buffer*/, Tensor* const* tensors, Void* co
   constexpr bool kSets = std::is_const_v<Void>;
   std::vector<Piece> of_caches;
   for (std::size_t i = 0; i < count; ++i) {
-    const std::span bytes(static_cast<std::byte*>(const_cast<void*>(data[i])), sizes[i]);
+    const std::span bytes(const_cast<std::byte*>(static_cast<const std::byte*>(data[i])), sizes[i]);
     if (Resident* const resident = Resident::of(tensors[i]); resident != nullptr && resident->cells != nullptr) {
       of_caches.push_back({resident, {address_of(*tensors[i]) + offsets[i], std::ssize(bytes)}, bytes.data()});
     } else if (kSets) {

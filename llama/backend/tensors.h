@@ -16,6 +16,7 @@ namespace symfuse::llama {
 inline const ggml_tensor& base_of(const ggml_tensor& tensor) {
   return tensor.view_src != nullptr ? *tensor.view_src : tensor;
 }
+const ggml_tensor& base_of(const ggml_tensor&& tensor) = delete;
 
 inline Span span_of(const ggml_tensor& tensor) {
   return {reinterpret_cast<Address>(tensor.data), static_cast<int64_t>(ggml_nbytes(&tensor))};
