@@ -4,7 +4,7 @@
 // - loads the back end, which only some of them would do by themselves, and no back end from the current folder;
 // - gives the user's environment back, for the processes that the program starts;
 // - starts the program's copies of itself, as in the server's router mode, through `symfuse llama` again;
-// - refuses the calls that would write or save packed weights.
+// - refuses the calls that would write, save or serve packed weights.
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -182,6 +182,7 @@ extern "C" {
 
 [[gnu::visibility("default")]] void llama_opt_init() { refuse("train"); }
 [[gnu::visibility("default")]] void llama_model_save_to_file() { refuse("save"); }
+[[gnu::visibility("default")]] void ggml_backend_rpc_start_server() { refuse("serve"); }
 }
 
 }  // namespace symfuse::llama

@@ -138,7 +138,7 @@ stage_apart() {
 stage_llama() {
   need_python tests/llama/requirements.txt
   local targets=(llama) trials=9
-  if $full; then targets+=(llama-server llama-finetune) trials=200; fi
+  if $full; then targets+=(llama-server llama-finetune ggml-rpc-server) trials=200; fi
   build_llama "${targets[@]}"
   need_conda_llama
   cmake --preset test -DSYMFUSE_LLAMA_SOURCE="$llama_source" -DSYMFUSE_GGML_VERSION= --log-level=WARNING >/dev/null

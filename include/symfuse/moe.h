@@ -43,6 +43,8 @@ struct PackedExperts {
     GroupedMatmul stack;
     /// Floats [experts, those rows], for a stack that was packed without a bias. They are copied.
     ConstTensorView bias{};
+    /// One for each of those experts, or none. It multiplies the product before the bias is added. They are copied.
+    std::span<const float> factors{};
   };
 
   std::optional<Projection> gate;

@@ -74,6 +74,9 @@ class Buffer {
       if (!std::exchange(has_data_, true)) Mapping::open(memory_.span());
       return;
     }
+    // Tensors arrive by rising address, unless llama.cpp has freed them and fills the buffer again.
+    for (; !residents_.empty() && residents_.back().span().end() > address_of(tensor); residents_.pop_back())
+      residents_.back().drop(*Leader::Turn());
     Resident& resident = residents_.emplace_back(tensor);
     tensor.extra = &resident;
     const int64_t size = resident.span().bytes;
@@ -86,7 +89,7 @@ class Buffer {
       return;
     }
     Mapping::open(resident.span());
-    demand_.whole += size;
+    demand_.on_leader += size;
     if (!is_kv_cache(tensor.name)) return;
     resident.cells = &cells_;
     if (std::string_view(tensor.name).starts_with("cache_k")) cells_.last_keys = &tensor;
@@ -145,7 +148,7 @@ class Buffer {
   void check_room(Leader& leader, std::span<const std::byte> first) const {
     Reserve order = demand_;
     // Without mmap, llama.cpp's buffer for reading grows to the largest tensor.
-    if (!is_in_mapped_file(first.data())) order.on_leader = std::max<int64_t>(order.largest - std::ssize(first), 0);
+    if (!is_in_mapped_file(first.data())) order.on_leader += std::max<int64_t>(order.largest - std::ssize(first), 0);
     leader.give(order);
   }
 

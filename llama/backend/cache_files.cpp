@@ -1,5 +1,6 @@
 #include "backend/cache_files.h"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 
@@ -14,6 +15,16 @@ std::map<CacheLayer*, std::vector<Piece>> by_layer(std::span<const Piece> pieces
 }
 
 bool is_of_last_keys(const Piece& piece) { return &piece.tensor->tensor() == piece.tensor->cells->last_keys; }
+
+/// A copy of a whole stream is mostly empty rows. Reading a page that was never written takes no memory.
+void copy_what_differs(Span part, const std::byte* data) {
+  constexpr int64_t kStep = 1024;
+  for (int64_t done = 0; done < part.bytes; done += kStep) {
+    void* const place = reinterpret_cast<void*>(part.first + done);
+    const int64_t bytes = std::min(kStep, part.bytes - done);
+    if (std::memcmp(place, data + done, bytes) != 0) std::memcpy(place, data + done, bytes);
+  }
+}
 
 }  // namespace
 
@@ -36,7 +47,7 @@ void restore_pieces(Leader& leader, std::span<const Piece> pieces) {
     if (layer != nullptr && layer->slice_whole_rows(leader, own)) continue;
     for (const auto& [tensor, part, data] : own) {
       if (layer != nullptr) layer->bring_home(leader, rows_in(tensor->tensor(), part));
-      std::memcpy(reinterpret_cast<void*>(part.first), data, part.bytes);
+      copy_what_differs(part, data);
       tensor->note_change(part);
     }
   }

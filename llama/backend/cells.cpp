@@ -78,12 +78,14 @@ void Cells::arrange(CacheAccess& access, const CellMask& mask, std::span<const i
   access.written.assign(written.begin(), written.end());
   for (const int64_t cell : written) forget(cell);
 
-  // A token continues the text of the one before it, if it sees that.
+  // A token continues the text of the one before it, if it sees that. Where the batch writes nothing, the last column
+  // that a token sees stands in for its cell.
   const int64_t tokens = mask.mask.rows();
   const int64_t in_a_slice = mask.mask.sizes[1];
   const auto continues = [&](int64_t token) {
-    if (written.empty() || token % in_a_slice == 0) return false;
-    const int64_t column = mask.column(token / in_a_slice, written[token - 1]);
+    if (token % in_a_slice == 0) return false;
+    int64_t column = written.empty() ? mask.mask.sizes[0] - 1 : mask.column(token / in_a_slice, written[token - 1]);
+    while (written.empty() && column >= 0 && mask_row(mask.mask, token - 1)[column] == kHidden) --column;
     return column >= 0 && mask_row(mask.mask, token)[column] != kHidden;
   };
   texts_.clear();

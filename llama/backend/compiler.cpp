@@ -61,6 +61,7 @@ class Compiler {
     bring_results_to_leader();
     static_cast<PlanBuilder::Result&>(compiled_) = builder_.finish();
     compiled_.lone_stores = caches_.lone_stores;
+    for (const ggml_tensor* const store : caches_.lone_stores) std::erase(compiled_.outdated, Resident::of(store));
     compiled_.at_home = caches_.at_home;
     compiled_.slow_attention = reads_foreign_cache_ ? "the cache is not offloaded" : caches_.reason;
     return std::move(compiled_);
@@ -172,21 +173,20 @@ class Compiler {
   }
 
   void add_block(const MoeBlock& block) {
-    leader_.fuse(block.layer, block.biases);
+    leader_.fuse(block.layer, block.biases, block.factors);
     const bool is_in_place = block.x->data == block.out->data && ggml_is_contiguous(block.x);
     const bool is_split = token_axis(*block.x) == 2 && builder_.is_split(block.x);
     Forward step{.layer = block.layer.down.id,
                  .x = array_of(block.x),
                  .ids = array_of(block.ids),
                  .weights = array_of(block.weights),
-                 .scales = array_of(block.scales),
                  .slots = block.slots,
                  .out = address_of(*block.out),
                  .out_overlaps_x = !is_in_place && overlap(span_of(*block.x), span_of(*block.out)),
                  .holder = !workers_run_nodes_ ? Holder::kLeader
                            : is_split          ? Holder::kSplit
                                                : Holder::kAll};
-    builder_.bring(step.holder, {{block.x, 2}, {block.ids, 1}, {block.weights, 2}, {block.scales}});
+    builder_.bring(step.holder, {{block.x, 2}, {block.ids, 1}, {block.weights, 2}});
     builder_.add(step);
     builder_.note_result(*block.out, step.holder);
   }
@@ -278,8 +278,7 @@ class Compiler {
     for (int index = 0; index < graph_.n_nodes && builder_.tokens() > 0; ++index) {
       const ggml_tensor* const node = graph_.nodes[index];
       if (!builder_.is_split(node)) continue;
-      const bool is_last_word = uses_[node] == 0 && !is_idle(*node);
-      if ((node->flags & GGML_TENSOR_FLAG_OUTPUT) != 0 || is_last_word ||
+      if ((node->flags & GGML_TENSOR_FLAG_OUTPUT) != 0 || uses_[node] == 0 ||
           ggml_node_get_use_count(&graph_, index) > uses_[node])
         builder_.bring(Holder::kLeader, {{node}});
     }

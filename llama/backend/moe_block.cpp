@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "backend/buffer.h"
 #include "backend/resident.h"
@@ -24,12 +25,17 @@ bool ends_a_sum(const ggml_tensor& node) {
 Tensor repeated_scales(const ggml_tensor& node) {
   if (node.op != GGML_OP_REPEAT || node.src[0]->op != GGML_OP_RESHAPE) return nullptr;
   const Tensor scales = node.src[0]->src[0];
-  return std::string_view(scales->name).ends_with(".ffn_down_exps.scale") ? scales : nullptr;
+  return std::string_view(scales->name).ends_with("_exps.scale") ? scales : nullptr;
 }
 
 /// And if it picks that of each slot.
 Tensor picked_scales(const ggml_tensor& node) {
   return node.op == GGML_OP_GET_ROWS ? repeated_scales(*node.src[0]) : nullptr;
+}
+
+bool is_rescaling(const ggml_tensor& node) {
+  return node.op == GGML_OP_MUL && node.src[1]->op == GGML_OP_UNARY &&
+         ggml_get_unary_op(node.src[1]) == GGML_UNARY_OP_EXP;
 }
 
 /// Reads a block backwards from its last node, and notes every node that it passes.
@@ -40,8 +46,8 @@ class Matcher {
   std::optional<MoeBlock> match(Tensor out) {
     block_.out = out;
     Tensor node = below_sum(out);
-    if (node != nullptr) node = below_factors(node);
-    const Tensor middle = node != nullptr ? below_product(node, block_.layer.down, block_.biases[2]) : nullptr;
+    if (node != nullptr) node = below_weights(node);
+    const Tensor middle = node != nullptr ? below_product(node, block_.layer.down, 2) : nullptr;
     if (middle == nullptr || !(match_gate(middle) || match_relu_squared(middle)) || !shapes_agree())
       return std::nullopt;
     return block_;
@@ -73,30 +79,44 @@ class Matcher {
     return is_slot(node, 0) ? all : nullptr;
   }
 
-  /// Returns the results before the experts' scales and the routing weights, where there are any.
-  Tensor below_factors(Tensor node) {
-    if (node->op == GGML_OP_MUL && picked_scales(*node->src[1]) == nullptr && take(node, GGML_OP_MUL)) {
-      block_.weights = node->src[1];
-      node = node->src[0];
-    }
-    if (!take(node, GGML_OP_MUL)) return node;
-    const Tensor picked = node->src[1];
-    block_.scales = picked_scales(*picked);
-    if (block_.scales == nullptr || !is_constant(*block_.scales) || picked->ne[0] != 1 ||
-        !take(picked, GGML_OP_GET_ROWS) || !take(picked->src[0], GGML_OP_REPEAT))
-      return nullptr;
-    block_.ids = picked->src[1];
-    experts_ = ggml_nelements(block_.scales);
+  /// Returns the results before the routing weights, where there are any.
+  Tensor below_weights(Tensor node) {
+    if (node->op != GGML_OP_MUL || picked_scales(*node->src[1]) != nullptr || is_rescaling(*node) ||
+        !take(node, GGML_OP_MUL))
+      return node;
+    block_.weights = node->src[1];
     return node->src[0];
   }
 
-  /// Returns the rows that one stack multiplies to give `node`.
-  Tensor below_product(Tensor node, Fuse::Projection& projection, ConstTensorView& bias) {
+  /// Returns the rows before they were divided by `divisor`, which is computed from them alone.
+  Tensor below_division(Tensor rows, Tensor divisor) {
+    if (!take(rows, GGML_OP_DIV) || rows->src[1] != divisor || divisor->ne[0] != 1) return nullptr;
+    for (Tensor step = divisor; step != rows->src[0]; step = step->src[0]) {
+      if (step->src[0] == nullptr || step->src[1] != nullptr || !take(step, step->op)) return nullptr;
+    }
+    return rows->src[0];
+  }
+
+  /// Takes a MUL by each slot's expert's factor.
+  bool take_factors(Tensor node, std::span<const float>& factors) {
+    const Tensor picked = node->src[1];
+    const Tensor scales = picked_scales(*picked);
+    if (!is_constant(*scales) || ggml_nelements(scales) != experts_ || picked->ne[0] != 1 ||
+        picked->src[1] != block_.ids)
+      return false;
+    factors = {static_cast<const float*>(scales->data), static_cast<std::size_t>(experts_)};
+    return take(node, GGML_OP_MUL) && take(picked, GGML_OP_GET_ROWS) && take(picked->src[0], GGML_OP_REPEAT);
+  }
+
+  /// Returns the rows that one stack multiplies to give `node`. `index` is 0 for the gate, 1 for up and 2 for down.
+  Tensor below_product(Tensor node, Fuse::Projection& projection, int index) {
+    const auto step_down_if = [&](bool condition) { return condition ? std::exchange(node, node->src[0]) : nullptr; };
     const Tensor result = node;
-    if (take(node, GGML_OP_VIEW)) node = node->src[0];
+    step_down_if(take(node, GGML_OP_VIEW));
     const Tensor whole = node;
-    const Tensor biases = take(node, GGML_OP_ADD_ID) ? node->src[1] : nullptr;
-    if (biases != nullptr) node = node->src[0];
+    const Tensor biased = step_down_if(take(node, GGML_OP_ADD_ID));
+    const Tensor rescaled = step_down_if(is_rescaling(*node) && take(node, GGML_OP_MUL));
+    const Tensor scaled = step_down_if(node->op == GGML_OP_MUL && picked_scales(*node->src[1]) != nullptr);
     const PackedTensor* const weights = take(node, GGML_OP_MUL_MAT_ID) ? packed(node->src[0]) : nullptr;
     if (weights == nullptr || weights->role == Role::kDense || weights->count == 0) return nullptr;
     if (block_.ids == nullptr) block_.ids = node->src[2];
@@ -109,11 +129,15 @@ class Matcher {
         !std::equal(result->ne + 1, result->ne + 4, whole->ne + 1) ||
         !std::equal(result->nb, result->nb + 3, whole->nb))
       return nullptr;
-    projection = {weights->ids.at(half), biases != nullptr};
-    if (biases == nullptr) return node->src[1];
-    if (whole->src[2] != block_.ids || !is_constant(*biases) || biases->ne[1] != experts_) return nullptr;
-    bias = {static_cast<const float*>(biases->data) + half * outputs, {experts_, outputs}, {biases->ne[0], 1}};
-    return node->src[1];
+    projection = {weights->ids.at(half), biased != nullptr, scaled != nullptr};
+    if (scaled != nullptr && !take_factors(scaled, block_.factors.at(index))) return nullptr;
+    if (biased != nullptr) {
+      const Tensor biases = biased->src[1];
+      if (biased->src[2] != block_.ids || !is_constant(*biases) || biases->ne[1] != experts_) return nullptr;
+      block_.biases.at(index) = {
+          static_cast<const float*>(biases->data) + half * outputs, {experts_, outputs}, {biases->ne[0], 1}};
+    }
+    return rescaled != nullptr ? below_division(node->src[1], rescaled->src[1]) : node->src[1];
   }
 
   /// A weight of the model, in plain floats.
@@ -135,14 +159,14 @@ class Matcher {
     layer.activation = gate->second;
     if (name == "SWIGLU_OAI") layer.alpha = std::bit_cast<float>(node->op_params[2]);
     if (name.starts_with("SWIGLU_")) layer.limit = std::bit_cast<float>(node->op_params[3]);
-    block_.x = below_product(node->src[1], layer.up, block_.biases[1]);
-    return block_.x != nullptr && below_product(node->src[0], layer.gate.emplace(), block_.biases[0]) == block_.x;
+    block_.x = below_product(node->src[1], layer.up, 1);
+    return block_.x != nullptr && below_product(node->src[0], layer.gate.emplace(), 0) == block_.x;
   }
 
   bool match_relu_squared(Tensor node) {
     if (!take(node, GGML_OP_SQR) || !is_relu(*node->src[0]) || !take(node->src[0], GGML_OP_UNARY)) return false;
     block_.layer.activation = Activation::kReluSquared;
-    block_.x = below_product(node->src[0]->src[0], block_.layer.up, block_.biases[1]);
+    block_.x = below_product(node->src[0]->src[0], block_.layer.up, 1);
     return block_.x != nullptr;
   }
 
@@ -189,7 +213,7 @@ bool follows_experts(const ggml_tensor& node) {
     case GGML_OP_MUL_MAT_ID:
       return is_in_our_buffer(node.src[0]);
     case GGML_OP_ADD_ID:
-      return comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID});
+      return comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID, GGML_OP_MUL});
     case GGML_OP_REPEAT:
       return repeated_scales(node) != nullptr;
     case GGML_OP_GET_ROWS:
@@ -198,9 +222,9 @@ bool follows_experts(const ggml_tensor& node) {
     case GGML_OP_VIEW:
       return comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID, GGML_OP_MUL});
     case GGML_OP_GLU:
-      return comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID, GGML_OP_VIEW});
+      return comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID, GGML_OP_MUL, GGML_OP_VIEW});
     case GGML_OP_UNARY:
-      return is_relu(node) && comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID});
+      return is_relu(node) && comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID, GGML_OP_MUL});
     case GGML_OP_SQR:
       return comes_from(0, {GGML_OP_UNARY});
     case GGML_OP_CONT:

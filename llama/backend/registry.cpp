@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <fstream>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -63,8 +64,15 @@ std::string describe_costs(const Leader& leader, const Offers::Summary& model) {
   return costs;
 }
 
-/// The line at start-up, once for each model.
-void say_what_runs_where() {
+/// llama.cpp tells no back end of `mlock`, but has locked the embeddings by now. It goes on if locking fails.
+void lock_if_asked() {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmLck:";) continue;
+  if (std::size_t kibibytes = 0; status >> kibibytes && kibibytes > 0) succeeds([] { Leader::Turn()->give(Lock{}); });
+}
+
+/// Once for each model, this prints the line at start-up.
+void finish_loading() {
   const std::optional<Offers::Summary> model = offers().summarize();
   if (!model) return;
   const bool has_job = take_news_of_weights();
@@ -72,6 +80,7 @@ void say_what_runs_where() {
   const std::string job = has_job ? describe_job(*Leader::Turn()) : "";
   fmt::print(stderr, "symfuse: {} of weights run on symfuse{}. {}.{}\n", in_mebibytes(model->taken_bytes), job,
              model->left, has_job ? describe_costs(*Leader::Turn(), *model) : "");
+  if (has_job) lock_if_asked();
 }
 
 ggml_backend_t make_backend(ggml_backend_dev_t device, const char* /*options*/) {
@@ -93,7 +102,7 @@ ggml_backend_t make_backend(ggml_backend_dev_t device, const char* /*options*/) 
   ggml_backend_t backend = nullptr;
   succeeds([&] {
     if (has_loading_failed()) return;
-    say_what_runs_where();
+    finish_loading();
     const Face face = face_of(device);
     backend = new ggml_backend{&guid, calls, face == Face::kLayers ? device : &registry().beside_cpu, new Runner(face)};
   });

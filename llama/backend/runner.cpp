@@ -67,10 +67,11 @@ void Runner::prepare_tensors(Leader& leader, const CompiledGraph& graph) const {
     cache->cells->forget_all();
   }
   for (const ggml_tensor* const store : graph.lone_stores) {
-    const Resident& cache = *Resident::of(store);
+    Resident& cache = *Resident::of(store);
     for (const int64_t cell : cells_in(store->src[1])) {
       if (cache.layer) cache.layer->bring_home(leader, RowRange{cell, 1});
       cache.cells->forget(cell);
+      cache.note_change({address_of(*store) + cell * store->nb[1], static_cast<int64_t>(store->nb[1])});
     }
   }
   for (const auto& [matrix, role] : graph.copied) matrix->pack_copy(leader, role);

@@ -52,7 +52,7 @@ void BoundPlan::bind_step(Step& step) {
               for (Address& out : each.outs) bind(out);
             },
             [&](Forward& each) {
-              if (each.holder != Holder::kLeader) all(each.x, each.ids, each.weights, each.scales, each.out);
+              if (each.holder != Holder::kLeader) all(each.x, each.ids, each.weights, each.out);
             },
             [&](MultiplyHeads& each) { all(each.x, each.out); },
             [&](MultiplyRouted& each) { all(each.x, each.ids, each.out); }, [&](Store& each) { all(each.k, each.v); },

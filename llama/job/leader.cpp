@@ -48,8 +48,9 @@ bool Leader::is_worth_slicing(int64_t bytes) const {
   return !shard_.spans_hosts() || bytes >= least_bytes_to_send(world().threads());
 }
 
-void Leader::fuse(const Fuse& layer, const Biases& biases) {
+void Leader::fuse(const Fuse& layer, const Biases& biases, const Factors& factors) {
   if (const auto known = fused_.find(layer.down.id); known != fused_.end() && known->second == layer) return;
+  attachment().put(factors[0], factors[1], factors[2]);
   give(layer, biases);
   fused_.insert_or_assign(layer.down.id, layer);
 }

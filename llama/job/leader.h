@@ -8,6 +8,9 @@
 
 namespace symfuse::llama {
 
+/// A factor for each expert, of the gate, up and down, where they have any.
+using Factors = std::array<std::span<const float>, 3>;
+
 /// PE 0: gives orders, and takes its part in them on llama.cpp's OpenMP threads. A process has one, for all of its
 /// models. The job starts with the first weights, and ends with the process.
 class Leader {
@@ -53,7 +56,7 @@ class Leader {
   }
 
   /// Makes the layer, unless it is there already.
-  void fuse(const Fuse& layer, const Biases& biases);
+  void fuse(const Fuse& layer, const Biases& biases, const Factors& factors);
   void drop(Id id);
 
  private:

@@ -1,8 +1,12 @@
 #include "job/model_shard.h"
 
+#include <sys/mman.h>
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <system_error>
 
 #include <fmt/core.h>
 
@@ -99,6 +103,16 @@ void ModelShard::execute(const Drop& order) {
   weights_.drop(order.id);
   caches_.drop(order.id);
   plans_.erase(order.id);
+}
+
+/// Pages are locked as they are first touched. Under a limit, locking later mappings too would make those fail.
+void ModelShard::execute(const Lock& /*order*/) const {
+  together(world_, "mlock", [] {
+    rlimit limit{};
+    const bool is_unlimited = ::getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur == RLIM_INFINITY;
+    if (::mlockall(MCL_CURRENT | MCL_ONFAULT | (is_unlimited ? MCL_FUTURE : 0)) != 0)
+      throw std::system_error(errno, std::generic_category(), "cannot lock the weights without `ulimit -l unlimited`");
+  });
 }
 
 std::vector<int64_t> ModelShard::execute(const Tally& /*order*/) const {

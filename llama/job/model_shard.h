@@ -27,8 +27,9 @@ class ModelShard {
   void execute(const Pack& order, const std::byte* rows = nullptr, int64_t matrix_stride = 0) {
     weights_.pack(order, rows, matrix_stride);
   }
-  void execute(const Fuse& order, const Biases& biases = {}) { weights_.fuse(order, biases); }
+  void execute(const Fuse& order, const Biases& biases = {}) { weights_.fuse(order, biases, attachment_); }
   void execute(const Drop& order);
+  void execute(const Lock& order) const;
   std::vector<int64_t> execute(const Tally& order) const;
   void execute(const MakeCache& order) { caches_.make(order); }
   void execute(const PutRows& order) { caches_.put(order, attachment_); }

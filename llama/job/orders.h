@@ -42,11 +42,13 @@ struct Pack {
   Name name;
 };
 
-/// Makes a layer of stacks. It then goes by the id of `down`.
+/// Makes a layer of stacks. It then goes by the id of `down`. Attached are the experts' factors for the gate, up and
+/// down, each list perhaps empty.
 struct Fuse {
   struct Projection {
     Id id;
     bool biased;
+    bool scaled;
 
     bool operator==(const Projection&) const = default;
   };
@@ -65,6 +67,9 @@ struct Fuse {
 struct Drop {
   Id id;
 };
+
+/// Has every PE lock its memory.
+struct Lock {};
 
 /// Asks how many bytes of weights each PE holds.
 struct Tally {};
@@ -120,8 +125,8 @@ struct Replay {
   int accesses;
 };
 
-using Order =
-    std::variant<Reserve, Pack, Fuse, Drop, Tally, MakeCache, PutRows, GetRows, Mirror, CollectState, Unmirror, Replay>;
+using Order = std::variant<Reserve, Pack, Fuse, Drop, Lock, Tally, MakeCache, PutRows, GetRows, Mirror, CollectState,
+                           Unmirror, Replay>;
 static_assert(std::is_trivially_copyable_v<Order>);
 
 }  // namespace symfuse::llama

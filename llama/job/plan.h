@@ -119,7 +119,6 @@ struct Forward {
   Array x;        ///< [hidden, 1, tokens].
   Array ids;      ///< [slots or more, tokens].
   Array weights;  ///< [1, as many, tokens], or none.
-  Array scales;   ///< A factor for each expert, or none.
   int64_t slots;
   Address out;
   bool out_overlaps_x;

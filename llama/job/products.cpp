@@ -115,8 +115,6 @@ void Products::run(const Forward& step, int64_t tokens) {
     const int64_t token = rows.first + i / slots;
     ids[i] = element<std::int32_t>(step.ids, token, i % slots);
     weights[i] = step.weights.data != 0 ? element<float>(step.weights, token * step.ids.sizes[0] + i % slots, 0) : 1;
-    if (step.scales.data != 0 && ids[i] >= 0 && ids[i] < step.scales.sizes[0])  // The layer reports any other id.
-      weights[i] *= element<float>(step.scales, 0, ids[i]);
   }
   const ConstTensorView x = step.out_overlaps_x
                                 ? copy_rows(step.x, rows.count, [&](int64_t i) { return rows.first + i; })

@@ -80,18 +80,22 @@ void Weights::pack_stack(const Pack& order, const Runs& first_rows) {
   stacks_.insert_or_assign(order.id, std::move(stack));
 }
 
-void Weights::fuse(const Fuse& order, const Biases& biases) {
+void Weights::fuse(const Fuse& order, const Biases& biases, Attachment& attachment) {
   constexpr int64_t kFloat = sizeof(float);
+  std::array<std::vector<float>, 3> factors;
+  attachment.take(factors[0], factors[1], factors[2]);
   std::array<std::vector<std::byte>, 3> storage;
   const auto projection = [&](const Fuse::Projection& part, int index) {
     const Stack& stack = stacks_.at(part.id);
-    if (!part.biased) return PackedExperts::Projection{*stack.own};
+    if (!part.biased) return PackedExperts::Projection{*stack.own, {}, factors[index]};
     const ConstTensorView& whole = biases[index];
     const Runs first_rows{static_cast<const std::byte*>(whole.data()), stack.own->shape()[0], kFloat,
                           whole.stride(0) * kFloat};
     const ConstTensorView own = receive(stack.parts, first_rows, storage[index]);
     return PackedExperts::Projection{
-        *stack.own, {own.data(), DType::kFloat32, {own.size(0), own.size(1)}, {own.stride(0) / kFloat, 1}}};
+        *stack.own,
+        {own.data(), DType::kFloat32, {own.size(0), own.size(1)}, {own.stride(0) / kFloat, 1}},
+        factors[index]};
   };
   const PackedExperts experts{order.gate ? std::optional(projection(*order.gate, 0)) : std::nullopt,
                               projection(order.up, 1), projection(order.down, 2)};

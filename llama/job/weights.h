@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "job/attachment.h"
 #include "job/courier.h"
 #include "job/orders.h"
 
@@ -34,7 +35,7 @@ class Weights {
 
   /// The rows of each matrix follow each other.
   void pack(const Pack& order, const std::byte* rows, int64_t matrix_stride);
-  void fuse(const Fuse& order, const Biases& biases);
+  void fuse(const Fuse& order, const Biases& biases, Attachment& attachment);
   void drop(Id id);
   int64_t bytes() const;
 

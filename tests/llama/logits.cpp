@@ -17,6 +17,7 @@
 //   --lora FILE
 //   --save FILE     writes the model to a file
 //   --no-mmap
+//   --mlock         without mmap
 //   --every-node    an eval callback asks for every node, so that the back ends get them one at a time
 //   --pause         after the prompt, prints "paused" and waits for a line. Ctrl-C does not end it, as in llama-cli
 //   --forever       prints "running" after the first pass, and goes on until a call fails
@@ -50,7 +51,7 @@ struct Options {
   bool cpu_cache = false;
   bool devices = true;
   bool cpu_moe = false;
-  bool mmap = true;
+  llama_load_mode load_mode = LLAMA_LOAD_MODE_MMAP;
   bool every_node = false;
   bool pause = false;
   bool forever = false;
@@ -99,7 +100,9 @@ Options parse(const std::vector<std::string>& words) {
     } else if (word == "--save") {
       options.save = words.at(++i);
     } else if (word == "--no-mmap") {
-      options.mmap = false;
+      options.load_mode = LLAMA_LOAD_MODE_NONE;
+    } else if (word == "--mlock") {
+      options.load_mode = LLAMA_LOAD_MODE_MLOCK;
     } else if (word == "--every-node") {
       options.every_node = true;
     } else if (word == "--pause") {
@@ -173,7 +176,7 @@ void evaluate(llama_context* context, std::span<const llama_token> tokens, const
 
 void run_model(std::size_t index, std::span<const llama_token> tokens, const Options& options) {
   llama_model_params settings = llama_model_default_params();
-  settings.load_mode = options.mmap ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
+  settings.load_mode = options.load_mode;
   settings.n_gpu_layers = options.layers;
   ggml_backend_dev_t no_device = nullptr;
   if (!options.devices) settings.devices = &no_device;

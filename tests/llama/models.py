@@ -234,6 +234,8 @@ ARCHITECTURES = {
     "gated delta": DELTA,
     "merged gate and up": MERGED_GATE_AND_UP,
     "scaled results": SCALED,
+    "scaled products": ALL_SCALED,
+    "rescaled down product": replace(QWEN3MOE, architecture="mellum"),
     "llama4": LLAMA4,
     "nemotron_h_moe": NEMOTRON,
     "maple": MAPLE,

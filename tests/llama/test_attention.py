@@ -87,6 +87,17 @@ def test_a_model_may_be_offloaded_in_part(driver, stock, flags, layers):
     assert run.trace.calls("moe", pe=1) == dict.fromkeys(GPT_OSS.named("ffn_down_exps"), PASSES)
 
 
+def test_an_indexer_may_be_cut_off_from_its_cache_by_a_matrix_that_stays_with_ggml(driver):
+    options = {"tokens": LONG, "env": {"SYMFUSE_LLAMA_SKIP": "proj"}}
+    assert_same_bits(driver(INDEXER, pes=2, **options).logits, driver(INDEXER, **options).logits)
+
+
+def test_a_callback_may_cut_attention_off_from_its_stores(driver, stock):
+    run = driver(stock.path(GPT_OSS, True), "--every-node", tokens=LONG, pes=2)
+    assert errors_by_token(run.logits, stock.exact(GPT_OSS, tokens=LONG)).max() < 0.005
+    assert run.trace.events("attention", pe=1)
+
+
 def test_alibi_stays_with_ggml(driver, stock):
     model = replace(LLAMA, architecture="refact")
     run = driver(model, pes=2)

@@ -1,13 +1,17 @@
 """One request gets one answer from llama-server, whatever else the server does."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from conftest import eventually
 
 from .driver import LONG
 from .models import ARCHITECTURES, QWEN3MOE
 from .server import CONDA_BUILD
+from .test_weights import with_free_memory
 
 PROMPT = [int(token) % 256 + 3 for token in LONG]
 IN_CI = ("qwen3moe", "gpt-oss", "deepseek2", "gated delta")
@@ -146,6 +150,31 @@ def test_a_context_shift_gives_the_same_bits_on_any_number_of_pes(serve):
     ]
     assert len(answers[0]["tokens"]) == 400
     assert log_probabilities(answers[0]) == log_probabilities(answers[1])
+
+
+@pytest.mark.parametrize("cache", ["--kv-unified", "--no-kv-unified"])
+@pytest.mark.parametrize("model", [QWEN3MOE, ARCHITECTURES["gated delta"]], ids=["attention", "gated delta"])
+def test_completions_that_share_a_prompt_each_get_its_answer(serve, model, cache):
+    server = serve("--parallel", 2, cache, model=model)
+    expected = log_probabilities(complete(server))
+    assert [log_probabilities(answer) for answer in complete(server, n_cmpl=2, cache_prompt=False)] == [expected] * 2
+
+
+def test_a_server_wakes_from_its_sleep_with_the_same_answers(serve):
+    server = serve("--parallel", 1, "--sleep-idle-seconds", 1)
+    expected = log_probabilities(complete(server))
+    eventually(lambda: "sleeping" in server.output())
+    assert log_probabilities(complete(server)) == expected
+    assert len(server.stop()) == 2
+
+
+def test_fit_chooses_a_context_for_which_there_is_room(start_server, stock, tmp_path):
+    """The model was trained on 4 GiB of cache, and llama.cpp leaves a margin of 1 GiB."""
+    model = replace(QWEN3MOE, metadata=QWEN3MOE.metadata | {"context_length": 2**22})
+    flags = "--model", stock.path(model), "--parallel", 1, "-ub", 8
+    server = start_server(*flags, pes=2, under=with_free_memory(tmp_path, 2 << 30)).wait_until_ready()
+    assert 2**19 < int(re.search(r"n_ctx\w* = (\d+)", server.output())[1]) <= 2**20
+    assert complete(server)["tokens"]
 
 
 def test_embeddings_are_those_of_llama_cpp(serve):

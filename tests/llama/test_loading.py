@@ -1,6 +1,8 @@
 """The ways in which programs load and use models."""
 
+import os
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,6 +96,17 @@ def test_the_pages_of_the_file_are_given_up_once_they_are_packed(driver):
 
 def test_neither_of_two_pes_holds_the_whole_model(driver):
     assert memory_for_large_model(driver, "RssAnon", pes=2) == pytest.approx([0.6, 0.6], abs=0.25)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may lock that much under the usual limit")
+@pytest.mark.parametrize("flags", [[], ["--mlock"]], ids=["default", "mlock"])
+def test_mlock_locks_the_weights_on_every_pe(driver, flags):
+    process = driver.start_paused(LARGE, *flags, pes=2)
+    rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in (process.pid, *workers_of(process, 1))]
+    locked = [1024 * int(re.search(r"Locked:\s+(\d+)", text)[1]) for text in rollups]
+    logits = driver.finish(process).logits
+    assert [size > 0.45 * size_of(LARGE, LARGE.named(*EXPERT_STEMS)) for size in locked] == [bool(flags)] * 2
+    assert_same_bits(logits, driver(LARGE).logits)
 
 
 @on_one_pe_and_two

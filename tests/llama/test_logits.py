@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from .driver import PASSES, each_of
-from .models import ALL_SCALED, ARCHITECTURES, DEEPSEEK2, EXPERTS, GPT_OSS, LARGE, LLAMA, QWEN3MOE
+from .models import ARCHITECTURES, DEEPSEEK2, EXPERTS, GPT_OSS, LARGE, LLAMA, QWEN3MOE
 from .tolerance import MOST_TIMES_STOCK, assert_same_bits, assert_within_rounding, times_stock_error
 
 MOE_ARCHITECTURES = {name: model for name, model in ARCHITECTURES.items() if model.named("ffn_down_exps")}
@@ -24,12 +24,6 @@ def test_an_architecture_gives_the_stock_logits_on_our_kernels(driver, stock, mo
 def test_q_k_and_v_are_one_call(driver, model):
     calls = driver(model).trace.calls("linear")
     assert sum(calls[f"blk.0.attn_{part}.weight"] for part in "qkv") == PASSES
-
-
-def test_a_block_with_scales_before_the_activation_runs_as_single_products(driver, stock):
-    run = driver(ALL_SCALED, pes=2)
-    assert_within_rounding(run.logits, stock, ALL_SCALED)
-    assert len(run.trace.events("grouped product")) >= 6 * PASSES
 
 
 @each_of(MOE_ARCHITECTURES)

@@ -58,6 +58,12 @@ def test_training_is_refused_before_it_starts(symfuse, build, stock, tmp_path):
     assert out.read_text() == "an earlier result"
 
 
+@pytest.mark.full
+def test_so_is_an_rpc_server(symfuse):
+    _, err = symfuse("llama", *PINNED_BUILD.words("ggml-rpc-server"), "--host", "127.0.0.1", status=1)
+    assert "would serve weights that symfuse has packed" in err
+
+
 def test_saving_is_refused_before_it_starts(driver, tmp_path):
     process = driver.start(LLAMA, "--save", "out.gguf")
     _, err = process.communicate(timeout=60)

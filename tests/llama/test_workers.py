@@ -12,6 +12,7 @@ from test_hosts import RENDEZVOUS, bytes_sent
 from .driver import PASSES, launcher_of, memory_of, start_up_lines, workers_of
 from .model_files import write_hollow_model
 from .models import LARGE, QWEN3MOE, of_size
+from .server import PINNED_BUILD
 from .tolerance import assert_same_bits
 
 on_each_transport = pytest.mark.parametrize("transport", ["shm", "ucx"])
@@ -117,23 +118,26 @@ def test_a_worker_killed_while_the_model_loads_is_named(driver, tmp_path, transp
     assert err.count("PE 1 died") == 1
 
 
-def start_remote_worker(driver, hosts):
+def start_remote_worker(driver, hosts, *flags):
     """Returns it, and the options that start the program on the other host. The worker cannot see the models."""
     hosts[1].run("mount", "-t", "tmpfs", "tmpfs", driver.stock.folder)
     env = {"SYMFUSE_TOKEN": "secret", "SYMFUSE_THREADS": "1"}
-    words = ["llama", "--pes", 2, "--rendezvous", RENDEZVOUS, "--first-pe", 1]
+    words = ["llama", "--pes", 2, "--rendezvous", RENDEZVOUS, "--first-pe", 1, *flags]
     worker = driver.symfuse.start(*words, env=env, under=hosts[1].inside(driver.folder))
     job = ["--rendezvous", RENDEZVOUS, "--local-pes", 1]
     return worker, {"pes": 2, "job": job, "env": env, "under": hosts[0].inside(driver.folder)}
 
 
-def test_a_worker_on_another_host_holds_half_of_the_weights_and_needs_no_file(driver, hosts):
+@pytest.mark.parametrize("flags", [[], ["--ggml", PINNED_BUILD.folder / "libggml-cpu.so"]], ids=["alone", "with ggml"])
+def test_a_worker_on_another_host_holds_half_of_the_weights_and_needs_no_file(driver, hosts, flags):
     expected = driver(LARGE).logits
-    worker, options = start_remote_worker(driver, hosts)
+    worker, options = start_remote_worker(driver, hosts, *flags)
     run = driver(LARGE, **options)
     assert_same_bits(run.logits, expected)
     assert run.trace.calls("moe") == {"blk.0.ffn_down_exps.weight": PASSES}
+    assert run.trace.events("attention")
     (line,) = start_up_lines(run.err)
+    assert ("PE 1 was not given PE 0's build of ggml" in line.reasons) == (not flags)
     assert line.held == pytest.approx([line.taken / 2] * 2, rel=0.15)
     assert bytes_sent(hosts[0]) / 2**20 == pytest.approx(line.taken / 2, rel=0.15)
     assert worker.communicate(timeout=60) == ("", "")

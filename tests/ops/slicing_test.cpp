@@ -152,6 +152,8 @@ TEST(SliceErrors, PackedStacksThatDoNotFitTheirLayerAreNamed) {
     };
     refused({std::nullopt, good, good}, "activation silu have a gate");
     refused({good, good, stack(world, 32)}, "down has shape [2, 32, 64], expected [2, 64, 64]");
+    refused({good, {good.stack, {}, std::vector<float>(3)}, good}, "up has 3 factors for 2 experts");
+    refused({good, good, {good.stack, {}, std::vector<float>{1, NAN}}}, "down.factors[1] is nan");
     refused({good, stack(init({.pes = 1}), 64), good}, "up belongs to another job");
     refused({good, stack(world, 64, {.quantize_activations = true}), good},
             "up was packed with quantize_activations true");

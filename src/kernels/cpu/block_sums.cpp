@@ -44,6 +44,7 @@ float* BlockSums::finish(int64_t matrix, int64_t row, float factor, Rounding rou
     dequantize(raw(matrix, row), std::exchange(scales, nullptr), rows_[matrix].scales[row], columns_.count);
   }
   auto* const values = reinterpret_cast<float*>(raw(matrix, row));
+  factor *= stack.factor(index_);
   if (scales != nullptr || factor != 1 || bias != nullptr)
     table.scale_and_shift(values, scales, factor, bias, columns_.count);
   return values;

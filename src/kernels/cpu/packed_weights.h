@@ -45,6 +45,9 @@ class PackedWeights {
 
   /// Gives this copy of a stack without a bias one, [matrices, outputs].
   void add_bias(std::string_view name, const Grid& bias);
+  /// And a factor for each matrix's products.
+  void add_factors(std::span<const float> factors) { factors_.assign(factors.begin(), factors.end()); }
+  float factor(int64_t index) const { return factors_.empty() ? 1 : factors_[index]; }
 
   const KernelTable& table() const { return *table_; }
   const StackPlan& plan() const { return plan_; }
@@ -111,6 +114,7 @@ class PackedWeights {
   std::vector<bool> is_reordered_;
   std::shared_ptr<Pages> memory_;
   std::shared_ptr<float[]> later_bias_;
+  std::vector<float> factors_;
 };
 
 }  // namespace symfuse::detail

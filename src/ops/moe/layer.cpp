@@ -60,7 +60,7 @@ class MoeLayer::Impl {
         require(stack->arithmetic() == config_.arithmetic,
                 "{} was packed for the {} arithmetic, and the layer has the {} one", name, name_of(stack->arithmetic()),
                 name_of(config_.arithmetic));
-        packed.add(name, stack->weights(), stack->kind(), given.bias);
+        packed.add(name, stack->weights(), stack->kind(), given);
       };
       if (experts.gate) take("gate", *experts.gate);
       take("up", experts.up);

@@ -1,6 +1,7 @@
 #include "ops/moe/projections.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "base/errors.h"
@@ -81,7 +82,8 @@ PackedProjections::PackedProjections(const MoeConfig& config, const ExpertMap& m
           activation_name(config.activation), has_gate ? "no" : "a");
 }
 
-void PackedProjections::add(std::string_view name, PackedWeights stack, WeightKind kind, const ConstTensorView& bias) {
+void PackedProjections::add(std::string_view name, PackedWeights stack, WeightKind kind,
+                            const PackedExperts::Projection& given) {
   const bool is_down = kinds.count == (is_gated(config_.activation) ? 2 : 1);
   const StackPlan& plan = stack.plan();
   const Dims shape{plan.matrices, plan.outputs, plan.inputs};
@@ -94,7 +96,12 @@ void PackedProjections::add(std::string_view name, PackedWeights stack, WeightKi
   const auto is_int8 = [](const PackedWeights& each) { return each.encoding() == Encoding::kInt8Row; };
   require(is_down || stacks.empty() || is_int8(stacks[0]) == is_int8(stack),
           "gate and up take the same tokens, so in the narrow arithmetic both or neither must be int8");
-  if (bias.data() != nullptr || bias.rank() > 0) {
+  require(given.factors.empty() || std::ssize(given.factors) == plan.matrices, "{} has {} factors for {} experts", name,
+          given.factors.size(), plan.matrices);
+  for (const float& factor : given.factors)
+    require(std::isfinite(factor), "{}.factors[{}] is {}", name, &factor - given.factors.data(), factor);
+  stack.add_factors(given.factors);
+  if (const ConstTensorView& bias = given.bias; bias.data() != nullptr || bias.rank() > 0) {
     const std::string bias_name = fmt::format("{}.bias", name);
     require(!kind.kind.biased, "{} is given, but the stack was packed with one", bias_name);
     check_shape(bias_name, bias, {plan.matrices, plan.outputs});

@@ -37,7 +37,7 @@ class PackedProjections {
  public:
   PackedProjections(const MoeConfig& config, const ExpertMap& map, bool has_gate);
 
-  void add(std::string_view name, PackedWeights stack, WeightKind kind, const ConstTensorView& bias);
+  void add(std::string_view name, PackedWeights stack, WeightKind kind, const PackedExperts::Projection& given);
 
   std::vector<PackedWeights> stacks;
   ExpertKinds kinds;
