@@ -23,7 +23,6 @@ from llama_rates import (
     Comparison,
     Figures,
     alternate,
-    best_settings,
 )
 from llama_wide import LAYERS, WIDE_MODELS
 from turns import take_turns
@@ -73,9 +72,11 @@ def speed(task: Task) -> Iterator[Comparison]:
 
 
 def batched(task: Task) -> Iterator[Comparison]:
-    choices = [ATTENTION, ["", "--kv-unified"], ["", "--no-repack"]]
-    sides = [(OURS, "--kv-unified"), (STOCK, best_settings(BATCHED, STOCK, task.model, choices))]
-    ours, stock = alternate(BATCHED, task.model, sides, task.rounds)
+    """A unified cache is the server's default. Without flash attention, it has each token read every sequence."""
+    ways = itertools.product(["-fa on --kv-unified", "-fa off"], ["--repack", "--no-repack"])
+    sides = [(OURS, "--kv-unified"), *((STOCK, " ".join(way)) for way in ways)]
+    ours, *theirs = alternate(BATCHED, task.model, sides, task.rounds)
+    stock = max(theirs, key=lambda figures: statistics.median(figures.rounds))
     yield Comparison(BATCHED.name, "tokens/s", ours, stock, context=SEQUENCE_CONTEXT)
 
 

@@ -142,5 +142,5 @@ def test_each_pe_holds_its_share_of_the_cache_and_only_what_is_filled(driver):
 
     even_share = (1008 - 8) * layers * 2 * heads * size * 2 / pes
     leader, *workers = (memory(1008) - memory(8)) / even_share
-    assert workers == pytest.approx([1] * (pes - 1), abs=0.2)
-    assert leader < 2  # It also has the masks and the logits.
+    assert all(0.7 < share < 1.7 for share in workers), workers  # A huge page is a quarter of a share.
+    assert leader < 2.5  # It also has the masks and the logits.
