@@ -15,9 +15,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llama_models import MODEL, need_model, need_text
-from llama_parts import MAPPING, PINNING, REPACKING
 from llama_programs import CAP, CORES, ROOT, STOCK, SYMFUSE, RunError, check_instructions, machine_info, on_cores
-from llama_rates import ATTENTION, GENERATION, NEW_TOKENS, PROMPT, PROMPT_TOKENS, Test, best_settings
+from llama_rates import (
+    ATTENTION,
+    GENERATION,
+    MAPPING,
+    NEW_TOKENS,
+    PINNING,
+    PROMPT,
+    PROMPT_TOKENS,
+    REPACKING,
+    Test,
+    best_settings,
+)
 from turns import header, row, speedup
 
 Options = dict[str, object]

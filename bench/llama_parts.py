@@ -19,7 +19,6 @@ from llama_rates import (
     GENERATION,
     PROMPT_TOKENS,
     SEQUENCE_CONTEXT,
-    Choice,
     Comparison,
     Figures,
     alternate,
@@ -30,10 +29,6 @@ from turns import take_turns
 CHUNK_TOKENS = 4096
 CONTEXT_ON_HOSTS = 8192
 GRANITE_LAYERS = 24
-# Weights that are read, and not mapped, may get huge pages.
-MAPPING: Choice = ["", "-lm none"]
-REPACKING: Choice = ["", "--repack 0"]
-PINNING: Choice = ["", f"-C {sum(1 << core for core in CORES):#x} --cpu-strict 1"]
 
 TWO_PES = Side("2 PEs of 1 thread", [*on_cores(*CORES), SYMFUSE, "llama", "--pes", 2, "--"], threads=1)
 STOCK_RUNS = [f"{attention} --repack 0,1 -lm auto,none -r 1" for attention in ATTENTION]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from llama_programs import Output, Side, say, search
+from llama_programs import CORES, Output, Side, say, search
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 64
 SEQUENCES, SEQUENCE_CONTEXT, SEQUENCE_TOKENS = 8, 2048, 32
@@ -15,6 +15,10 @@ SEQUENCES, SEQUENCE_CONTEXT, SEQUENCE_TOKENS = 8, 2048, 32
 # Flags that exclude each other. The first is where the search starts, and an empty one is the program's default.
 Choice = Sequence[str]
 ATTENTION: Choice = ["-fa on", "-fa off"]
+# Weights that are read, and not mapped, may get huge pages.
+MAPPING: Choice = ["", "-lm none"]
+REPACKING: Choice = ["", "--repack 0"]
+PINNING: Choice = ["", f"-C {sum(1 << core for core in CORES):#x} --cpu-strict 1"]
 
 
 @dataclass(frozen=True)
