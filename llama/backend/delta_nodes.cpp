@@ -43,7 +43,7 @@ std::optional<DeltaLayer> match_layer(const ggml_tensor& result, Users& users) {
   const ggml_tensor& picked = base_of(*result.src[5]);
   Resident* const states = picked.op == GGML_OP_GET_ROWS ? Resident::of(picked.src[0]) : nullptr;
   if (states == nullptr || !has_known_shapes(result)) return std::nullopt;
-  const auto [size, heads, tokens, sequences] = result.src[2]->ne;
+  const auto [size, heads, tokens, sequences] = array_of(result.src[2]).sizes;
   const StateRows rows{states->span().first, heads, size * size * int64_t{sizeof(float)}};
   const auto row_bytes = static_cast<std::size_t>(heads * rows.head_bytes);
   // The row at which a view of whole rows of `base` begins, or -1.
