@@ -7,7 +7,7 @@
 
 #include <symfuse/info.h>
 
-#include "job/thread_flags.h"
+#include "job/program_settings.h"
 #include "job/variables.h"
 #include "job/worker.h"
 #include "launcher.h"
@@ -64,10 +64,16 @@ void have_program_load_back_end(const LlamaFlags& flags) {
 
 int default_pes(const LlamaFlags& flags) {
   const int pes = machine_info().recommended_pes;
-  const std::optional<std::string> setting = llama::setting_that_places_threads(flags.command);
-  if (pes == 1 || !setting) return pes;
-  fmt::print(stderr, "symfuse: with {} llama.cpp places its threads itself, so it runs as 1 PE, not {}.\n", *setting,
-             pes);
+  if (pes == 1) return pes;
+  std::string reason;
+  if (const auto placing = llama::setting_that_places_threads(flags.command)) {
+    reason = fmt::format("with {} llama.cpp places its threads itself", *placing);
+  } else if (const auto unsharing = llama::setting_that_leaves_work_unshared(flags.command)) {
+    reason = fmt::format("with {} ggml has heavy work that PEs cannot share", *unsharing);
+  } else {
+    return pes;
+  }
+  fmt::print(stderr, "symfuse: {}, so it runs as 1 PE, not {}.\n", reason, pes);
   return 1;
 }
 

@@ -64,7 +64,7 @@ add_library(symfuse_core OBJECT
   ops/attention/plan.cpp
   ops/attention/run.cpp
   ops/checks.cpp
-  ops/gated_delta.cpp
+  ops/recurrent.cpp
   ops/linear/forward.cpp
   ops/linear/layer.cpp
   ops/matmul/gather.cpp

@@ -5,8 +5,8 @@
 #include <fmt/core.h>
 
 #include "backend/cache_layer.h"
-#include "backend/delta_nodes.h"
 #include "backend/moe_block.h"
+#include "backend/recurrent_nodes.h"
 #include "backend/tensors.h"
 
 namespace symfuse::llama {
@@ -53,9 +53,8 @@ class Compiler {
 
   CompiledGraph run() {
     for (const CachedAttention& layer : caches_.attended) add_layer(layer);
-    for (const DeltaLayer& layer : delta_layers_) {
-      for (const ggml_tensor* const node : layer.replaced) delta_steps_.emplace(node, &layer);
-      for (const ggml_tensor* const node : {layer.picked, layer.result}) delta_steps_.emplace(node, &layer);
+    for (const RecurrentLayer& layer : recurrent_layers_) {
+      for (const ggml_tensor* const node : layer.nodes) recurrent_steps_.emplace(node, &layer);
     }
     for (int index = 0; index < graph_.n_nodes;) index = add_from(index);
     bring_results_to_leader();
@@ -87,8 +86,8 @@ class Compiler {
     if (is_idle(node)) return first + 1;
     if (const auto found = cache_steps_.find(&node); found != cache_steps_.end()) {
       node.op == GGML_OP_SET_ROWS ? add_store(node, found->second) : add_attention(node, found->second);
-    } else if (const auto layer = delta_steps_.find(&node); layer != delta_steps_.end()) {
-      add_delta_step(node, *layer->second);
+    } else if (const auto layer = recurrent_steps_.find(&node); layer != recurrent_steps_.end()) {
+      add_recurrent_step(node, *layer->second);
     } else if (const std::optional<Role> role = role_in_product(node); role == Role::kDense) {
       return add_dense_products(first);
     } else if (role == Role::kHeads) {
@@ -236,19 +235,19 @@ class Compiler {
     add_on_all(step, node, {{node.src[0]}, {node.src[1]}, {node.src[2]}, {node.src[3]}, {node.src[4]}});
   }
 
-  void add_delta_step(const ggml_tensor& node, DeltaLayer layer) {
+  void add_recurrent_step(const ggml_tensor& node, RecurrentLayer layer) {
     const Holder inputs = workers_run_nodes_ ? Holder::kAll : Holder::kLeader;
-    layer.pick.holder = layer.rule.holder = workers_run_nodes_ ? Holder::kSplit : Holder::kLeader;
-    if (&node == layer.picked) {
-      builder_.bring(inputs, {{node.src[1]}});
+    layer.pick.holder = layer.recur.holder = workers_run_nodes_ ? Holder::kSplit : Holder::kLeader;
+    if (&node == layer.first_reader) {
+      builder_.bring(inputs, {{layer.sources}});
       builder_.add(layer.pick);
     }
     if (&node != layer.result) return;
-    for (const ggml_tensor* const source : std::span(node.src, 5)) builder_.bring(inputs, {{source}});
-    builder_.add(layer.rule);
+    for (const ggml_tensor* const source : layer.inputs) builder_.bring(inputs, {{source}});
+    builder_.add(layer.recur);
     builder_.note_result(node, inputs);
     if (workers_run_nodes_) {
-      compiled_.split_states.emplace_back(layer.states, layer.rule.states);
+      compiled_.split_states.emplace_back(layer.states, layer.recur.states);
     } else {
       builder_.bring(Holder::kLeader, {{&layer.states->tensor()}});
       builder_.note_result(layer.states->tensor(), Holder::kLeader);
@@ -298,12 +297,13 @@ class Compiler {
   const ggml_cgraph& graph_;
   const Face face_;
   const CacheUses caches_ = find_cache_uses(graph_);
-  const std::vector<DeltaLayer> delta_layers_ = graph_.uid != 0 ? find_delta_layers(graph_) : std::vector<DeltaLayer>();
+  const std::vector<RecurrentLayer> recurrent_layers_ =
+      graph_.uid != 0 ? find_recurrent_layers(graph_) : std::vector<RecurrentLayer>();
   const bool reads_foreign_cache_ = std::ranges::any_of(nodes_of(graph_), reads_foreign_cache);
   const bool workers_run_nodes_ = workers_run_nodes();
   std::unordered_map<const ggml_tensor*, int> uses_ = count_uses();  ///< Within this part of the model's graph.
   std::unordered_map<const ggml_tensor*, CacheStep> cache_steps_;
-  std::unordered_map<const ggml_tensor*, const DeltaLayer*> delta_steps_;
+  std::unordered_map<const ggml_tensor*, const RecurrentLayer*> recurrent_steps_;
   PlanBuilder builder_{leader_.world().size(),
                        workers_run_nodes_ ? tokens_to_share(graph_, leader_.world().size()) : 0};
   CompiledGraph compiled_;

@@ -60,9 +60,10 @@ void BoundPlan::bind_step(Step& step) {
             [&](PickStates& each) {
               if (each.holder != Holder::kLeader) all(each.states.first, each.sources);
             },
-            [&](GatedDelta& each) {
-              if (each.holder != Holder::kLeader)
-                all(each.states.first, each.q, each.k, each.v, each.log_decay, each.beta, each.out);
+            [&](Recur& each) {
+              if (each.holder == Holder::kLeader) return;
+              all(each.states.first, each.out);
+              for (Array& input : each.inputs) bind(input);
             }},
       step);
 }
@@ -100,15 +101,15 @@ void BoundPlan::replay(Products& products, Caches& caches, Recurrence& recurrenc
   };
   const Lockstep lockstep(world_);
   for (std::size_t i = 0; i < plan_.steps.size(); ++i) {
-    std::visit(OneOf{[&](const Compute& /*step*/) { graphs_[i](); }, spread,
-                     [&](const Multiply& step) { products.run(step, plan_.tokens); },
-                     [&](const Forward& step) { products.run(step, plan_.tokens); },
-                     [&](const MultiplyHeads& step) { products.run(step); },
-                     [&](const MultiplyRouted& step) { products.run(step); },
-                     [&](const PickStates& step) { recurrence.run(step); },
-                     [&](const GatedDelta& step) { recurrence.run(step); },
-                     [&](const auto& attention) { caches.run(attention); }},
-               plan_.steps[i]);
+    std::visit(
+        OneOf{[&](const Compute& /*step*/) { graphs_[i](); }, spread,
+              [&](const Multiply& step) { products.run(step, plan_.tokens); },
+              [&](const Forward& step) { products.run(step, plan_.tokens); },
+              [&](const MultiplyHeads& step) { products.run(step); },
+              [&](const MultiplyRouted& step) { products.run(step); },
+              [&](const PickStates& step) { recurrence.run(step); }, [&](const Recur& step) { recurrence.run(step); },
+              [&](const auto& attention) { caches.run(attention); }},
+        plan_.steps[i]);
   }
 }
 

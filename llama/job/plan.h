@@ -175,22 +175,22 @@ struct PickStates {
 };
 
 /// Takes those states through the batch's tokens. If they are split, all PEs have the arguments, and get the result.
-struct GatedDelta {
+struct Recur {
+  enum class Rule : std::uint8_t { kGatedDelta, kScan };
+
+  Rule rule;
   StateRows states;
   int64_t first_row;
   int64_t snapshots;      ///< The states after this many last tokens are kept,
   int64_t snapshot_step;  ///< each this many rows behind the next token's.
-  Array q;
-  Array k;
-  Array v;  ///< [size, heads, tokens, sequences].
-  Array log_decay;
-  Array beta;
-  Address out;
+  /// The fields of `DeltaInputs` or of `ScanInputs`. Those that have tokens are [size, heads, tokens, sequences].
+  std::array<Array, 5> inputs;
+  Array out;
   Holder holder;
 };
 
 using Step = std::variant<Compute, Spread, Multiply, MultiplyHeads, MultiplyRouted, Forward, Store, Attend,
-                          AttendArrays, PickStates, GatedDelta>;
+                          AttendArrays, PickStates, Recur>;
 
 struct Plan {
   /// The tokens of its batch, if that is long enough to split. Otherwise 0.

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
-#include <symfuse/gated_delta.h>
+#include <symfuse/recurrent.h>
 
 #include "job/arrays.h"
 
 namespace symfuse::llama {
 namespace {
+
+constexpr int64_t kFloat = sizeof(float);
 
 std::byte* row_of(const StateRows& rows, int64_t row) {
   return reinterpret_cast<std::byte*>(rows.first) + row * rows.heads * rows.head_bytes;
@@ -48,25 +50,31 @@ void Recurrence::run(const PickStates& step) {
   }
 }
 
-void Recurrence::run(const GatedDelta& step) {
+void Recurrence::run(const Recur& step) {
   if (step.holder == Holder::kLeader && world_.pe() != 0) return;
-  const auto [size, heads, tokens, sequences] = step.v.sizes;
-  const TensorView out(reinterpret_cast<float*>(step.out), {sequences, tokens, heads, size});
-  const TensorView state(reinterpret_cast<float*>(row_of(step.states, step.first_row)), {sequences, heads, size, size});
+  const auto [size, heads, tokens, sequences] = step.out.sizes;
+  const TensorView all_out(reinterpret_cast<float*>(step.out.data), {sequences, tokens, heads, size});
+  const TensorView state(reinterpret_cast<float*>(row_of(step.states, step.first_row)),
+                         {sequences, heads, size, step.states.head_bytes / size / kFloat});
   const auto [offset, bytes] = own_bytes(step.states, step.holder);
-  const DeltaOptions own{RowRange{offset / step.states.head_bytes, bytes / step.states.head_bytes}};
+  const RecurrentOptions own{RowRange{offset / step.states.head_bytes, bytes / step.states.head_bytes}};
 
   // llama.cpp keeps the states after the last few tokens too, to go back to if a draft is rejected.
   for (int64_t done = 0, back = step.snapshots - 1; back >= 0; done = tokens - back--) {
-    const auto next = [&](const Array& array) { return tokens_of(view_of(array), done, tokens - back - done); };
-    gated_delta(world_, tokens_of(out, done, tokens - back - done), state,
-                {next(step.q), next(step.k), next(step.v), next(step.log_decay), next(step.beta)}, own);
+    const TensorView out = tokens_of(all_out, done, tokens - back - done);
+    const auto input = [&](int index) { return tokens_of(view_of(step.inputs.at(index)), done, out.size(1)); };
+    if (step.rule == Recur::Rule::kGatedDelta) {
+      gated_delta(world_, out, state, {input(0), input(1), input(2), input(3), input(4)}, own);
+    } else {
+      const Array& rates = step.inputs[2];
+      const ConstTensorView a(reinterpret_cast<const float*>(rates.data), {rates.sizes[1], rates.sizes[0]});
+      selective_scan(world_, out, state, {input(0), input(1), a, input(3), input(4)}, own);
+    }
     for (int64_t row = step.first_row; row < step.first_row + sequences && back > 0; ++row)
       std::copy_n(row_of(step.states, row) + offset, bytes,
                   row_of(step.states, row + back * step.snapshot_step) + offset);
   }
-  if (step.holder == Holder::kSplit)
-    join({step.out, heads, size * int64_t{sizeof(float)}}, sequences * tokens, Holder::kAll);
+  if (step.holder == Holder::kSplit) join({step.out.data, heads, size * kFloat}, sequences * tokens, Holder::kAll);
 }
 
 void Recurrence::join(const StateRows& rows, int64_t count, Holder to) {

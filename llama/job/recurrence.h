@@ -14,7 +14,7 @@ class Recurrence {
   explicit Recurrence(Team world) : world_(std::move(world)) {}
 
   void run(const PickStates& step);
-  void run(const GatedDelta& step);
+  void run(const Recur& step);
 
   /// Collective. Each PE has its heads of `count` rows, which follow each other. PE 0 or all then have all heads.
   void join(const StateRows& rows, int64_t count, Holder to);

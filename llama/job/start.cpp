@@ -22,7 +22,7 @@
 
 #include "job/heartbeat.h"
 #include "job/private_rendezvous.h"
-#include "job/thread_flags.h"
+#include "job/program_settings.h"
 #include "job/variables.h"
 #include "job/watchdog.h"
 

@@ -180,6 +180,12 @@ DELTA = Model(
     {"ffn_gate_inp_shexp": "F32"},
 )
 
+# A further layer predicts the token after the next.
+NEXT_TOKEN = prefixed("nextn.", matrices(eh_proj=(HIDDEN, 2 * HIDDEN), enorm=(HIDDEN,), hnorm=(HIDDEN,)))
+WITH_MTP = replace(
+    DELTA, layers=[*DELTA.layers, DELTA.layers[1] | NEXT_TOKEN], metadata=DELTA.metadata | {"nextn_predict_layers": 1}
+)
+
 # One expert for each token, whose routing weight multiplies its input. llama.cpp needs the fourth layer, which has no
 # rotary embedding.
 LLAMA4 = Model(
@@ -201,6 +207,19 @@ NEMOTRON = Model(
     | {"ssm.group_count": 2, "attention.layer_norm_epsilon": 1e-5},
     {"ffn_up_exps": "Q6_K", "ssm_in": "Q4_0"},
     {"exp_probs_b.bias": 0},
+)
+
+# The first Mamba, in which each of 512 channels is a head, and each element of a state has its own decay.
+FIRST_MAMBA_LAYER = (
+    norms("attn")
+    | matrices(ssm_in=(2 * 512, HIDDEN), ssm_x=(32 + 2 * 16, 512), ssm_out=(HIDDEN, 512))
+    | biased(matrices(ssm_conv1d=(512, 4), ssm_dt=(512, 32)))
+    | {"ssm_a": (512, 16), "ssm_d": (512,)}
+)
+FIRST_MAMBA = Model(
+    "mamba",
+    [FIRST_MAMBA_LAYER] * 2,
+    {"ssm.conv_kernel": 4, "ssm.inner_size": 512, "ssm.state_size": 16, "ssm.time_step_rank": 32},
 )
 
 # SwiGLU with a clamp. The experts are so narrow that one of three PEs has none of their 32 columns.
@@ -238,6 +257,7 @@ ARCHITECTURES = {
     "rescaled down product": replace(QWEN3MOE, architecture="mellum"),
     "llama4": LLAMA4,
     "nemotron_h_moe": NEMOTRON,
+    "mamba": FIRST_MAMBA,
     "maple": MAPLE,
     "smallthinker": SMALLTHINKER,
     "grok": GROK,

@@ -1,17 +1,33 @@
 """Attention and the rest of the graph at contexts past one batch, and the flags that take them from symfuse."""
 
+import ctypes
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from .driver import LONG, PASSES, SINGLES, each_of, memory_of, start_up_lines, workers_of
-from .models import ARCHITECTURES, ATTENTION, DELTA, GPT_OSS, HIDDEN, INDEXER, LLAMA, QWEN3MOE, Model, matrices, norms
+from .model_files import write_hollow_model
+from .models import (
+    ARCHITECTURES,
+    DELTA,
+    GPT_OSS,
+    HIDDEN,
+    INDEXER,
+    LLAMA,
+    NEMOTRON,
+    QWEN3MOE,
+    Model,
+    matrices,
+    norms,
+    routing,
+)
 from .tolerance import MOST_TIMES_STOCK, assert_same_bits, assert_within_rounding, errors_by_token
 
 # llama.cpp turns flash attention off for Grok.
 WITH_FLASH = {name: model for name, model in ARCHITECTURES.items() if name != "grok"}
 KINDS = {name: WITH_FLASH[name] for name in ("qwen3moe", "gpt-oss", "deepseek2", "indexer", "gated delta")}
+PR_SET_THP_DISABLE = 41
 SLOW = "so ggml runs attention and the small steps"
 
 
@@ -45,12 +61,17 @@ def test_the_bits_depend_neither_on_the_batches_nor_on_the_pes(driver, model):
     assert_same_bits(driver(model, "--ubatch", 5, "--threads", 2, tokens=LONG).logits, expected)
 
 
-@each_of(KINDS)
+@each_of(KINDS | {"scan": NEMOTRON})
 def test_drafts_that_are_taken_back_leave_no_trace(driver, model):
     expected = driver(model).logits
     run = driver(model, "--drafts", 3, pes=2)
     assert_same_bits(run.logits, expected)
     assert bool(run.trace.events("gated delta", pe=1)) == (model is DELTA)
+    assert bool(run.trace.events("selective scan", pe=1)) == (model is NEMOTRON)
+
+
+def test_the_pes_share_the_first_mambas_scan(driver):
+    assert driver(ARCHITECTURES["mamba"], pes=2).trace.events("selective scan", pe=1)
 
 
 @pytest.mark.parametrize("cache", ["q8_0", "q4_0"])
@@ -125,22 +146,33 @@ def test_a_layer_takes_six_exchanges(driver):
     assert events_in_last_token(driver, 3, "wait") - events_in_last_token(driver, 2, "wait") == 6
 
 
-def test_each_pe_holds_its_share_of_the_cache_and_only_what_is_filled(driver):
-    heads, size, layers, pes = 16, 256, 2, 4
-    wide = dict.fromkeys(["attn_q", "attn_k", "attn_v"], (heads * size, HIDDEN))
-    layer = LLAMA.layers[0] | norms("attn") | ATTENTION | matrices(**wide, attn_output=(HIDDEN, heads * size))
-    shape = {"attention.head_count": heads, "attention.head_count_kv": heads}
-    shape |= {"attention.key_length": size, "attention.value_length": size}
-    model = replace(LLAMA, layers=[layer] * layers, metadata=LLAMA.metadata | shape, types={})
+def without_huge_pages():
+    """One of them is as large as the shares below."""
+    assert ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0
 
-    def memory(prompt):
+
+def test_each_of_eight_pes_holds_its_share_of_the_weights_and_of_the_filled_cache(driver, tmp_path):
+    """Two PEs share each KV head."""
+    hidden, heads, size, layers, pes = 512, 4, 512, 6, 8
+    layer = dict.fromkeys(["attn_q", "attn_k", "attn_v"], (heads * size, hidden))
+    layer |= dict.fromkeys(["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"], (8, hidden, hidden))
+    layer = matrices(**layer, attn_output=(hidden, heads * size), ffn_gate_inp=(8, hidden))
+    shape = {"attention.head_count_kv": heads, "attention.key_length": size, "attention.value_length": size}
+    shape |= routing(hidden, used=2) | {"embedding_length": hidden, "feed_forward_length": hidden}
+    ends = matrices(token_embd=(301, hidden), output=(301, hidden)) | norms("output", width=hidden)
+    model = tmp_path / "hollow.gguf"
+    write_hollow_model(Model("llama", [layer | norms("attn", "ffn", width=hidden)] * layers, shape, others=ends), model)
+
+    def measure(prompt):
         tokens = (7,) * (prompt + SINGLES)
-        process = driver.start_paused(model, "--ubatch", 8, tokens=tokens, pes=pes)
+        process = driver.start_paused(model, "--ubatch", 24, tokens=tokens, pes=pes, preexec_fn=without_huge_pages)
         sizes = [memory_of(pid, "RssAnon") for pid in (process.pid, *workers_of(process, pes - 1))]
-        assert start_up_lines(driver.finish(process, tokens).err)
-        return np.array(sizes)
+        (line,) = start_up_lines(driver.finish(process, tokens).err)
+        return np.array(sizes), line
 
-    even_share = (1008 - 8) * layers * 2 * heads * size * 2 / pes
-    leader, *workers = (memory(1008) - memory(8)) / even_share
-    assert all(0.7 < share < 1.7 for share in workers), workers  # A huge page is a quarter of a share.
-    assert leader < 2.5  # It also has the masks and the logits.
+    (short, line), (long, _) = measure(500), measure(1012)
+    leader, *workers = grown = (long - short) / 2**20
+    cache = 512 * layers * 2 * heads * size * 2 / 2**20
+    assert max(line.held) + max(workers) <= 1.15 * (line.taken + cache) / pes
+    assert all(1 <= share / (cache / pes) < 1.3 for share in workers), grown  # Each has its tables and scratch too.
+    assert leader < 2 * cache / pes  # And it has the masks and the logits.

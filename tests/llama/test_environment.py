@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -126,3 +127,24 @@ def test_a_flag_that_a_script_adds_is_refused(symfuse, build, stock):
     _, err = process.communicate(timeout=20)
     assert process.returncode == 1
     assert "--numa would move threads onto the workers' cores" in err
+
+
+UNSHARING = ["-fa off", "--flash_attn 0", "-nkvo", "-ngl 0", "-dev none", "-ctk q5_1", "--cache-type-v f32"]
+
+
+@pytest.mark.parametrize("setting", UNSHARING)
+def test_a_flag_that_leaves_attention_to_ggml_makes_one_pe_the_default(symfuse, setting):
+    line = f"symfuse: with {setting} ggml has heavy work that PEs cannot share, so it runs as 1 PE, not 2.\n"
+    assert symfuse("llama", *SHOW_PES, *setting.split(), "-t", 4, env=TWO_NODES) == ("1\n", line)
+    assert symfuse("llama", "--pes", 2, *SHOW_PES, *setting.split(), env=TWO_NODES) == ("2\n", "")
+
+
+def test_so_does_its_variable_its_line_or_a_model_with_such_layers(symfuse, stock, tmp_path):
+    def default_pes(*words, env=None):
+        return symfuse("llama", *SHOW_PES, *words, env=TWO_NODES | (env or {}))[0]
+
+    assert default_pes(env={"LLAMA_ARG_KV_OFFLOAD": "false"}) == "1\n"
+    assert default_pes(env=with_config(tmp_path, "[*]\r\nflash-attn = off ; for now\r\n")) == "1\n"
+    assert default_pes("-m", stock.path(replace(LLAMA, architecture="refact"))) == "1\n"
+    assert default_pes("-m", stock.path(LLAMA), "-fa", "on", "-nkvo", 0, "-ctk", "q8_0", "-ngl", 99) == "2\n"
+    assert default_pes("-m", tmp_path) == "2\n"

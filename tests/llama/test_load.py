@@ -9,12 +9,12 @@ import pytest
 from conftest import eventually
 
 from .driver import LONG
-from .models import ARCHITECTURES, QWEN3MOE
+from .models import ARCHITECTURES, QWEN3MOE, WITH_MTP
 from .server import CONDA_BUILD
 from .test_weights import with_free_memory
 
 PROMPT = [int(token) % 256 + 3 for token in LONG]
-IN_CI = ("qwen3moe", "gpt-oss", "deepseek2", "gated delta")
+IN_CI = ("qwen3moe", "gpt-oss", "deepseek2", "gated delta", "nemotron_h_moe")
 MODELS = [
     pytest.param(model, id=name, marks=() if name in IN_CI else pytest.mark.full)
     for name, model in ARCHITECTURES.items()
@@ -101,6 +101,18 @@ def test_speculation_changes_no_later_log_probability(serve, stock):
         assert second["timings"]["cache_n"] > len(PROMPT) + 50
     assert first["timings"]["draft_n_accepted"] > 0
     assert answers[0] == answers[1]
+
+
+def test_multi_token_prediction_changes_no_token(serve, build):
+    if build is CONDA_BUILD:
+        pytest.skip("conda-forge's llama.cpp is older than this")
+    expected = complete(serve("--parallel", 1, model=WITH_MTP, pes=1), tokens=60)
+    flags = "--spec-type", "draft-mtp", "--spec-draft-n-max", 3, "--spec-draft-p-min", 0
+    answers = [complete(serve("--parallel", 1, *flags, model=WITH_MTP, pes=pes), tokens=60) for pes in (1, 3)]
+    assert [answer["tokens"] for answer in answers] == [expected["tokens"]] * 2
+    drafted = [(answer["timings"]["draft_n"], answer["timings"]["draft_n_accepted"]) for answer in answers]
+    assert drafted[0] == drafted[1]
+    assert drafted[0][0] > 60
 
 
 def first_step(answer):

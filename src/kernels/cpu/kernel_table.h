@@ -109,9 +109,9 @@ struct Activations {
   Activate by_kind[6];  ///< By `Activation`.
 };
 
-/// One token and head of the gated delta rule. `v` and `out` have a value for each row of the state, and the others
+/// One token and head of a recurrent layer. `v` and `out` have a value for each row of the state, and the others
 /// `size`.
-struct DeltaToken {
+struct StateToken {
   const float* q;
   const float* k;
   const float* v;
@@ -123,7 +123,7 @@ struct DeltaToken {
 };
 
 /// Updates the rows [first, end) of `state`, and writes their outputs.
-using DeltaRule = void (*)(float* state, int64_t first, int64_t end, const DeltaToken& token);
+using UpdateState = void (*)(float* state, int64_t first, int64_t end, const StateToken& token);
 
 struct AttentionKernels;
 
@@ -139,7 +139,8 @@ struct KernelTable {
   ScaleAndShift scale_and_shift;
   Activations activations;
   ReduceKernels reduce;
-  DeltaRule delta_rule;
+  UpdateState delta_rule;
+  UpdateState scan;
   const AttentionKernels* attention;
 };
 

@@ -4,8 +4,8 @@
 
 #include "kernels/cpu/activation_kernels.h"
 #include "kernels/cpu/coded_kernel.h"
-#include "kernels/cpu/delta_kernel.h"
 #include "kernels/cpu/micro_kernel.h"
+#include "kernels/cpu/recurrent_kernel.h"
 #include "kernels/cpu/reduce_kernels.h"
 
 namespace symfuse::detail {
@@ -42,7 +42,8 @@ constexpr KernelTable kernel_table(const char* name, const AttentionKernels& att
           .scale_and_shift = scale_and_shift<Isa>,
           .activations = activations<Isa>(),
           .reduce = reduce_kernels<Isa>(),
-          .delta_rule = delta_rule<Isa>,
+          .delta_rule = update_state<Isa, true>,
+          .scan = update_state<Isa, false>,
           .attention = &attention};
 }
 

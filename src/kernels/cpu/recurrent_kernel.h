@@ -1,6 +1,7 @@
 #pragma once
 
-// One token of the gated delta rule. The rows of the state do not depend on each other.
+// One token of a recurrent layer. The rows of the state do not depend on each other. The delta rule first takes from
+// each value what the state *recalls* for its key. A scan adds the value as it is.
 
 #include "kernels/cpu/simd.h"
 
@@ -8,8 +9,8 @@ namespace symfuse::detail {
 namespace {
 
 /// Several rows share each load of the token, and hide the latency of each other's sums.
-template <class Isa, int kRows>
-SYMFUSE_INLINE void delta_rows(float* state, int64_t first, const DeltaToken& token) {
+template <class Isa, bool kRecalls, int kRows>
+SYMFUSE_INLINE void update_rows(float* state, int64_t first, const StateToken& token) {
   using F32 = typename Isa::F32;
   using Floats = Fp32<Isa>;
   const int64_t size = token.size;
@@ -19,7 +20,7 @@ SYMFUSE_INLINE void delta_rows(float* state, int64_t first, const DeltaToken& to
   float* const rows = state + first * size;
 
   F32 recalled[kRows] = {};
-  for_each_vector<Isa::kLanes>(size, [&](int64_t i, int64_t lanes) {
+  for_each_vector<Isa::kLanes>(kRecalls ? size : 0, [&](int64_t i, int64_t lanes) {
     const F32 key = Floats::read(k + i, lanes) * Floats::read(decays + i, lanes);
     SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
       recalled[row] = Isa::multiply_add(Floats::read(rows + row * size + i, lanes), key, recalled[row]);
@@ -46,11 +47,11 @@ SYMFUSE_INLINE void delta_rows(float* state, int64_t first, const DeltaToken& to
   }
 }
 
-template <class Isa>
-[[gnu::flatten]] void delta_rule(float* state, int64_t first, int64_t end, const DeltaToken& token) {
+template <class Isa, bool kRecalls>
+[[gnu::flatten]] void update_state(float* state, int64_t first, int64_t end, const StateToken& token) {
   constexpr int kRows = 4;
-  for (; first + kRows <= end; first += kRows) delta_rows<Isa, kRows>(state, first, token);
-  for (; first < end; ++first) delta_rows<Isa, 1>(state, first, token);
+  for (; first + kRows <= end; first += kRows) update_rows<Isa, kRecalls, kRows>(state, first, token);
+  for (; first < end; ++first) update_rows<Isa, kRecalls, 1>(state, first, token);
 }
 
 }  // namespace
