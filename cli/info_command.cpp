@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <symfuse/info.h>
@@ -27,6 +29,7 @@ nlohmann::ordered_json to_json(const MachineInfo& machine) {
                                  {"available_bytes", machine.available_bytes},
                                  {"isa", machine.isa},
                                  {"isas", machine.isas},
+                                 {"rdma_ports", machine.rdma_ports},
                                  {"recommended_pes", machine.recommended_pes},
                                  {"pe_spans_numa_nodes", a_pe_spans_numa_nodes(machine)}};
   if (machine.cpu_quota) json["cpu_quota"] = *machine.cpu_quota;
@@ -42,15 +45,18 @@ nlohmann::ordered_json to_json(const MachineInfo& machine) {
 }
 
 void print(const MachineInfo& machine) {
-  std::string isas;
-  for (const std::string& isa : machine.isas) isas += (isas.empty() ? "" : ", ") + isa;
   fmt::print("symfuse {}\n\n", version());
   fmt::print("cpu        {}\n", machine.cpu_model);
   fmt::print("topology   NUMA nodes: {}, L3 caches: {}, cores: {}, hardware threads: {}\n", machine.numa_nodes,
              machine.l3_caches, machine.cores, machine.hardware_threads);
   fmt::print("cpu quota  {}\n", machine.cpu_quota ? fmt::format("{:g} cores", *machine.cpu_quota) : "none");
   fmt::print("memory     {:.1f} GiB available\n", static_cast<double>(machine.available_bytes) / 0x1p30);
-  fmt::print("isa        {} (runs here: {})\n\n", machine.isa, isas);
+  fmt::print("isa        {} (runs here: {})\n", machine.isa, fmt::join(machine.isas, ", "));
+  if (!machine.rdma_ports.empty()) {
+    fmt::print("rdma       {} (used only with SYMFUSE_TRANSPORT=ucx, which is not encrypted)\n",
+               fmt::join(machine.rdma_ports, ", "));
+  }
+  fmt::print("\n");
   for (std::size_t pe = 0; pe < machine.shares.size(); ++pe) {
     const CoreShare& share = machine.shares[pe];
     fmt::print("PE {:<7} CPUs {}, NUMA node {}, {}\n", pe, share.cpus, share.numa_nodes,
@@ -63,7 +69,7 @@ void print(const MachineInfo& machine) {
   }
   fmt::print("\nSettings, with defaults in brackets:\n");
   for (const Setting& setting : settings()) {
-    fmt::print("{:<20} {:<15} {}\n", setting.name, setting.value.value_or(fmt::format("[{}]", setting.fallback)),
+    fmt::print("{:<20} {:<16} {}\n", setting.name, setting.value.value_or(fmt::format("[{}]", setting.fallback)),
                setting.description);
   }
 }

@@ -40,13 +40,13 @@ need_packages() {
 
 need_build_packages() {
   need_packages g++ cmake ninja-build pkgconf libfmt-dev libhwloc-dev libcli11-dev nlohmann-json3-dev \
-    libucx-dev libpmix-dev
+    libssl-dev libasio-dev libucx-dev libpmix-dev
 }
 
 need_test_packages() {
   need_build_packages
   need_packages libgtest-dev libgmock-dev librapidcheck-dev libsimde-dev python3-venv python3-dev \
-    libopenmpi-dev openmpi-bin iproute2
+    libopenmpi-dev openmpi-bin iproute2 openssl
 }
 
 need_bench_packages() {

@@ -19,12 +19,13 @@ usage: scripts/test.sh [--full] [STAGE...]
   nvcc      compiles the CUDA back end
   cuda      does so too, and tests it on emulated GPUs under the same two sanitizers
   neon      the kernels for aarch64, under qemu
-  ucx       the tests of faults and of the MoE layer again, with SYMFUSE_TRANSPORT=ucx
-  fuzz      the rendezvous's parsers under libFuzzer, for a few seconds
+  tls       the tests of faults and of the MoE layer again, with SYMFUSE_TRANSPORT=tls
+  ucx       the same with SYMFUSE_TRANSPORT=ucx, and those that the release stage runs over TLS
+  fuzz      the rendezvous's handshake and parsers under libFuzzer, for a few seconds
   faults    1,000 seeded kills and stops, of which the release stage runs 32
   apart     a build in which every file is compiled on its own, which finds a missing include
   llama     the back end for llama.cpp on small models, and in conda-forge's llama-server if micromamba is there
-  --full    every stage, unless some are named, the whole suite under the sanitizers and over UCX, and for Python
+  --full    every stage, unless some are named, the whole suite under the sanitizers and over both wires, and for Python
             also the wheels, installs from git and into conda, PyTorch's distributed tests, Inductor and a
             pretrained model; for llama.cpp also the pinned server, with 200 seeded kills and stops of its workers
 USAGE
@@ -61,7 +62,7 @@ stage_tsan() {
   build tsan
   # It follows one process, so the tests that fork PEs are left to the other stages.
   local only=(--exclude-regex 'Faults|Init\.|Processes|Errors|Network\.|Traffic')
-  $full || only=(--tests-regex '/(shm|delayed)$|Planted|ThreadPool|Bits.*Alone|Skew')
+  $full || only=(--tests-regex '/(shm|delayed)$|Planted|ThreadPool|Bits.*Alone|Skew|Lanes')
   run_ctest build-tsan "${only[@]}"
 }
 
@@ -74,7 +75,7 @@ stage_asan() {
       "$venv/bin/pytest" -q tests/cli -k 'not too_few_descriptors'
   else
     build asan kernels_test runtime_test ops_test
-    run_ctest build-asan --exclude-regex 'delayed$|BackToBack|Idle|Traffic|Any.*ucx$'
+    run_ctest build-asan --exclude-regex 'delayed$|BackToBack|Idle|Traffic|Any.*network$'
   fi
 }
 
@@ -104,13 +105,17 @@ stage_neon() {
   run_ctest build-neon
 }
 
-stage_ucx() {
+# run_over WIRE SKIPPED: the tests whose names do not match SKIPPED, with everything on the network.
+run_over() {
   build test
-  # Tests that name their transport have run on each already.
-  local only=(--label-regex 'runtime_test|ops_test' --exclude-regex '/(shm|delayed|ucx)$|Network\.|Traffic')
-  $full || only+=(--tests-regex 'Faults|Moe\.(Any|NoTokens|Skew|ACapacity)|Reductions')
-  SYMFUSE_TRANSPORT=ucx run_ctest build "${only[@]}"
+  local only=(--label-regex 'runtime_test|ops_test' --exclude-regex "$2")
+  $full || only+=(--tests-regex 'Faults|Moe\.(Any|NoTokens|Skew|ACapacity)|Reductions|Network\.')
+  SYMFUSE_TRANSPORT=$1 run_ctest build "${only[@]}"
 }
+
+# Tests that name their transport have run over TLS already.
+stage_tls() { run_over tls '[/_](shm|delayed|network)$|Network\.|Lanes|Traffic'; }
+stage_ucx() { run_over ucx '[/_](shm|delayed)$|Lanes'; }
 
 stage_fuzz() {
   need_packages clang-14 libclang-rt-14-dev
@@ -152,14 +157,14 @@ stages=()
 for word in "$@"; do
   case $word in
     --full) full=true marked=(-m '') ;;
-    release | python | oldest | tsan | asan | nvcc | cuda | neon | ucx | fuzz | faults | apart | llama) stages+=("$word") ;;
+    release | python | oldest | tsan | asan | nvcc | cuda | neon | tls | ucx | fuzz | faults | apart | llama) stages+=("$word") ;;
     -h | --help) usage && exit ;;
     *) say "unknown argument: $word" && usage >&2 && exit 2 ;;
   esac
 done
 if ((${#stages[@]} == 0)); then
   stages=(release python)
-  if $full; then stages+=(oldest tsan asan cuda neon ucx fuzz faults apart llama); fi
+  if $full; then stages+=(oldest tsan asan cuda neon tls ucx fuzz faults apart llama); fi
 fi
 
 cd "$root"

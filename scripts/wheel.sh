@@ -20,7 +20,7 @@ tools=$work/tools
 need_toolchain() {
   # This build of hwloc's libxml2 is the one without ICU, which would bring a libstdc++.
   need_conda "$tools" gxx_linux-64=12.4 sysroot_linux-64=2.28 pkgconf cli11=2.3 fmt=9.1 nlohmann_json=3.12 \
-    'libhwloc=2.13=default*' 'libxml2-16=2.15.3=hf2a90c1*' libxml2-devel zlib
+    'libhwloc=2.13=default*' 'libxml2-16=2.15.3=hf2a90c1*' libxml2-devel zlib openssl=3.6 asio=1.36
   # Only to compile against, so the oldest UCX that will do. This Open MPI has PMIx's headers, and libpmix has none.
   need_conda "$work/ucx" --no-deps ucx=1.13.1
   need_conda "$work/pmix" --no-deps openmpi=5.0.0 libxml2

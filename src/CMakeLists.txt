@@ -1,4 +1,5 @@
 find_package(nlohmann_json 3 REQUIRED)
+find_path(ASIO_INCLUDE_DIR asio.hpp REQUIRED)
 include(kernels/kernels.cmake)
 
 add_library(symfuse_core OBJECT
@@ -13,12 +14,11 @@ add_library(symfuse_core OBJECT
   base/settings.cpp
   base/topology.cpp
   base/trace_file.cpp
-  runtime/bootstrap/admission.cpp
   runtime/bootstrap/bootstrap.cpp
   runtime/bootstrap/frames.cpp
   runtime/bootstrap/rendezvous.cpp
-  runtime/bootstrap/tcp.cpp
   runtime/bootstrap/torch_store.cpp
+  runtime/bootstrap/url.cpp
   runtime/collective.cpp
   runtime/copy_engine.cpp
   runtime/error_record.cpp
@@ -32,16 +32,27 @@ add_library(symfuse_core OBJECT
   runtime/one_sided.cpp
   runtime/run_threads.cpp
   runtime/signature.cpp
+  runtime/sockets/door.cpp
+  runtime/sockets/keys.cpp
+  runtime/sockets/tcp.cpp
+  runtime/sockets/this_host.cpp
+  runtime/sockets/tls.cpp
   runtime/team.cpp
   runtime/threads.cpp
   runtime/transport/board.cpp
   runtime/transport/delayed_transport.cpp
   runtime/transport/hosts.cpp
   runtime/transport/network/inbox.cpp
+  runtime/transport/network/lane.cpp
+  runtime/transport/network/lane_thread.cpp
   runtime/transport/network/network.cpp
   runtime/transport/network/network_transport.cpp
   runtime/transport/network/outbox.cpp
-  runtime/transport/network/wire.cpp
+  runtime/transport/network/own_address.cpp
+  runtime/transport/network/tls_mesh.cpp
+  runtime/transport/network/tls_wire.cpp
+  runtime/transport/network/ucx_loader.cpp
+  runtime/transport/network/wire_choice.cpp
   runtime/transport/segment.cpp
   runtime/transport/shared_memory.cpp
   runtime/transport/shm_transport.cpp
@@ -96,8 +107,9 @@ add_library(symfuse_core OBJECT
   ops/topk/route.cpp
   ops/topk/segments.cpp
   ops/topk/topk.cpp)
-target_link_libraries(symfuse_core PUBLIC symfuse_kernels PkgConfig::hwloc ${CMAKE_DL_LIBS}
+target_link_libraries(symfuse_core PUBLIC symfuse_kernels PkgConfig::hwloc OpenSSL::SSL ${CMAKE_DL_LIBS}
                                    PRIVATE nlohmann_json::nlohmann_json)
+target_include_directories(symfuse_core SYSTEM PRIVATE ${ASIO_INCLUDE_DIR})
 set_source_files_properties(runtime/info.cpp PROPERTIES COMPILE_DEFINITIONS SYMFUSE_VERSION="${PROJECT_VERSION}")
 
 # Headers are most of the time that these small files take, so each folder compiles as one. Tests replace the two that
@@ -132,7 +144,7 @@ if(TARGET symfuse_cuda)  # The toolkit may be inside the checkout too.
   set_property(TARGET symfuse_cuda APPEND PROPERTY INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
 endif()
 
-# Without these, a job is confined to one host, or cannot use mpirun's and srun's bootstrap, and its error says so.
+# Without these, a job cannot use RDMA, or mpirun's and srun's bootstrap, and its error says so.
 pkg_check_modules(ucx QUIET IMPORTED_TARGET ucx>=1.13)
 if(ucx_FOUND)
   symfuse_add_module(ucx SOURCES runtime/transport/network/ucx_wire.cpp LIBRARIES PkgConfig::ucx)

@@ -10,7 +10,7 @@ endif()
 
 # For the tests that reach below the public interface or replace a file: an object of their own wins over the archive's.
 add_library(symfuse_archive STATIC $<TARGET_OBJECTS:symfuse_core> $<TARGET_OBJECTS:symfuse_kernels>)
-target_link_libraries(symfuse_archive PUBLIC fmt::fmt Threads::Threads PkgConfig::hwloc)
+target_link_libraries(symfuse_archive PUBLIC fmt::fmt Threads::Threads PkgConfig::hwloc OpenSSL::SSL)
 target_include_directories(symfuse_archive PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 
 add_library(test_support STATIC support/jobs.cpp ops/attention_model.cpp ops/moe_model.cpp)

@@ -123,7 +123,7 @@ TEST(AttentionScaling, ATokenSendsTheSameAtAnyContext) {
       sent.erase(sent.begin());  // The first call made the workspace.
       EXPECT_THAT(sent, testing::Each(testing::AllOf(testing::Ge(formula), testing::Le(formula + 3 * 48))));
     };
-    run_threads(4, body, {.threads = 1, .transport = "ucx"});
+    run_threads(4, body, {.threads = 1, .transport = "tls"});
   }
 }
 

@@ -45,6 +45,7 @@ struct MachineInfo {
   std::vector<std::string> isas;  ///< All that run here.
   std::vector<CoreShare> shares;  ///< Where each PE of a job of `pes` would run.
   int recommended_pes = 1;        ///< One for each NUMA node, but no more than the CPU quota has cores.
+  std::vector<std::string> rdma_ports;  ///< Such as "mlx5_0:1". Only the transport "ucx" uses them.
 };
 
 SYMFUSE_API MachineInfo machine_info(int pes = 1);

@@ -23,9 +23,10 @@ struct InitOptions {
   std::optional<int> pes{};
   /// `tcp://host:port`, where PE 0 listens until all have joined.
   std::optional<std::string> rendezvous{};
-  /// A secret that all PEs of the job present at the rendezvous.
+  /// A secret that all PEs of the job have. The keys of their connections come from it, and it never travels.
   std::optional<std::string> token{};
-  /// Replaces the rendezvous: fills `all` with every PE's `mine`, in PE order. Called only during `init`.
+  /// Replaces the rendezvous: fills `all` with every PE's `mine`, in PE order. Called only during `init`. It
+  /// carries the job's key, so unless all PEs have a token, nobody else may be able to read it.
   std::function<void(std::span<std::byte> all, std::span<const std::byte> mine)> all_gather{};
 
   std::optional<int> threads{};
@@ -37,7 +38,9 @@ struct InitOptions {
   /// Caps the instruction set of the whole job: "portable", "avx2", "avx512", "avx512bf16", "amx" or "neon". AMX is
   /// used only if every PE names it.
   std::optional<std::string> isa{};
-  /// "auto", "shm", "ucx", or "delayed", which maps no peer and delivers late and out of order, to test protocols.
+  /// "auto" is shared memory within a host, and TLS between hosts. "ucx" is for RDMA, and is not encrypted. A job on
+  /// one host sends everything through "tls" or "ucx" if it names them. "shm" refuses other hosts, and "delayed" maps
+  /// no peer and delivers late and out of order, to test protocols.
   std::optional<std::string> transport{};
   /// A file for the job's timeline, which Perfetto opens. Each PE adds its part when it closes or leaves the job.
   std::optional<std::string> trace{};
@@ -52,6 +55,10 @@ struct InitOptions {
   /// The same for a calling thread that has been computing for a while, about every 100 ms. It holds the job's threads
   /// then, so this must neither call the library nor wait for a thread that does. A team of one PE stays usable.
   std::function<bool()> interrupted_computing{};
+
+  /// For an `all_gather` through a store that anyone can reach, as PyTorch's: the store's host, or "" if it has none.
+  /// PEs on several hosts then need a token, and use the network that leads there.
+  std::optional<std::string> store_host{};
 };
 
 /// Joins a job and returns the team of all its PEs. A process can hold several jobs, at once or in turn.

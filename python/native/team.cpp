@@ -38,6 +38,7 @@ TeamHandle join(const nb::dict& given) {
   options.pes = option(integer<int>, "pes");
   options.rendezvous = option(text, "rendezvous");
   options.token = option(text, "token");
+  options.store_host = option(text, "store_host");
   options.threads = option(integer<int>, "threads");
   options.bind = option(boolean, "bind");
   options.core_share = option(integer<int>, "core_share");

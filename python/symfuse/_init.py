@@ -41,8 +41,9 @@ def init(
         pe: This PE's number.
         pes: How many there are.
         rendezvous: `tcp://host:port`, where PE 0 listens until all have joined.
-        token: A secret that all PEs present at the rendezvous.
+        token: A secret that all PEs have, from which the keys of their connections come.
         all_gather: Replaces the rendezvous: returns every PE's bytes, in PE order, as mpi4py's `allgather` does.
+            It carries the job's key, so unless all PEs have a token, nobody else may be able to read it.
         threads: How many this PE's operators run on. PyTorch gets no more.
         bind: Whether to bind the threads, until the job ends, to this PE's share of the cores.
         core_share: Which share of the cores this PE takes. By default its own number.
@@ -75,7 +76,9 @@ def init(
 
 def join_through(store: Any, pe: int, pes: int, options: dict[str, object]) -> Team:
     gather = _store.StoreGather(store, pe, pes, _seconds(options["timeout"]))
-    world = Team(_core.init(options | {"pe": pe, "pes": pes, "all_gather": gather}))
+    world = Team(
+        _core.init(options | {"pe": pe, "pes": pes, "all_gather": gather, "store_host": _store.host_of(store)})
+    )
     world.barrier()  # PE 0 may serve the store, so it must not leave while others read.
     return world
 

@@ -68,6 +68,13 @@ class StoreGather:
             time.sleep(min(0.0002 + waited / 8, 0.05))
 
 
+def host_of(store: Any) -> str:
+    """Where the store's server is, or "" if that is not known."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return str(getattr(store, "host", os.environ.get("MASTER_ADDR", "")))
+
+
 def has_torchruns_variables() -> bool:
     return all(os.environ.get(name) for name in _LAUNCHER_VARIABLES)
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <sstream>
 
 #include "base/ancestors.h"
 #include "base/environment.h"
@@ -69,6 +70,19 @@ bool offers_pmix(const Launcher& launcher) {
   if (origin.program == "hydra_pmi_proxy") return false;
   if (origin.program == "slurmstepd" && !lookup("PMIX_NAMESPACE").value_or("").starts_with("slurm")) return false;
   return origin_of({"PMIX_RANK", "PMIX_NAMESPACE"}).generations <= origin.generations;
+}
+
+/// mpirun's variable reads "job;tcp://a,b:port", with the addresses that its oob_tcp_if_include allows.
+std::vector<std::string> launcher_hosts() {
+  constexpr std::string_view kScheme = "tcp://";
+  const std::string uri = lookup("OMPI_MCA_orte_hnp_uri").value_or("");
+  const std::size_t scheme = uri.find(kScheme);
+  const std::string list = scheme != std::string::npos ? uri.substr(scheme + kScheme.size())
+                                                       : lookup("SLURM_LAUNCH_NODE_IPADDR").value_or("");
+  std::istringstream words(scheme != std::string::npos ? list.substr(0, list.find(':')) : list);
+  std::vector<std::string> hosts;
+  for (std::string host; std::getline(words, host, ',');) hosts.push_back(host);
+  return hosts;
 }
 
 std::optional<Run> Run::current() {

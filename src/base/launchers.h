@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace symfuse::detail {
 
@@ -21,6 +22,9 @@ std::optional<Launcher> find_launcher();
 
 /// Whether this process has a PMIx server, and from `launcher`, not from one further out.
 bool offers_pmix(const Launcher& launcher);
+
+/// The addresses of the host on which Open MPI's or Slurm's launcher runs, if it has left them in the environment.
+std::vector<std::string> launcher_hosts();
 
 /// One command of the program that starts PEs, which it describes to them as SYMFUSE_RUN=name@rendezvous.
 struct Run {

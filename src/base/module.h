@@ -6,7 +6,7 @@ namespace symfuse::detail {
 
 /// Loads libsymfuse-`name`.so, which lies beside this library, for good, and returns its `symbol`. Modules hold what
 /// links UCX, PMIx or CUDA, so that the library runs without those. If it cannot, the error starts with `need`, which
-/// says who wanted it: "a job on several hosts needs UCX".
+/// says who wanted it: "a job under mpirun needs PMIx".
 void* module_symbol(std::string_view name, const char* symbol, std::string_view need);
 
 template <class Function>

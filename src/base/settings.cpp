@@ -31,13 +31,17 @@ constexpr Variable kThreads{"SYMFUSE_THREADS", "one per core", "threads of each 
 constexpr Variable kBind{"SYMFUSE_BIND", "1", "0 leaves threads where the scheduler puts them"};
 constexpr Variable kIsa{"SYMFUSE_ISA", "auto",
                         "caps the instruction set: portable, avx2, avx512, avx512bf16, amx or neon"};
-constexpr Variable kTransport{"SYMFUSE_TRANSPORT", "auto", "shm or ucx for all PEs, or delayed to test protocols"};
+constexpr Variable kTransport{"SYMFUSE_TRANSPORT", "auto", "ucx for RDMA, unencrypted; shm, tls or delayed for tests"};
+constexpr Variable kInterface{"SYMFUSE_INTERFACE", "the launcher's",
+                              "the network between hosts: eth1, an address, or 10.0.0.0/24"};
+constexpr Variable kPorts{"SYMFUSE_PORTS", "any", "where PEs listen as they connect, such as 40000-40100"};
 constexpr Variable kDirectReads{"SYMFUSE_DIRECT_READS", "1", "0 keeps collectives from calling process_vm_readv"};
 constexpr Variable kWorkspace{"SYMFUSE_WORKSPACE", "128M",
                               "the symmetric memory for a team's operators on a PE; K, M or G"};
 constexpr Variable kTrace{"SYMFUSE_TRACE", "none", "a JSON file for the job's timeline, which Perfetto opens"};
-constexpr std::array kVariables = {&kPe,   &kPes, &kRendezvous, &kToken,       &kTimeout,   &kWaitTimeout, &kThreads,
-                                   &kBind, &kIsa, &kTransport,  &kDirectReads, &kWorkspace, &kTrace};
+constexpr std::array kVariables = {&kPe,          &kPes,     &kRendezvous,  &kToken,     &kTimeout,
+                                   &kWaitTimeout, &kThreads, &kBind,        &kIsa,       &kTransport,
+                                   &kInterface,   &kPorts,   &kDirectReads, &kWorkspace, &kTrace};
 
 std::string value_of(const Variable& variable) { return lookup(variable.name).value_or(variable.fallback); }
 
@@ -59,6 +63,18 @@ int64_t byte_count(const Variable& variable) {
   require(error == std::errc{} && (unit.empty() || unit == "b") && value >= 0 && value < 0x1p62,
           "{} is \"{}\", expected a size such as 65536, 512K, 128M or 2G", variable.name, value_of(variable));
   return static_cast<int64_t>(value);
+}
+
+Range port_range(const Variable& variable) {
+  const std::string text = lowercase(value_of(variable));
+  if (text == variable.fallback) return {0, 1};
+  int64_t first = 0;
+  const char* rest = std::from_chars(text.data(), text.data() + text.size(), first).ptr;
+  int64_t last = first;
+  if (*rest == '-' && rest[1] != '\0') rest = std::from_chars(rest + 1, text.data() + text.size(), last).ptr;
+  require(*rest == '\0' && 1 <= first && first <= last && last <= 65535,
+          "{} is \"{}\", expected ports from 1 to 65535, such as 40000-40100", variable.name, value_of(variable));
+  return {first, last - first + 1};
 }
 
 std::string choice(const std::optional<std::string>& given, const Variable& variable,
@@ -122,7 +138,9 @@ Tuning read_tuning(const InitOptions& options) {
   tuning.core_share = options.core_share;
   require(tuning.core_share.value_or(0) >= 0, "core_share is {}, expected 0 or more", tuning.core_share.value_or(0));
   tuning.isa = choice(options.isa, kIsa, {"auto", "portable", "avx2", "avx512", "avx512bf16", "amx", "neon"});
-  tuning.transport = choice(options.transport, kTransport, {"auto", "shm", "ucx", "delayed"});
+  tuning.transport = choice(options.transport, kTransport, {"auto", "shm", "tls", "ucx", "delayed"});
+  tuning.interface = lookup(kInterface.name).value_or("");
+  tuning.ports = port_range(kPorts);
   tuning.direct_reads = flag(kDirectReads);
   tuning.trace = options.trace.value_or(lookup(kTrace.name).value_or(""));
   tuning.workspace_bytes = options.workspace_bytes ? *options.workspace_bytes : byte_count(kWorkspace);

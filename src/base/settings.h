@@ -10,6 +10,8 @@
 
 namespace symfuse::detail {
 
+inline constexpr const char* kHowToMakeAToken = "make one with `openssl rand -hex 32`, and set it on every host";
+
 /// Who this PE is, and how it finds the others.
 struct Identity {
   std::string launcher;  ///< As in `Launch`.
@@ -32,6 +34,8 @@ struct Tuning {
   std::optional<int> core_share;
   std::string isa;
   std::string transport;
+  std::string interface;  ///< Empty if it is to be found.
+  Range ports;            ///< On which it may listen. The port 0 stands for any.
   bool direct_reads = true;
   std::string trace;
   int64_t workspace_bytes = 0;

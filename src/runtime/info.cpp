@@ -7,6 +7,7 @@
 #include "base/topology.h"
 #include "kernels/cpu/isa.h"
 #include "runtime/group.h"
+#include "runtime/sockets/this_host.h"
 
 namespace symfuse {
 
@@ -21,6 +22,7 @@ MachineInfo machine_info(int pes) {
   info.cpu_quota = detail::cpu_quota();
   info.available_bytes = detail::available_memory();
   info.isa = detail::select_kernels(tuning.isa).isa;
+  info.rdma_ports = detail::list_rdma_ports();
   for (const detail::KernelTable* table : detail::runnable_kernels()) info.isas.emplace_back(table->isa);
   for (const detail::Share& each : topology.shares(pes, pes)) {
     CoreShare& share = info.shares.emplace_back(detail::Topology::describe(each));

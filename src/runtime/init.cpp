@@ -14,7 +14,8 @@ namespace {
 void agree_on(Bootstrap& peers, std::string_view setting, std::string_view value) {
   std::array<char, 32> mine{};
   value.copy(mine.data(), mine.size() - 1);
-  const auto all = peers.all_gather(mine);
+  auto all = peers.all_gather(mine);
+  for (auto& theirs : all) theirs.back() = '\0';  // Anyone may have written to torchrun's store.
   for (int pe = 1; pe < peers.size(); ++pe) {
     if (all[pe] == all[0]) continue;
     throw Error(ErrorCode::kMismatch,

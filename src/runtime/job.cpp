@@ -10,6 +10,7 @@
 #include "kernels/cpu/isa.h"
 #include "runtime/inquiry.h"
 #include "runtime/transport/network/network_transport.h"
+#include "runtime/transport/network/wire_choice.h"
 
 namespace symfuse::detail {
 namespace {
@@ -80,14 +81,12 @@ void place_worker(const Seat& seat, int index) {
   (pin && index > 0 ? seat.share.cores[index] : seat.share.cpus).bind();
 }
 
-std::unique_ptr<Network> open_network(Bootstrap& peers, Board& board, const Tuning& tuning, Network::Options options) {
-  const Hosts& hosts = board.hosts();
-  if (hosts.others().empty()) return nullptr;
-  peers.together([&] {
-    require(tuning.transport == "auto" || tuning.transport == "ucx" || hosts.is_neighbour(0),
-            "it cannot share memory with PE 0, which SYMFUSE_TRANSPORT={} needs", tuning.transport);
-  });
-  return std::make_unique<Network>(peers, board, std::move(options));
+std::unique_ptr<Network> open_network(Bootstrap& peers, Board& board, const Identity& identity, const Tuning& tuning,
+                                      const Seat& seat) {
+  if (board.hosts().others().empty()) return nullptr;
+  return std::make_unique<Network>(peers, board,
+                                   choose_wire(peers, board.hosts(), identity, tuning, seat.fewest_threads),
+                                   Network::Options{seat.spin, identity.timeout, identity.interrupted});
 }
 
 std::unique_ptr<Transport> make_transport(const Tuning& tuning, Board& board, Network* network) {
@@ -118,12 +117,12 @@ Job::Job(Bootstrap& peers, const Identity& identity, const Tuning& tuning, std::
       interrupted_computing_(tuning.interrupted_computing),
       kernels_(agree_on_kernels(peers, tuning)),
       trace_(open_trace(peers, tuning)),
-      hosts_(peers, tuning.transport == "ucx"),
+      hosts_(peers, tuning.transport == "tls" || tuning.transport == "ucx"),
       reads_directly_(tuning.direct_reads),
       seat_(take_seat(peers, hosts_, tuning)),
       binding_(seat_.bind ? std::make_optional<Binding>(seat_.share.cpus, seat_.usable) : std::nullopt),
       board_(peers, hosts_, *mapper_),
-      network_(open_network(peers, board_, tuning, {seat_.spin, identity.timeout, identity.interrupted})),
+      network_(open_network(peers, board_, identity, tuning, seat_)),
       transport_(make_transport(tuning, board_, network_.get())),
       copy_engine_(*transport_, trace_.get(), [this] { place_worker(seat_, 0); }),
       pool_(

@@ -44,12 +44,12 @@ def skip_unless_possible():
         pytest.skip(f"no rights to make network namespaces: {attempt.stderr.strip()}")
 
 
-def connect(hosts):
+def connect(hosts, name="cable", network=77):
     first, second = hosts
-    first.run(*f"ip link add name cable type veth peer name cable netns {second.holder.pid}".split())
-    for host, address, ipv6 in zip(hosts, ADDRESSES, IPV6_ADDRESSES, strict=True):
-        host.run("ip", "address", "add", f"{address}/24", "dev", "cable")
-        host.run("ip", "address", "add", f"{ipv6}/64", "dev", "cable", "nodad")
-        host.run("ip", "link", "set", "cable", "up")
+    first.run(*f"ip link add name {name} type veth peer name {name} netns {second.holder.pid}".split())
+    for number, host in enumerate(hosts, 1):
+        host.run("ip", "address", "add", f"10.{network}.0.{number}/24", "dev", name)
+        host.run("ip", "address", "add", f"fd{network}::{number}/64", "dev", name, "nodad")
+        host.run("ip", "link", "set", name, "up")
     for host in hosts:
-        eventually(lambda host=host: host.run("cat", "/sys/class/net/cable/operstate") == "up\n")
+        eventually(lambda host=host: host.run("cat", f"/sys/class/net/{name}/operstate") == "up\n")

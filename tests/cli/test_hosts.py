@@ -42,8 +42,8 @@ def finish(jobs, status=0):
     return outputs
 
 
-def bytes_sent(host):
-    return int(host.run("cat", "/sys/class/net/cable/statistics/tx_bytes"))
+def bytes_sent(host, interface="cable"):
+    return int(host.run("cat", f"/sys/class/net/{interface}/statistics/tx_bytes"))
 
 
 def start_endless(symfuse, hosts, **options):
@@ -77,12 +77,14 @@ def test_the_workloads_verify(symfuse, hosts, words):
         assert json.loads(out)["verified"] is True
 
 
-def test_pes_of_one_host_keep_shared_memory_and_may_meet_over_ipv6(symfuse, hosts):
+@pytest.mark.parametrize("transport", ["auto", "ucx"])
+def test_pes_of_one_host_keep_shared_memory_and_may_meet_over_ipv6(symfuse, hosts, transport):
     words = ["allgather", "--type", "uint8", "--count", 4_000_000, "--repeat", 1]
-    finish(start(symfuse, hosts, *words, rendezvous=f"tcp://[{namespaces.IPV6_ADDRESSES[0]}]:8766"))
+    rendezvous = f"tcp://[{namespaces.IPV6_ADDRESSES[0]}]:8766"
+    finish(start(symfuse, hosts, *words, rendezvous=rendezvous, env={"SYMFUSE_TRANSPORT": transport}))
     crossing = 2 * 2 * 2 * 4_000_000  # A warm-up and a call, in which two PEs each send to two.
     assert crossing < bytes_sent(hosts[0]) < 1.1 * crossing
-    assert int(hosts[0].run("cat", "/sys/class/net/lo/statistics/tx_bytes")) < 1_000_000
+    assert bytes_sent(hosts[0], "lo") < 1_000_000
 
 
 def test_a_hosts_own_name_stands_for_all_its_interfaces(symfuse, hosts):
@@ -122,13 +124,18 @@ def test_a_cut_link_is_an_error_by_the_deadline(symfuse, hosts):
 
 
 def test_an_interface_that_leads_nowhere_is_an_error_at_the_start(symfuse, hosts):
-    for _, err in finish(start(symfuse, hosts, *MOE, env={"UCX_NET_DEVICES": "lo", "SYMFUSE_TIMEOUT": "5"}), status=1):
-        assert "UCX" in err
+    over_ucx = {"SYMFUSE_TRANSPORT": "ucx", "UCX_NET_DEVICES": "lo", "SYMFUSE_TIMEOUT": "5"}
+    for _, err in finish(start(symfuse, hosts, *MOE, env=over_ucx), status=1):
+        assert "UCX" in err or "SYMFUSE_INTERFACE" in err
+    for _, err in finish(start(symfuse, hosts, *MOE, env={"SYMFUSE_INTERFACE": "lo"}), status=1):
+        assert "PE 2: cannot reach PE 0 at 127.0.0.1:" in err
+    for _, err in finish(start(symfuse, hosts, *MOE, env={"SYMFUSE_INTERFACE": "eth7"}), status=2):
+        assert 'SYMFUSE_INTERFACE is "eth7", and this host has lo (127.0.0.1), cable (10.77.0.1)' in err
     for _, err in finish(start(symfuse, hosts, *MOE, env={"SYMFUSE_TRANSPORT": "shm"}), status=2):
         assert "PE 2: it cannot share memory with PE 0" in err
 
 
-@pytest.mark.parametrize("transport", ["auto", "ucx"])
+@pytest.mark.parametrize("transport", ["auto", "tls", "ucx"])
 def test_a_job_on_one_host_listens_on_loopback_only(symfuse, hosts, transport):
     job = symfuse.start(*ENDLESS, env={"SYMFUSE_TRANSPORT": transport}, under=hosts[0].inside(symfuse.folder))
     pe = children(job, 2)[0]

@@ -18,7 +18,7 @@ def torchrun(pes, rendezvous):
     return [sys.executable, "-m", "torch.distributed.run", *words]
 
 
-@pytest.mark.parametrize(("pes", "transport"), [(2, "auto"), (3, "ucx")])
+@pytest.mark.parametrize(("pes", "transport"), [(2, "auto"), (3, "tls"), (2, "ucx")])
 def test_under_mpirun_a_workload_is_one_pe(symfuse, pes, transport):
     report = symfuse.json(*MOE, under=[*MPIRUN, "-n", pes], env={"SYMFUSE_TRANSPORT": transport})
     assert (report["pes"], report["verified"]) == (pes, True)

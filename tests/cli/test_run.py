@@ -97,8 +97,9 @@ def test_a_job_starts_where_only_bind_reads_the_option_to_reuse_a_port(symfuse, 
     assert symfuse.json("allgather", "--count", 1, env=env)["verified"] is True
 
 
+@pytest.mark.parametrize("transport", ["tls", "ucx"])
 @pytest.mark.parametrize("limit", [12, 18, 22, 40])
-def test_too_few_descriptors_are_an_error_that_names_the_limit(symfuse, limit):
+def test_too_few_descriptors_are_an_error_that_names_the_limit(symfuse, limit, transport):
     under = ["sh", "-c", f'ulimit -n {limit} && exec "$@"', "sh"]
     words = ["allgather", "--count", 1, "--pes", 4]
-    symfuse.refuses(*words, under=under, env={"SYMFUSE_TRANSPORT": "ucx"}, status=1, saying="the limit (ulimit -n)")
+    symfuse.refuses(*words, under=under, env={"SYMFUSE_TRANSPORT": transport}, status=1, saying="the limit (ulimit -n)")

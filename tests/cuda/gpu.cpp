@@ -13,7 +13,7 @@ constexpr const char* kFilter =
     // Copies to and from the GPU would end each call before the next, and GpuOperators does better.
     "*BackToBack*:"
     // Only the MoE layer sends more than signals through the host's transport.
-    "Collectives.*/delayed:Matmul.*/delayed:*/ucx";
+    "Collectives.*/delayed:Matmul.*/delayed:*/network";
 
 void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));

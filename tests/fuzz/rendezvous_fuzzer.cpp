@@ -1,4 +1,5 @@
-// Feeds the rendezvous what a stranger might send, in arbitrary pieces, and its address parser any text.
+// Feeds a listening PE what a stranger might send, the parser of frames what a member might, in arbitrary pieces, and
+// the parser of addresses any text.
 
 #include <sys/socket.h>
 
@@ -7,25 +8,20 @@
 #include <cstdlib>
 #include <string>
 
-#include "runtime/bootstrap/admission.h"
-#include "runtime/bootstrap/tcp.h"
+#include "runtime/bootstrap/frames.h"
+#include "runtime/bootstrap/url.h"
 #include "runtime/error_record.h"
 
 namespace symfuse::detail {
 namespace {
-
-/// So short that the fuzzer finds them.
-constexpr Hello kOwn{.version = {'1'}, .pe = 0, .pes = 4, .token = {'t'}};
 
 void expect(bool condition) {
   if (!condition) std::abort();
 }
 
 void examine(const Frame& frame) {
-  expect(frame.kind >= FrameKind::kHello && frame.kind <= FrameKind::kError && frame.body.size() <= sizeof(Hello));
-  if (const std::optional<Hello> hello = frame.as<Hello>(FrameKind::kHello); hello && !reason_to_refuse(*hello, kOwn)) {
-    expect(hello->token == kOwn.token && hello->version == kOwn.version && hello->pe > 0 && hello->pe < hello->pes);
-  }
+  expect(frame.kind >= FrameKind::kHello && frame.kind <= FrameKind::kError &&
+         frame.body.size() <= sizeof(ErrorRecord));
   if (const std::optional<ErrorRecord> record = frame.as<ErrorRecord>(FrameKind::kError)) {
     expect(std::string_view(record->to_error().what()).size() <= sizeof record->message);
   }
@@ -33,16 +29,43 @@ void examine(const Frame& frame) {
 
 /// Returns how many frames `bytes` hold, when they arrive `piece` at a time.
 int parse_stream(std::span<const std::byte> bytes, std::size_t piece) {
-  std::array<int, 2> ends{};
-  expect(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
-  const FileDescriptor stranger(ends[0]);
-  FrameStream stream{FileDescriptor(ends[1])};
+  FrameReader reader;
   int frames = 0;
-  for (std::size_t sent = 0; sent < bytes.size() && stream.is_open(); sent += piece) {
-    expect(send_all(stranger, bytes.subspan(sent, std::min(piece, bytes.size() - sent)), Deadline(Seconds(1))));
-    for (; const std::optional<Frame> frame = stream.receive(sizeof(Hello)); ++frames) examine(*frame);
+  for (std::size_t sent = 0; sent < bytes.size() && !reader.has_failed(); sent += piece) {
+    std::span arrived = bytes.subspan(sent, std::min(piece, bytes.size() - sent));
+    const auto read = [&](std::span<std::byte> room) {
+      const std::size_t count = std::min(room.size(), arrived.size());
+      std::ranges::copy(std::exchange(arrived, arrived.subspan(count)).first(count), room.begin());
+      return count;
+    };
+    for (; const std::optional<Frame> frame = reader.next(read, sizeof(ErrorRecord)); ++frames) examine(*frame);
   }
   return frames;
+}
+
+/// `bytes` overwrite a copy of a member's first message, from `kept` / 255 of its length on.
+void call_without_the_key(std::span<const std::byte> bytes, std::size_t kept) {
+  const auto socket_pair = [] {
+    std::array<int, 2> ends{};
+    expect(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
+    return std::pair{FileDescriptor(ends[0]), FileDescriptor(ends[1])};
+  };
+  static const Tls member({random_key(), false});
+  static const std::vector<std::byte> hello = [&] {
+    auto [caller, callee] = socket_pair();
+    member.call(std::move(caller), "a member").shake_hands();
+    std::vector<std::byte> message(4096);
+    message.resize(::recv(callee.get(), message.data(), message.size(), 0));
+    return message;
+  }();
+  std::vector<std::byte> sent = hello;
+  const std::size_t first = hello.size() * kept / 255;
+  sent.resize(std::max(sent.size(), first + bytes.size()));
+  std::ranges::copy(bytes, sent.data() + first);
+
+  auto [stranger, callee] = socket_pair();
+  expect(send_all(stranger, sent, Deadline(Seconds(1))));
+  expect(member.answer(std::move(callee)).shake_hands() != TlsStream::Status::kOpen);
 }
 
 /// The same bytes as the body of a well-formed frame, which mutation alone would seldom make.
@@ -69,7 +92,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   if (size == 0) return 0;
   const std::span bytes = std::as_bytes(std::span(data + 1, size - 1));
   expect(parse_stream(bytes, 1 + data[0] + size / 32) == parse_stream(bytes, size));
-  parse_as_body(FrameKind::kHello, sizeof(Hello), bytes);
+  call_without_the_key(bytes, data[0]);
   parse_as_body(FrameKind::kError, sizeof(ErrorRecord), bytes);
   parse_url(std::string(data + 1, data + size));
   return 0;

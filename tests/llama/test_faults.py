@@ -56,7 +56,7 @@ def run_trial(folder, build, model, expected, seed):
     """Returns what it did, and when."""
     choose = random.Random(seed)
     fault, phase = ["kill", "pause", "stop"][seed % 3], ["loading", "decoding", "idling"][seed // 3 % 3]
-    pes, transport = choose.choice([2, 3]), choose.choice(["shm", "shm", "ucx"])
+    pes, transport = choose.choice([2, 3]), choose.choice(["shm", "shm", "tls"])
     pe = choose.randrange(1, pes)
     env = {"SYMFUSE_TRANSPORT": transport} | (IMPATIENT if fault == "stop" else {})
     with ExitStack() as stack:

@@ -47,7 +47,7 @@ def test_any_number_of_pes_and_threads_gives_the_same_bits(driver, model):
 @each_of({"llama": LLAMA, "gpt-oss": GPT_OSS, "deepseek2": DEEPSEEK2, "large": LARGE})
 def test_the_network_transport_gives_the_same_bits(driver, model):
     alone = driver(model)
-    run = driver(model, pes=3, env={"SYMFUSE_TRANSPORT": "ucx"})
+    run = driver(model, pes=3, env={"SYMFUSE_TRANSPORT": "tls"})
     assert_same_bits(run.logits, alone.logits)
     assert run.trace.calls("moe", pe=2) == alone.trace.calls("moe")
 
@@ -69,5 +69,5 @@ def test_products_with_experts_also_run_one_node_at_a_time(driver, stock, model)
 
 
 def test_lone_products_with_experts_cross_the_network_transport(driver):
-    run = driver(QWEN3MOE, "--every-node", pes=2, env={"SYMFUSE_TRANSPORT": "ucx"})
+    run = driver(QWEN3MOE, "--every-node", pes=2, env={"SYMFUSE_TRANSPORT": "tls"})
     assert_same_bits(run.logits, driver(QWEN3MOE, "--every-node").logits)

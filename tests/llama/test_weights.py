@@ -97,7 +97,7 @@ def with_free_memory(folder, size):
     return words
 
 
-@pytest.mark.parametrize("transport", ["shm", pytest.param("ucx", marks=pytest.mark.full)])
+@pytest.mark.parametrize("transport", ["shm", pytest.param("tls", marks=pytest.mark.full)])
 def test_a_model_that_barely_fits_is_refused_with_a_size_that_suffices(start_server, stock, tmp_path, transport):
     """816 MiB of experts in three tensors. The worker's half of one is more than the 60 MiB to spare."""
     model = of_size(layers=1, width=16384, count=64)

@@ -15,7 +15,7 @@ from .models import LARGE, QWEN3MOE, of_size
 from .server import PINNED_BUILD
 from .tolerance import assert_same_bits
 
-on_each_transport = pytest.mark.parametrize("transport", ["shm", "ucx"])
+on_each_transport = pytest.mark.parametrize("transport", ["shm", "tls"])
 
 
 def processor_seconds(pids):

@@ -9,7 +9,7 @@ add_executable(openshmem_test chapters/main.c ${chapters})
 target_compile_options(openshmem_test PRIVATE -O0)  # With every type, -O1 takes three times as long.
 target_link_libraries(openshmem_test PRIVATE symfuse::shmem Threads::Threads)
 
-foreach(transport shm ucx delayed)
+foreach(transport shm tls delayed)
   foreach(pes 1 2 3 8)
     set(neighbours $<IF:$<STREQUAL:${transport},shm>,${pes},1>)
     add_test(NAME OpenShmem.${pes}/${transport} COMMAND symfuse_cli run -np ${pes} $<TARGET_FILE:openshmem_test>)

@@ -86,7 +86,7 @@ def test_no_write_of_another_thread_is_lost_while_the_globals_move(installed):
     run(program, "once", status=-signal.SIGSEGV)
 
 
-@pytest.mark.parametrize("transport", ["shm", "ucx"])
+@pytest.mark.parametrize("transport", ["shm", "tls"])
 def test_mpirun_starts_a_program(installed, transport):
     options = "--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo -n 3"
     program = installed.build(PROGRAMS / "old_style.c")

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from installed import PROGRAMS, Installed, run
 
-TRANSPORTS = ["shm", "ucx"]
+TRANSPORTS = ["shm", "tls"]
 ADDRESS = "the address 0x[0-9a-f]+"
 
 

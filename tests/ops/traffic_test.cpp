@@ -22,7 +22,7 @@ struct Formula {
 class Traffic : public testing::TestWithParam<int> {
  protected:
   static void run(const std::function<void(Team&)>& body) {
-    run_threads(GetParam(), body, {.threads = 1, .transport = "ucx"});
+    run_threads(GetParam(), body, {.threads = 1, .transport = network_transport()});
   }
 
   static void expect(const Team& world, const char* name, const Formula& formula, const std::function<void()>& call) {

@@ -13,7 +13,7 @@ import symfuse.torch  # noqa: F401
 
 from .jobs import forked
 
-transports = pytest.mark.parametrize("transport", ["shm", "delayed", pytest.param("ucx", marks=pytest.mark.full)])
+transports = pytest.mark.parametrize("transport", ["shm", "delayed", pytest.param("tls", marks=pytest.mark.full)])
 
 
 def ranks(size, body, backend="symfuse", dying=()):

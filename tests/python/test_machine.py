@@ -127,7 +127,7 @@ def test_a_torchrun_that_taskset_has_placed_stays_there(index, tmp_path):
 MEMORY_SCRIPT = """
     import os, sys, numpy as np, symfuse
 
-    world = symfuse.init(threads=1, transport="ucx" if sys.argv[1] == "heap" else "auto")
+    world = symfuse.init(threads=1, transport="tls" if sys.argv[1] == "heap" else "auto")
     matrix = np.ones((1, 512, 512), np.float32)  # 1 MiB
     take = {
         "weights": lambda size: symfuse.GroupedMatmul(world, np.broadcast_to(matrix, (size, 512, 512))),

@@ -44,7 +44,7 @@ def test_exactly_those_views_are_refused_that_share_memory(world):
     assert min(interleaved, refusals) > 300
 
 
-@pytest.mark.parametrize("transport", ["shm", "ucx"])
+@pytest.mark.parametrize("transport", ["shm", "tls"])
 def test_the_matmuls_refuse_on_every_pe_and_write_nothing(transport):
     def body(world):
         memory = normal(world.pe, 17, 8)

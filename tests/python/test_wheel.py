@@ -75,6 +75,7 @@ def check_files(environment: Environment) -> None:
             assert str(package) in line or any(name in line for name in base_system), line
     shipped = {library.name for library in (package / "lib").iterdir()}
     assert {"libsymfuse-pmix.so", "libsymfuse-ucx.so"} <= shipped
+    assert any("Apache" in notice.read_text() for notice in package.glob("notices/libssl*/*"))
     assert not [name for name in shipped if name.startswith(("libucp", "libucs", "libpmix"))]
     assert not [name for name in shipped if "symfuse" not in name], "another package could ask for these names"
     assert " u " not in command("nm", "--dynamic", package / "lib/libstdc++-symfuse.so"), "the loader would share these"

@@ -52,7 +52,8 @@ void for_flag(const Team& team, const Symmetric<int>& flag) { team.wait_until(fl
 void stop(const Team& /*world*/) { std::raise(SIGSTOP); }
 
 using Blame = testing::TestWithParam<const char*>;
-INSTANTIATE_TEST_SUITE_P(Faults, Blame, testing::Values("shm", "ucx"), [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(Faults, Blame, testing::Values("shm", network_transport()),
+                         [](const auto& test) { return name_in_tests(test.param); });
 
 TEST_P(Blame, AChainOfTeamsLeadsToTheStoppedPe) {
   for (const auto& wait : {in_barrier, for_flag})
@@ -154,7 +155,7 @@ void run_trial(const char* transport, std::uint64_t seed) {
   const int pes = 2 + static_cast<int>(random() % 4);
   const int victim = static_cast<int>(random() % pes);
   const int signal = random() % 2 == 0 ? SIGKILL : SIGSTOP;
-  // Start-up takes some milliseconds, and over UCX some tens.
+  // Start-up takes some milliseconds, and over a network some tens.
   const std::chrono::microseconds delay(random() % (1000 << random() % 10));
   SCOPED_TRACE(testing::Message() << "seed " << seed << ": signal " << signal << " to PE " << victim << " of " << pes
                                   << " after " << delay.count() << " us");
@@ -191,9 +192,11 @@ void run_trial(const char* transport, std::uint64_t seed) {
 
 using RandomFaults = testing::TestWithParam<std::tuple<const char*, int>>;
 constexpr int kParts = 4;
-INSTANTIATE_TEST_SUITE_P(, RandomFaults, testing::Combine(testing::Values("shm", "ucx"), testing::Range(0, kParts)),
+INSTANTIATE_TEST_SUITE_P(, RandomFaults,
+                         testing::Combine(testing::Values("shm", network_transport()), testing::Range(0, kParts)),
                          [](const auto& test) {
-                           return std::to_string(std::get<1>(test.param)) + "_" + std::get<0>(test.param);
+                           return std::to_string(std::get<1>(test.param)) + "_" +
+                                  name_in_tests(std::get<0>(test.param));
                          });
 
 /// SYMFUSE_FAULT_TRIALS is the number for all parts and both transports.
@@ -201,7 +204,7 @@ TEST_P(RandomFaults, EverySurvivorNamesTheVictimInTime) {
   const auto [transport, part] = GetParam();
   const char* const asked = std::getenv("SYMFUSE_FAULT_TRIALS");
   const int trials = asked != nullptr ? std::stoi(asked) : kSlowdown > 1 ? 8 : 32;
-  const int first = 2 * part + (std::string_view(transport) == "ucx" ? 1 : 0);
+  const int first = 2 * part + (std::string_view(transport) == "shm" ? 0 : 1);
   for (int seed = first; seed < trials && !HasFailure(); seed += 2 * kParts) run_trial(transport, seed);
 }
 

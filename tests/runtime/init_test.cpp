@@ -39,27 +39,6 @@ int connect_to(const std::string& rendezvous) {
   }
 }
 
-/// The first frame of a PE in a job of two, whose token is "secret".
-struct Greeting {
-  Greeting(std::string_view its_release, int its_pe) : pe(its_pe) { its_release.copy(release, sizeof release); }
-
-  char kind[4] = {'S', 'M', 'Y', 'F'};
-  int length = sizeof(Greeting) - 8;
-  char release[32] = {};
-  int pe;
-  int pes = 2;
-  char token[1024] = "secret";
-};
-
-/// All that the rendezvous says before it hangs up.
-std::string answer_to(const std::string& rendezvous, const Greeting& greeting) {
-  const int socket = connect_to(rendezvous);
-  EXPECT_EQ(::write(socket, &greeting, sizeof greeting), sizeof greeting);
-  std::string answer(4096, '\0');
-  EXPECT_GT(::recv(socket, answer.data(), answer.size(), MSG_WAITALL), 0);
-  return answer;
-}
-
 cpu_set_t affinity() {
   cpu_set_t cpus;
   ::sched_getaffinity(0, sizeof cpus, &cpus);
@@ -162,7 +141,7 @@ TEST(Init, StrangersNeitherJoinNorStallTheJob) {
   const auto body = [](InitOptions options) {
     options.token = "secret";
     if (options.pe == 1) {
-      connect_to(*options.rendezvous);  // Stays silent.
+      for (int silent = 0; silent < 400; ++silent) connect_to(*options.rendezvous);  // More than may wait.
       const std::string garbage = "GET / HTTP/1.1\r\n\r\n";
       EXPECT_GT(::write(connect_to(*options.rendezvous), garbage.data(), garbage.size()), 0);
       InitOptions wrong = options;
@@ -170,13 +149,37 @@ TEST(Init, StrangersNeitherJoinNorStallTheJob) {
         wrong.token = token;
         expect_error([&] { init(wrong); }, ErrorCode::kInvalidArgument, {}, {"turned this PE away", reason});
       }
-      EXPECT_THAT(answer_to(*options.rendezvous, {"0.0.1", 1}), HasSubstr("the job runs symfuse"));
-      EXPECT_THAT(answer_to(*options.rendezvous, {version(), 0}), HasSubstr("the number 0 is taken"));
-      EXPECT_THAT(answer_to(*options.rendezvous, {version(), 2}), HasSubstr("PE 2 is out of range"));
     }
     EXPECT_EQ(neighbours_number(init(options)), 1 - *options.pe);
   };
   EXPECT_THAT(run_processes(2, body), Each(0));
+}
+
+TEST(Init, WithoutATokenAnotherUserIsTurnedAwayByEitherSide) {
+  if (::geteuid() != 0) GTEST_SKIP() << "only root can start a process as another user";
+  constexpr uid_t kNobody = 65534;
+  for (const int others_pe : {0, 1}) {
+    std::array<int, 2> refusal{};
+    ASSERT_EQ(::pipe(refusal.data()), 0);
+    // The third process is the PE 1 of PE 0's user. It comes when the other has been turned away.
+    const auto body = [&](InitOptions options) {
+      const int process = *options.pe;
+      if ((process == 1) == (others_pe == 1)) {
+        ASSERT_EQ(::setuid(kNobody), 0);
+      }
+      options.pe = std::min(process, 1);
+      options.pes = 2;
+      char word = 0;
+      if (process == 1) {
+        expect_error([&] { init(options); }, ErrorCode::kInvalidArgument, {}, {"turned this PE away", "another user"});
+        EXPECT_EQ(::write(refusal[1], &word, 1), 1);
+        return;
+      }
+      EXPECT_TRUE(process == 0 || ::read(refusal[0], &word, 1) == 1);
+      EXPECT_EQ(neighbours_number(init(options)), 1 - *options.pe);
+    };
+    EXPECT_THAT(run_processes(3, body), Each(0));
+  }
 }
 
 TEST(Init, OfTwoPesWithOneNumberTheSecondIsTurnedAway) {
@@ -218,6 +221,9 @@ TEST(Init, AMistakeOnOnePeIsAnErrorOnAll) {
                 {"SYMFUSE_ISA", "sse9"});
   expect_on_all([](auto&) { set_variable("SYMFUSE_THREADS", "2x"); }, ErrorCode::kInvalidArgument,
                 {"SYMFUSE_THREADS", "2x"});
+  for (const char* const ports : {"0", "9-8", "1-65536", "80-", "http"})
+    expect_on_all([=](auto&) { set_variable("SYMFUSE_PORTS", ports); }, ErrorCode::kInvalidArgument,
+                  {"SYMFUSE_PORTS", ports});
 }
 
 TEST(Init, BadIdentitiesAreNamed) {

@@ -1,4 +1,4 @@
-// What is particular to PEs that reach each other through UCX. The other suites run over it too.
+// What is particular to PEs that reach each other through a network. The other suites run over it too.
 
 #include <unistd.h>
 
@@ -10,7 +10,7 @@
 #include <random>
 #include <thread>
 
-#include "support/jobs.h"
+#include "support/properties.h"
 
 namespace symfuse::test {
 namespace {
@@ -18,8 +18,9 @@ namespace {
 using testing::Each;
 using testing::ElementsAre;
 
-Team join_over_ucx(InitOptions options) {
-  options.transport = "ucx";
+Team join_over_network(InitOptions options) {
+  options.transport = network_transport();
+  options.threads = 3;  // And as many lanes.
   return init(options);
 }
 
@@ -27,7 +28,7 @@ TEST(Network, GpuCallsAreRefusedAcrossHosts) {
   const auto body = [](Team& world) {
     expect_error([&] { world.alloc<int>(1, {Device::cuda()}); }, ErrorCode::kInvalidArgument, 0, {"several hosts"});
   };
-  run_job(2, body, {.transport = "ucx"});
+  run_job(2, body, {.transport = network_transport()});
 }
 
 TEST(Network, RequestsAreServedWhileTheTargetComputesOrSleeps) {
@@ -52,11 +53,11 @@ TEST(Network, RequestsAreServedWhileTheTargetComputesOrSleeps) {
       for (std::uint64_t i = 0; i < 5; ++i) EXPECT_EQ(world.atomic_add(words.at(0), 1, 1), i);
       world.signal(words.at(1), 1, SignalOp::kSet, 1);
     };
-    run_job(2, body, {.transport = "ucx"});
+    run_job(2, body, {.transport = network_transport()});
   }
 }
 
-/// Long puts wait at the sender until they are fetched, so the short ones behind them arrive first.
+/// Long puts wait until they are fetched, or take other lanes, so the short ones behind them could land first.
 TEST(Network, AFenceHoldsShortPutsBehindLongOnes) {
   const auto body = [](Team& world) {
     const auto array = world.alloc<int>(1 << 19);
@@ -78,13 +79,56 @@ TEST(Network, AFenceHoldsShortPutsBehindLongOnes) {
       world.barrier();
     }
   };
-  run_job(2, body, {.transport = "ucx"});
+  run_job(2, body, {.threads = 4, .transport = network_transport()});
+}
+
+TEST(Lanes, TransfersOfAnyLengthArriveWholeOnAnyNumberOfThem) {
+  check_property(12, [] {
+    const int threads = draw<int>(1, 5);
+    std::vector<int64_t> lengths(8);
+    for (int64_t& length : lengths) length = std::max<int64_t>(1, (int64_t{1} << draw(0, 20)) + draw(-110, 1));
+    const int64_t all = std::reduce(lengths.begin(), lengths.end());
+    const auto bytes_of_pe = [&](int pe) {
+      std::vector<std::uint8_t> bytes(all);
+      std::ranges::generate(bytes, std::minstd_rand(pe + 1));
+      return bytes;
+    };
+    const auto body = [&](Team& world) {
+      const auto array = world.alloc<std::uint8_t>(all);
+      const int next = (world.pe() + 1) % world.size();
+      const std::vector sent = bytes_of_pe(world.pe());
+      for (int64_t first = 0; const int64_t length : lengths) {
+        world.put_async(array.slice(first, length), std::span(sent).subspan(first, length), next);
+        first += length;
+      }
+      world.barrier();
+      EXPECT_TRUE(std::ranges::equal(array, bytes_of_pe((world.pe() + 2) % 3)));
+      std::vector<std::uint8_t> back(all);
+      world.get(back, array, next);
+      EXPECT_TRUE(back == sent);
+      world.barrier();
+    };
+    run_threads(3, body, {.threads = threads, .transport = "tls"});
+  });
+}
+
+/// A connection changes its key after 16,384 records. A short put may wait for company, but not for another call.
+TEST(Network, ManyShortMessagesArriveAndSoDoesALonePut) {
+  const auto body = [](Team& world) {
+    const auto words = world.alloc<std::uint64_t>(3);
+    for (int i = 0; i < 20'000; ++i) world.signal(words.at(0), 1, SignalOp::kAdd, 1 - world.pe());
+    world.wait_until(words.at(0), Compare::kEqual, 20'000);
+    world.put(words.at(1), std::array<std::uint64_t, 1>{7}, 1 - world.pe());
+    while (__atomic_load_n(&words[1], __ATOMIC_ACQUIRE) != 7) std::this_thread::sleep_for(1ms);
+    world.barrier();
+  };
+  run_job(2, body, {.transport = network_transport()});
 }
 
 TEST(Network, ReadsFromADeadPeFailAndNameIt) {
   for (const bool atomic : {false, true}) {
     const auto body = [&](const InitOptions& options) {
-      const Team world = join_over_ucx(options);
+      const Team world = join_over_network(options);
       const auto array = world.alloc<int>(1 << 20);
       if (world.pe() == 1) kill_self_after(20ms);
       std::vector<int> copy(array.size());
@@ -101,7 +145,7 @@ TEST(Network, ATransferToAStoppedPeEndsAtTheDeadlineAndADestructorSooner) {
   for (const bool waits : {true, false}) {
     const auto body = [&](const InitOptions& options) {
       const std::vector<char> data(32 << 20);
-      const Team world = join_over_ucx(options);
+      const Team world = join_over_network(options);
       const auto array = world.alloc<char>(std::ssize(data));
       const auto pid = world.alloc<int>(1);
       if (world.pe() == 1) world.put(pid, std::array{::getpid()}, 0);
@@ -119,7 +163,7 @@ TEST(Network, ATransferToAStoppedPeEndsAtTheDeadlineAndADestructorSooner) {
 
 TEST(Network, MemoryThatItsOwnerHasDroppedIsNeitherWrittenNorRead) {
   const auto body = [](const InitOptions& options) {
-    const Team world = join_over_ucx(options);
+    const Team world = join_over_network(options);
     std::optional<Team> team = world.split(0);
     Symmetric<char> array = team->alloc<char>(1 << 20);
     if (world.pe() == 1) array = {}, team.reset();
@@ -136,7 +180,7 @@ TEST(Network, MemoryThatItsOwnerHasDroppedIsNeitherWrittenNorRead) {
 TEST(Network, WhatAPeSentArrivesAfterItHasReturned) {
   const auto body = [](const InitOptions& options) {
     const std::vector<char> data(16 << 20, 5);
-    const Team world = join_over_ucx(options);
+    const Team world = join_over_network(options);
     const auto array = world.alloc<char>(std::ssize(data));
     const auto flag = world.alloc<std::uint64_t>(1);
     if (world.pe() == 1) return world.put_signal(array, data, flag, 1, SignalOp::kSet, 0);
@@ -148,7 +192,7 @@ TEST(Network, WhatAPeSentArrivesAfterItHasReturned) {
 }
 
 TEST(Network, UcxLeavesSignalsAndTheEnvironmentAsTheyWere) {
-  const auto body = [](const InitOptions& options) {
+  const auto body = [](InitOptions options) {
     const auto handlers = [] {
       std::vector<void (*)(int)> all;
       for (const int signal : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGHUP}) {
@@ -160,7 +204,8 @@ TEST(Network, UcxLeavesSignalsAndTheEnvironmentAsTheyWere) {
     };
     const auto before = handlers();
     set_variable("UCX_VFS_ENABLE", "no");
-    join_over_ucx(options).close();
+    options.transport = "ucx";
+    init(options).close();
     EXPECT_EQ(handlers(), before);
     EXPECT_STREQ(std::getenv("UCX_VFS_ENABLE"), "no");
     EXPECT_EQ(std::getenv("UCX_HANDLE_ERRORS"), nullptr);

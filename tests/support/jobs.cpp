@@ -72,11 +72,20 @@ void run_job(int pes, const std::function<void(Team&)>& body, const InitOptions&
   EXPECT_THAT(run_processes(pes, join), testing::Each(0));
 }
 
-bool is_over_ucx() {
+const char* network_transport() {
+  const char* const transport = std::getenv("SYMFUSE_TRANSPORT");
+  return transport != nullptr && std::string_view(transport) == "ucx" ? "ucx" : "tls";
+}
+
+std::string name_in_tests(const std::string& transport) {
+  return transport == network_transport() ? "network" : transport;
+}
+
+bool is_over_network() {
   const char* const transport = std::getenv("SYMFUSE_TRANSPORT");
   const testing::TestInfo* const test = testing::UnitTest::GetInstance()->current_test_info();
-  if (test != nullptr && test->value_param() != nullptr) return std::string_view(test->name()).ends_with("/ucx");
-  return transport != nullptr && std::string_view(transport) == "ucx";
+  if (test != nullptr && test->value_param() != nullptr) return std::string_view(test->name()).ends_with("/network");
+  return transport != nullptr && name_in_tests(transport) == "network";
 }
 
 void kill_self_after(std::chrono::microseconds delay) {

@@ -62,13 +62,17 @@ class OnEachTransport : public testing::TestWithParam<const char*> {
   }
 };
 
-#define SYMFUSE_ON_EACH_TRANSPORT(Suite)                                      \
-  using Suite = OnEachTransport;                                              \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("shm", "delayed", "ucx"), \
-                           [](const auto& test) { return std::string(test.param); })
+/// "tls", or "ucx" if SYMFUSE_TRANSPORT says so. Either is "network" in the name of a test.
+const char* network_transport();
+std::string name_in_tests(const std::string& transport);
 
-/// Whether the test under way runs over UCX, where starting a job and passing a message take far longer.
-bool is_over_ucx();
+#define SYMFUSE_ON_EACH_TRANSPORT(Suite)                                                    \
+  using Suite = OnEachTransport;                                                            \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("shm", "delayed", network_transport()), \
+                           [](const auto& test) { return name_in_tests(test.param); })
+
+/// Whether the test under way runs over a network, where starting a job and passing a message take far longer.
+bool is_over_network();
 
 /// Sanitizers slow a program down, so long loops shrink under them.
 #ifdef SYMFUSE_SANITIZED

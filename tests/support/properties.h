@@ -16,7 +16,7 @@ inline void check_property(int cases, const std::function<void()>& property) {
   rc::detail::TestParams params = rc::detail::configuration().testParams;
   if (std::getenv("RC_PARAMS") == nullptr) {
     params.seed = 1;
-    params.maxSuccess = is_over_ucx() ? cases / 6 : kSlowdown > 1 ? cases / 4 : cases;
+    params.maxSuccess = is_over_network() ? cases / 6 : kSlowdown > 1 ? cases / 4 : cases;
   }
   const auto result = rc::detail::checkTestable([&] { property(); }, rc::detail::TestMetadata(), params);
   if (!result.is<rc::detail::SuccessResult>()) {

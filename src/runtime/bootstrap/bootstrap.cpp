@@ -14,8 +14,11 @@ namespace {
 
 class CallbackBootstrap final : public Bootstrap {
  public:
-  CallbackBootstrap(const Identity& identity, AllGather all_gather)
-      : Bootstrap(identity.pe, identity.pes), all_gather_(std::move(all_gather)) {}
+  CallbackBootstrap(const Identity& identity, AllGather all_gather, const std::optional<std::string>& store_host = {})
+      : Bootstrap(identity.pe, identity.pes), all_gather_(std::move(all_gather)) {
+    medium = store_host ? Medium{Medium::Exposure::kOpen, {*store_host}}
+                        : Medium{Medium::Exposure::kLaunchers, launcher_hosts()};
+  }
 
   void all_gather_bytes(std::span<std::byte> all, std::span<const std::byte> mine) override { all_gather_(all, mine); }
 
@@ -39,7 +42,7 @@ void Bootstrap::together(FunctionRef<void()> step) {
 }
 
 std::unique_ptr<Bootstrap> make_bootstrap(const Identity& identity, const InitOptions& options) {
-  if (options.all_gather) return std::make_unique<CallbackBootstrap>(identity, options.all_gather);
+  if (options.all_gather) return std::make_unique<CallbackBootstrap>(identity, options.all_gather, options.store_host);
   if (identity.pes == 1) {
     return std::make_unique<CallbackBootstrap>(identity, [](std::span<std::byte> all, std::span<const std::byte> mine) {
       std::copy(mine.begin(), mine.end(), all.begin());

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <type_traits>
 #include <vector>
 
@@ -14,6 +15,20 @@
 namespace symfuse::detail {
 
 using AllGather = decltype(InitOptions::all_gather);
+
+/// What carries a job's first all-gathers.
+struct Medium {
+  enum class Exposure {
+    kOpen,       ///< Anyone may read and write it, as torchrun's store.
+    kLaunchers,  ///< It is as private as the launcher's own connections.
+    kEncrypted,  ///< Under the token, or on one host for one user.
+  };
+
+  Exposure exposure = Exposure::kOpen;
+  /// The names or addresses at which PEs reach it, as far as they are known. They lie on the network that the user
+  /// means.
+  std::vector<std::string> hosts;
+};
 
 /// All that PEs need of each other before they share memory: an all-gather of bytes.
 class Bootstrap {
@@ -39,6 +54,8 @@ class Bootstrap {
     all_gather_bytes(std::as_writable_bytes(std::span(all)), std::as_bytes(std::span(&mine, 1)));
     return all;
   }
+
+  Medium medium;
 
  private:
   int rank_;

@@ -1,8 +1,8 @@
 #include "runtime/bootstrap/frames.h"
 
-#include <cerrno>
+#include <poll.h>
 
-#include "runtime/bootstrap/tcp.h"
+#include "runtime/sockets/tcp.h"
 
 namespace symfuse::detail {
 namespace {
@@ -14,19 +14,15 @@ struct Prefix {
 
 }  // namespace
 
-void FrameStream::send(FrameKind kind, std::span<const std::byte> body, const Deadline& deadline) {
-  const Prefix prefix{kind, static_cast<std::uint32_t>(body.size())};
-  if (is_open() && send_all(socket_, std::as_bytes(std::span(&prefix, 1)), deadline)) send_all(socket_, body, deadline);
-}
-
-std::optional<Frame> FrameStream::receive(std::size_t longest) {
-  while (is_open()) {
+std::optional<Frame> FrameReader::next(FunctionRef<std::size_t(std::span<std::byte>)> read, std::size_t longest) {
+  for (;;) {
     const std::size_t have = pending_.size();
     std::size_t wanted = sizeof(Prefix);
     if (have >= sizeof(Prefix)) {
       Prefix prefix{};
       std::memcpy(static_cast<void*>(&prefix), pending_.data(), sizeof prefix);
-      if (prefix.kind < FrameKind::kHello || prefix.kind > FrameKind::kError || prefix.length > longest) break;
+      has_failed_ = prefix.kind < FrameKind::kHello || prefix.kind > FrameKind::kError || prefix.length > longest;
+      if (has_failed_) return std::nullopt;
       wanted += prefix.length;
       if (have == wanted) {
         pending_.erase(pending_.begin(), pending_.begin() + sizeof prefix);
@@ -34,14 +30,23 @@ std::optional<Frame> FrameStream::receive(std::size_t longest) {
       }
     }
     pending_.resize(wanted);
-    const ssize_t got = ::recv(socket_.get(), pending_.data() + have, wanted - have, 0);
-    const bool again = got < 0 && (errno == EAGAIN || errno == EINTR);
-    pending_.resize(have + (got > 0 ? got : 0));
-    if (again) return std::nullopt;
-    if (got <= 0) break;
+    pending_.resize(have + read(std::span(pending_).subspan(have)));
+    if (pending_.size() == have) return std::nullopt;
   }
-  socket_ = {};
-  return std::nullopt;
+}
+
+void FrameStream::send(FrameKind kind, std::span<const std::byte> body, const Deadline& deadline) {
+  if (!is_open()) return;
+  const Prefix prefix{kind, static_cast<std::uint32_t>(body.size())};
+  stream_.write(std::as_bytes(std::span(&prefix, 1)));
+  stream_.write(body);
+  while (stream_.flush() == TlsStream::Flushed::kBlocked && await(socket(), POLLOUT, deadline)) continue;
+}
+
+std::optional<Frame> FrameStream::receive(std::size_t longest) {
+  std::optional<Frame> frame = reader_.next([&](std::span<std::byte> room) { return stream_.read(room); }, longest);
+  if (reader_.has_failed() || !is_open()) stream_ = {};
+  return frame;
 }
 
 }  // namespace symfuse::detail

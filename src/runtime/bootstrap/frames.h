@@ -10,22 +10,22 @@
 #include <vector>
 
 #include "base/deadline.h"
-#include "base/file_descriptor.h"
+#include "base/function_ref.h"
+#include "runtime/sockets/tls.h"
 
 namespace symfuse::detail {
 
 enum class FrameKind : std::uint32_t {
-  kHello = 0x46594d53,  ///< To PE 0: a `Hello`. The odd values make a stranger's bytes unlikely to pass for a frame.
-  kData,                ///< To PE 0: one PE's part of an all-gather. From it: all parts.
-  kImpatient,           ///< To PE 0: this PE's deadline has passed, and it asks who is missing.
-  kError,               ///< Either way: an `ErrorRecord`.
+  kHello = 1,  ///< To PE 0: a `Hello`.
+  kData,       ///< To PE 0: one PE's part of an all-gather. From it: all parts.
+  kImpatient,  ///< To PE 0: this PE's deadline has passed, and it asks who is missing.
+  kError,      ///< Either way: an `ErrorRecord`.
 };
 
 struct Hello {
   std::array<char, 32> version{};
   std::int32_t pe = 0;
   std::int32_t pes = 0;
-  std::array<char, 1024> token{};
 };
 
 struct Frame {
@@ -42,26 +42,39 @@ struct Frame {
   }
 };
 
-/// A non-blocking socket that carries frames: a kind and a length, 32 bits each, and then the body.
+/// Puts frames together from bytes that arrive in pieces. A frame is a kind and a length, 32 bits each, and the body.
+class FrameReader {
+ public:
+  /// Returns a frame once it is whole. `read` fills some of its argument, and returns how much.
+  std::optional<Frame> next(FunctionRef<std::size_t(std::span<std::byte>)> read, std::size_t longest);
+
+  /// Whether it has met something that is no frame, or one longer than `longest`.
+  bool has_failed() const { return has_failed_; }
+
+ private:
+  std::vector<std::byte> pending_;
+  bool has_failed_ = false;
+};
+
 class FrameStream {
  public:
   FrameStream() = default;
-  explicit FrameStream(FileDescriptor socket) : socket_(std::move(socket)) {}
+  explicit FrameStream(TlsStream stream) : stream_(std::move(stream)) {}
 
-  const FileDescriptor& socket() const { return socket_; }
+  const FileDescriptor& socket() const { return stream_.socket(); }
 
   /// False once the peer has hung up or sent something that is no frame.
-  bool is_open() const { return static_cast<bool>(socket_); }
+  bool is_open() const { return stream_.is_open(); }
 
   /// A failure shows at the next `receive`, which may still find the peer's last words.
   void send(FrameKind kind, std::span<const std::byte> body, const Deadline& deadline);
 
-  /// Reads what has arrived, and returns a frame once it is whole. One longer than `longest` closes the stream.
+  /// The socket is worth waiting for only after this has returned nothing.
   std::optional<Frame> receive(std::size_t longest);
 
  private:
-  FileDescriptor socket_;
-  std::vector<std::byte> pending_;
+  TlsStream stream_;
+  FrameReader reader_;
 };
 
 }  // namespace symfuse::detail

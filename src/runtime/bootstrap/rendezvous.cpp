@@ -3,14 +3,13 @@
 #include <poll.h>
 
 #include <algorithm>
-#include <deque>
 #include <ranges>
 #include <thread>
 
 #include "base/errors.h"
-#include "runtime/bootstrap/admission.h"
 #include "runtime/bootstrap/frames.h"
-#include "runtime/bootstrap/tcp.h"
+#include "runtime/bootstrap/url.h"
+#include "runtime/sockets/door.h"
 #include "symfuse/info.h"
 
 namespace symfuse::detail {
@@ -27,22 +26,44 @@ constexpr Seconds kTimeToArrive = 500ms;
 /// How often a PE that waits for the others to join looks whether one has ended.
 constexpr auto kLookAround = 100ms;
 
+/// A busy PE 0 drops callers that it has not heard from yet. One that hangs up this often is no PE 0 of this release.
+constexpr int kMostHangUps = 20;
+
+constexpr const char* kTlsIdentity = "symfuse rendezvous";
+
 Hello hello_of(const Identity& identity) {
   Hello hello{.pe = identity.pe, .pes = identity.pes};
-  require(identity.token.size() <= hello.token.size(), "the token has {} characters, and the limit is {}",
-          identity.token.size(), hello.token.size());
   version().copy(hello.version.data(), hello.version.size() - 1);
-  identity.token.copy(hello.token.data(), hello.token.size());
   return hello;
 }
 
-Endpoint endpoint_of(const Identity& identity) {
+/// Whether the PE's number is free is for the caller to see.
+std::optional<std::string> reason_to_refuse(const Hello& hello, const Hello& own) {
+  if (hello.version != own.version) return fmt::format("the job runs symfuse {}", own.version.data());
+  if (hello.pe == 0) return "the number 0 is taken";
+  if (hello.pe < 0 || hello.pe >= hello.pes)
+    return fmt::format("PE {} is out of range in a job of {}", hello.pe, hello.pes);
+  return std::nullopt;
+}
+
+ResolvedUrl url_of(const Identity& identity) {
   require(!identity.rendezvous.empty(), "a job of {} PEs needs SYMFUSE_RENDEZVOUS; `symfuse run` sets it",
           identity.pes);
-  Endpoint endpoint(identity.rendezvous);
-  require(endpoint.is_loopback() || !identity.token.empty(),
-          "the rendezvous {} is not on loopback, so it needs SYMFUSE_TOKEN", identity.rendezvous);
-  return endpoint;
+  ResolvedUrl url(identity.rendezvous);
+  require(url.is_loopback() || !identity.token.empty(),
+          "the rendezvous {} is not on loopback, so it needs SYMFUSE_TOKEN; {}", identity.rendezvous, kHowToMakeAToken);
+  return url;
+}
+
+Medium medium_of(const Identity& identity) { return {Medium::Exposure::kEncrypted, {Url(identity.rendezvous).host}}; }
+
+Tls tls_of(const Identity& identity) {
+  return Tls(identity.token.empty() ? Secret{} : Secret{key_of_token(identity.token), /*is_public=*/false});
+}
+
+Error turned_away(const Identity& identity, std::string_view reason) {
+  return {ErrorCode::kInvalidArgument,
+          fmt::format("init: the job at {} turned this PE away: {}", identity.rendezvous, reason)};
 }
 
 Error lost(int pe) { return {ErrorCode::kPeerLost, fmt::format("init: PE {} left during the rendezvous", pe), pe}; }
@@ -66,11 +87,11 @@ void send_error(FrameStream& stream, const Error& error) {
 class Host final : public Bootstrap {
  public:
   explicit Host(const Identity& identity)
-      : Bootstrap(0, identity.pes),
-        identity_(identity),
-        hello_(hello_of(identity)),
-        listener_(endpoint_of(identity).listen(!identity.token.empty())),
-        guests_(identity.pes) {}
+      : Bootstrap(0, identity.pes), identity_(identity), hello_(hello_of(identity)), guests_(identity.pes) {
+    FileDescriptor listener = url_of(identity).listen(!identity.token.empty());
+    door_.emplace(std::move(listener), tls_of(identity), identity.pes);
+    medium = medium_of(identity);
+  }
 
   void all_gather_bytes(std::span<std::byte> all, std::span<const std::byte> mine) override {
     const Deadline deadline = identity_.deadline();
@@ -79,11 +100,11 @@ class Host final : public Bootstrap {
       collect(all, mine.size(), deadline);
     } catch (const Error& error) {
       for (FrameStream& guest : guests_) send_error(guest, error);
-      if (listener_ && error.code() != ErrorCode::kInterrupted) tell_latecomers(error);
+      if (door_ && error.code() != ErrorCode::kInterrupted) tell_latecomers(error);
       throw;
     }
-    listener_ = {};
-    strangers_.clear();
+    door_.reset();
+    newcomers_.clear();
     for (FrameStream& guest : guests_) guest.send(FrameKind::kData, all, deadline);
   }
 
@@ -91,23 +112,23 @@ class Host final : public Bootstrap {
   void collect(std::span<std::byte> all, std::size_t part, const Deadline& deadline) {
     std::vector<int> missing;
     for (int pe = 1; pe < size(); ++pe) missing.push_back(pe);
-    for (bool impatient = false; !missing.empty();) {
-      if (impatient || deadline.passed()) throw late(missing, identity_);
-      await_traffic(deadline, guests_);
-      if (listener_) admit_strangers();
+    for (bool impatient = false;; await_traffic(deadline, guests_)) {
+      if (door_) admit_newcomers();
       for (int pe = 1; pe < size(); ++pe) {
         if (!guests_[pe].is_open()) continue;
-        const std::optional<Frame> frame = guests_[pe].receive(std::max(part, sizeof(ErrorRecord)));
+        while (const std::optional<Frame> frame = guests_[pe].receive(std::max(part, sizeof(ErrorRecord)))) {
+          if (const auto record = frame->as<ErrorRecord>(FrameKind::kError)) throw record->to_error();
+          impatient |= frame->kind == FrameKind::kImpatient;
+          if (frame->kind != FrameKind::kData) continue;
+          if (frame->body.size() != part) throw lost(pe);
+          std::copy(frame->body.begin(), frame->body.end(), all.subspan(pe * part).begin());
+          std::erase(missing, pe);
+        }
         if (!guests_[pe].is_open()) throw lost(pe);
-        if (const auto record = frame ? frame->as<ErrorRecord>(FrameKind::kError) : std::nullopt)
-          throw record->to_error();
-        if (frame && frame->kind == FrameKind::kImpatient) impatient = true;
-        if (!frame || frame->kind != FrameKind::kData) continue;
-        if (frame->body.size() != part) throw lost(pe);
-        std::copy(frame->body.begin(), frame->body.end(), all.subspan(pe * part).begin());
-        std::erase(missing, pe);
       }
-      if (listener_) check_none_ended(identity_);
+      if (door_) check_none_ended(identity_);
+      if (missing.empty()) return;
+      if (impatient || deadline.passed()) throw late(missing, identity_);
     }
   }
 
@@ -117,36 +138,33 @@ class Host final : public Bootstrap {
     failure_ = error;
     while (std::ranges::any_of(std::views::iota(1, size()), is_expected) && !deadline.passed()) {
       await_traffic(deadline, {});
-      admit_strangers();
+      admit_newcomers();
     }
   }
 
   void await_traffic(const Deadline& deadline, std::span<const FrameStream> guests) const {
-    std::vector<pollfd> sockets = {{listener_.get(), POLLIN, 0}};
+    std::vector<pollfd> sockets;
+    if (door_) door_->list_sockets(sockets);
     for (const FrameStream& guest : guests) sockets.push_back({guest.socket().get(), POLLIN, 0});
-    for (const FrameStream& stranger : strangers_) sockets.push_back({stranger.socket().get(), POLLIN, 0});
+    for (const FrameStream& newcomer : newcomers_) sockets.push_back({newcomer.socket().get(), POLLIN, 0});
     ::poll(sockets.data(), sockets.size(), static_cast<int>(deadline.nap(kLookAround).count()));
   }
 
-  /// Nothing here blocks, so a connection that stays silent holds up nobody.
-  void admit_strangers() {
-    constexpr std::size_t kMostSilent = 256;
-    if (FileDescriptor socket = accept_from(listener_)) strangers_.emplace_back(std::move(socket));
-    if (strangers_.size() > kMostSilent) strangers_.pop_front();
-    for (FrameStream& stranger : strangers_) {
-      const std::optional<Frame> frame = stranger.receive(sizeof(Hello));
+  void admit_newcomers() {
+    for (TlsStream& stream : door_.value().let_in()) {
+      if (stream.identity() == kTlsIdentity) newcomers_.emplace_back(std::move(stream));
+    }
+    for (FrameStream& newcomer : newcomers_) {
+      const std::optional<Frame> frame = newcomer.receive(sizeof(Hello));
       if (!frame) continue;
-      FrameStream stream = std::exchange(stranger, {});
+      FrameStream stream = std::exchange(newcomer, {});
       if (const std::optional<Hello> hello = frame->as<Hello>(FrameKind::kHello)) admit(*hello, std::move(stream));
     }
-    std::erase_if(strangers_, [](const FrameStream& stranger) { return !stranger.is_open(); });
+    std::erase_if(newcomers_, [](const FrameStream& newcomer) { return !newcomer.is_open(); });
   }
 
   void admit(const Hello& hello, FrameStream stream) {
-    const auto refuse = [&](std::string_view reason) {
-      send_error(stream, {ErrorCode::kInvalidArgument,
-                          fmt::format("init: the job at {} turned this PE away: {}", identity_.rendezvous, reason)});
-    };
+    const auto refuse = [&](std::string_view reason) { send_error(stream, turned_away(identity_, reason)); };
     if (const std::optional<std::string> reason = reason_to_refuse(hello, hello_)) return refuse(*reason);
     if (failure_) {
       send_error(stream, *failure_);
@@ -167,9 +185,9 @@ class Host final : public Bootstrap {
 
   const Identity identity_;
   const Hello hello_;
-  FileDescriptor listener_;
-  std::vector<FrameStream> guests_;  ///< By PE.
-  std::deque<FrameStream> strangers_;
+  std::optional<Door> door_;            ///< Until all have joined.
+  std::vector<FrameStream> guests_;     ///< By PE.
+  std::vector<FrameStream> newcomers_;  ///< They have the secret, and have yet to say who they are.
   std::optional<Error> failure_;
 };
 
@@ -177,15 +195,9 @@ class Guest final : public Bootstrap {
  public:
   explicit Guest(const Identity& identity) : Bootstrap(identity.pe, identity.pes), identity_(identity) {
     const Hello hello = hello_of(identity);
-    const Endpoint endpoint = endpoint_of(identity);
     const Deadline deadline = identity.deadline();
-    for (auto pause = 1ms;; pause = std::min(2 * pause, 50ms)) {
-      host_ = FrameStream(endpoint.connect(deadline));
-      if (host_.is_open()) break;
-      check_none_ended(identity);
-      if (deadline.passed()) throw late({0}, identity);
-      std::this_thread::sleep_for(pause);
-    }
+    host_ = FrameStream(call_host(deadline));
+    medium = medium_of(identity);
     host_.send(FrameKind::kHello, std::as_bytes(std::span(&hello, 1)), deadline);
   }
 
@@ -198,14 +210,43 @@ class Guest final : public Bootstrap {
   }
 
  private:
+  TlsStream call_host(const Deadline& deadline) const {
+    const ResolvedUrl url = url_of(identity_);
+    const Tls tls = tls_of(identity_);
+    int hang_ups = 0;
+    for (auto pause = 1ms;; pause = std::min(2 * pause, 50ms)) {
+      FileDescriptor socket = url.connect(deadline);
+      const bool is_listening = static_cast<bool>(socket);
+      if (is_listening) {
+        if (TlsStream stream = tls.call(std::move(socket), kTlsIdentity); shake_hands(stream, deadline)) return stream;
+        ++hang_ups;
+      }
+      check_none_ended(identity_);
+      if (hang_ups == kMostHangUps || (hang_ups > 0 && !is_listening)) throw lost(0);
+      if (deadline.passed()) throw late({0}, identity_);
+      std::this_thread::sleep_for(pause);
+    }
+  }
+
+  /// Returns false if PE 0 has hung up.
+  bool shake_hands(TlsStream& stream, const Deadline& deadline) const {
+    while (stream.shake_hands() == TlsStream::Status::kShakingHands) {
+      if (await(stream.socket(), POLLIN, deadline.within(kLookAround))) continue;
+      check_none_ended(identity_);
+      if (deadline.passed()) throw late({0}, identity_);
+    }
+    if (stream.status() == TlsStream::Status::kOtherUser)
+      throw turned_away(identity_, "it is another user's, which needs the same SYMFUSE_TOKEN on both");
+    if (stream.status() == TlsStream::Status::kInvalid)
+      throw turned_away(identity_, identity_.token.empty() ? "it has no SYMFUSE_TOKEN" : "its SYMFUSE_TOKEN differs");
+    return stream.is_open();
+  }
+
   /// Returns false at the deadline.
   bool receive(std::span<std::byte> all, const Deadline& deadline) {
     std::optional<Frame> frame;
-    while (!frame && host_.is_open()) {
-      if (await(host_.socket(), POLLIN, deadline.within(kLookAround))) {
-        frame = host_.receive(std::max(all.size(), sizeof(ErrorRecord)));
-        continue;
-      }
+    while (!(frame = host_.receive(std::max(all.size(), sizeof(ErrorRecord)))) && host_.is_open()) {
+      if (await(host_.socket(), POLLIN, deadline.within(kLookAround))) continue;
       look_around();
       if (deadline.passed()) return false;
     }

@@ -6,7 +6,8 @@
 
 namespace symfuse::detail {
 
-// The TCP rendezvous is a star around PE 0, which listens only until everyone has joined. PEs start in any order.
+// The rendezvous is a star of TLS connections around PE 0, which listens only until everyone has joined. PEs start in
+// any order.
 
 std::unique_ptr<Bootstrap> host_rendezvous(const Identity& identity);
 std::unique_ptr<Bootstrap> join_rendezvous(const Identity& identity);

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "base/errors.h"
-#include "runtime/bootstrap/tcp.h"
+#include "runtime/bootstrap/url.h"
 
 namespace symfuse::detail {
 namespace {
@@ -50,8 +50,9 @@ class TorchStore final : public Bootstrap {
   explicit TorchStore(const Identity& identity) : Bootstrap(identity.pe, identity.pes), identity_(identity) {
     require(variable("TORCHELASTIC_USE_AGENT_STORE", "") == "True",
             "this torchrun shares no store, so the PEs need SYMFUSE_RENDEZVOUS and SYMFUSE_TOKEN");
-    url_ = fmt::format("tcp://[{}]:{}", variable("MASTER_ADDR"), variable("MASTER_PORT"));
-    socket_ = Endpoint(url_).connect(identity.deadline());
+    medium = {Medium::Exposure::kOpen, {variable("MASTER_ADDR")}};
+    url_ = fmt::format("tcp://[{}]:{}", medium.hosts[0], variable("MASTER_PORT"));
+    socket_ = ResolvedUrl(url_).connect(identity.deadline());
     if (!socket_) lost();
     send(Requests().number(Verb::kValidate).number(kPassword));
     std::random_device entropy;

@@ -8,6 +8,7 @@
 #include <csignal>
 #include <fstream>
 #include <map>
+#include <numeric>
 #include <tuple>
 
 #include "base/errors.h"
@@ -35,10 +36,10 @@ Hosts::Hosts(Bootstrap& peers, bool keep_apart)
   std::map<std::tuple<decltype(Card::machine), ino_t, ino_t, uid_t>, int> firsts;
   for (int pe = 0; pe < pes(); ++pe) {
     const Card& card = cards_[pe];
-    const int first =
-        firsts.try_emplace({card.machine, card.pid_namespace, card.network_namespace, card.user}, pe).first->second;
-    host_of_.push_back(keep_apart ? pe : first);
+    host_of_.push_back(
+        firsts.try_emplace({card.machine, card.pid_namespace, card.network_namespace, card.user}, pe).first->second);
   }
+  if (keep_apart && firsts.size() == 1) std::iota(host_of_.begin(), host_of_.end(), 0);
   for (int pe = 0; pe < pes(); ++pe) {
     if (!is_neighbour(pe)) others_.push_back(pe);
   }
@@ -68,7 +69,7 @@ bool Hosts::are_all_apart(std::span<const int> pes) const {
 
 bool Hosts::all_on_loopback() const {
   for (int pe = 0; pe < pes(); ++pe) {
-    if (!same_machine(pe) || cards_[pe].network_namespace != cards_[pe_].network_namespace) return false;
+    if (!is_on_loopback_with(pe)) return false;
   }
   return true;
 }

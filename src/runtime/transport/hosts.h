@@ -15,7 +15,8 @@ namespace symfuse::detail {
 /// sharing memory, so what counts is the running kernel and its namespaces.
 class Hosts {
  public:
-  /// Collective over `peers`, which are the whole job. With `keep_apart`, no PE is another's neighbour.
+  /// Collective over `peers`, which are the whole job. With `keep_apart`, a job that would need no network has
+  /// no neighbours.
   Hosts(Bootstrap& peers, bool keep_apart);
 
   int pe() const { return pe_; }
@@ -33,7 +34,10 @@ class Hosts {
   /// Whether no two of `pes` are each other's neighbours.
   bool are_all_apart(std::span<const int> pes) const;
 
-  /// Whether the loopback interface reaches every PE.
+  /// Whether the loopback interface reaches `pe`, or every PE.
+  bool is_on_loopback_with(int pe) const {
+    return same_machine(pe) && cards_[pe].network_namespace == cards_[pe_].network_namespace;
+  }
   bool all_on_loopback() const;
 
   /// Whether `pe`'s process is known to have ended. Only one in this PID namespace can be. It costs a system call.

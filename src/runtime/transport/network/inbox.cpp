@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/copy.h"
+#include "base/errors.h"
 
 namespace symfuse::detail {
 
@@ -50,6 +51,13 @@ void Inbox::on_notice(const MessageHead& head, const Wire::Payload& payload) {
 void Inbox::on_broken(int pe) noexcept {
   board_.note_absence(pe, Presence::kUnreachable);
   outbox_.on_broken(pe);
+}
+
+/// A lost write to a PE that lives on could be a wrong result, so this does not wait for someone to miss the PE.
+void Inbox::on_tampered(int pe) noexcept {
+  board_.fail({ErrorCode::kPeerLost,
+               fmt::format("bytes between PE {} and PE {} were changed or replayed on their way", pe, board_.pe()),
+               pe});
 }
 
 void Inbox::on_obituary(int pe) {

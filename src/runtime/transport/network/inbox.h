@@ -26,6 +26,7 @@ class Inbox final : public Wire::Listener {
 
   void on_message(Wire::Bytes header, const Wire::Payload& payload) noexcept override;
   void on_broken(int pe) noexcept override;
+  void on_tampered(int pe) noexcept override;
 
   /// Notes the end of `pe`, which is no neighbour, although its connection may look alive.
   void on_obituary(int pe);

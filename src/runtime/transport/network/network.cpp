@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "base/errors.h"
-#include "base/resources.h"
 #include "base/thread_pool.h"
 
 namespace symfuse::detail {
@@ -28,15 +27,18 @@ constexpr Seconds kTimeToFail = 500ms;
 /// How long a PE that leaves waits for a host that takes nothing.
 constexpr Seconds kTimeToLeave = 2s;
 
-/// Beside one for each connection. UCX aborts if it runs out while it opens its devices.
-constexpr int64_t kDescriptorsToStart = 32;
+/// While the PEs connect, they meet this often. That is how they learn of one that has died.
+constexpr Seconds kBetweenMeetings = 100ms;
+
+/// UCX's addresses have some hundred bytes for each device.
+constexpr std::size_t kLongestAddress = 64 * kKiB;
 
 /// Past this many messages, a sender waits for the network to catch up.
 constexpr int64_t kLongestBacklog = 4096;
 
 }  // namespace
 
-Network::Network(Bootstrap& peers, Board& board, Options options)
+Network::Network(Bootstrap& peers, Board& board, const OpenWire& open_wire, Options options)
     : board_(board),
       options_(std::move(options)),
       timeout_(options_.timeout),
@@ -44,7 +46,9 @@ Network::Network(Bootstrap& peers, Board& board, Options options)
       inbox_(board, outbox_),
       ticks_since_death_(board.pes()) {
   try {
+    open(peers, open_wire);
     connect(peers);
+    confirm(peers);
   } catch (...) {
     stop();
     throw;
@@ -53,41 +57,63 @@ Network::Network(Bootstrap& peers, Board& board, Options options)
 
 Network::~Network() { stop(); }
 
-void Network::connect(Bootstrap& peers) {
-  std::vector<std::byte> mine;
+/// Those that wait for a stopped PE must give up before the rest take them for stopped too.
+Seconds Network::time_to_connect() const {
+  return options_.timeout > 0s ? std::min(options_.timeout / 2, kTimeToConnect) : kTimeToConnect;
+}
+
+void Network::open(Bootstrap& peers, const OpenWire& open_wire) {
   peers.together([&] {
-    check_descriptors("UCX", kDescriptorsToStart + std::ssize(board_.hosts().others()));
     wake_driver_ = FileDescriptor(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (!wake_driver_) fail_system("open an eventfd");
-    wire_ = open_wire({board_.pes(), board_.hosts().all_on_loopback()}, inbox_);
+    wire_ = open_wire(inbox_);
     outbox_.attach(wire_.get());
     inbox_.attach(wire_.get());
-    mine = wire_->address();
   });
+}
+
+void Network::connect(Bootstrap& peers) {
+  std::vector<std::byte> mine;
+  peers.together([&] { mine = wire_->address(); });
   const std::vector<std::size_t> lengths = peers.all_gather(mine.size());
-  mine.resize(*std::max_element(lengths.begin(), lengths.end()));
-  std::vector<std::byte> all(mine.size() * lengths.size());
+  const std::size_t longest = std::max(std::ranges::max(lengths), mine.size());
+  require(longest <= kLongestAddress, "init: a PE's address has {} bytes, and the limit is {}", longest,
+          kLongestAddress);
+  mine.resize(longest);
+  std::vector<std::byte> all(longest * lengths.size());
   peers.all_gather_bytes(all, mine);
 
+  const Deadline deadline(time_to_connect(), &options_.interrupted);
   peers.together([&] {
     for (const int pe : board_.hosts().others())
-      wire_->connect(pe, std::span(all).subspan(pe * mine.size(), lengths[pe]));
-    driver_ = start_thread("symfuse-network", [this] { drive(); });
+      wire_->connect(pe, std::span(all).subspan(pe * longest, lengths[pe]), deadline);
   });
-  // A round trip to each, so that a wrong route shows now, and a connection exists to break when a PE dies.
+  for (bool all_are_done = false; !all_are_done;) {
+    std::optional<int> missing;
+    peers.together([&] {
+      missing = wire_->finish_connecting(deadline.within(kBetweenMeetings));
+      if (missing && deadline.passed())
+        fail(ErrorCode::kTimeout, "no connection with PE {} came about in {} s", *missing, time_to_connect().count());
+    });
+    all_are_done = std::ranges::max(peers.all_gather(missing ? 1 : 0)) == 0;
+  }
+}
+
+/// A round trip to each, so that a wrong route shows now, and a connection exists to break when a PE dies.
+void Network::confirm(Bootstrap& peers) {
   peers.together([&] {
+    driver_ = start_thread("symfuse-network", [this] { drive(); });
     post([&](Outbox& outbox) {
       for (const int pe : board_.hosts().others()) outbox.mark_unconfirmed(pe);
       outbox.ask_for_confirmation();
     });
-    // Those that wait for a stopped PE here must give up before the rest take them for stopped too.
-    wait_for_all({options_.timeout > 0s ? std::min(options_.timeout / 2, kTimeToConnect) : kTimeToConnect, true});
+    wait_for_all({time_to_connect(), true});
     for (const int pe : board_.hosts().others()) {
-      if (board_.presence(pe) != Presence::kPresent) board_.fail(peer_lost("UCX", pe, board_.presence(pe)));
+      if (board_.presence(pe) != Presence::kPresent) board_.fail(peer_lost("the network", pe, board_.presence(pe)));
     }
     if (!board_.failed()) return;
     const Error cause = board_.failure();
-    fail(cause.code(), "{}; if the hosts have several networks, name one that joins them in UCX_NET_DEVICES",
+    fail(cause.code(), "{}; if the hosts have several networks, name one that joins them in SYMFUSE_INTERFACE",
          cause.what());
   });
 }
@@ -111,10 +137,11 @@ NetworkTraffic Network::traffic() {
   return outbox_.traffic();
 }
 
-Outbox::Ticket Network::post(FunctionRef<void(Outbox&)> send) {
+Outbox::Ticket Network::post(FunctionRef<void(Outbox&)> send, Departure departure) {
   if (outbox_.backlog() > kLongestBacklog) await_all();
   const std::lock_guard lock(mutex_);
   send(outbox_);
+  if (wire_ && departure == Departure::kNow && wire_->flush()) board_.doorbell(board_.pe()).ring();
   // Work that the wire has queued raises no event of its own.
   if (outbox_.backlog() > 0 && std::exchange(driver_asleep_, false)) ::eventfd_write(wake_driver_.get(), 1);
   return outbox_.latest();

@@ -27,7 +27,7 @@ class Network {
   };
 
   /// Collective over `peers`, which are the whole job.
-  Network(Bootstrap& peers, Board& board, Options options);
+  Network(Bootstrap& peers, Board& board, const OpenWire& open_wire, Options options);
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
   ~Network();
@@ -41,8 +41,11 @@ class Network {
 
   NetworkTraffic traffic();
 
+  /// A message that nobody can be waiting for yet leaves with the next that does not wait, or within about 2 ms.
+  enum class Departure { kNow, kWithNext };
+
   /// Lends the outbox to `send`, and returns the latest ticket.
-  Outbox::Ticket post(FunctionRef<void(Outbox&)> send);
+  Outbox::Ticket post(FunctionRef<void(Outbox&)> send, Departure departure = Departure::kNow);
 
   /// These return early if the job fails, but only once no buffer is in use any more.
   void await(Outbox::Ticket ticket);
@@ -69,7 +72,10 @@ class Network {
   };
 
   Patience usual_patience() const { return {timeout_.load(std::memory_order_relaxed), true}; }
+  void open(Bootstrap& peers, const OpenWire& open_wire);
   void connect(Bootstrap& peers);
+  void confirm(Bootstrap& peers);
+  Seconds time_to_connect() const;
   void wait_for_all(Patience patience);
   void wait(FunctionRef<bool()> ended, Patience patience);
   bool sleep_until(FunctionRef<bool()> moved, int pe, Patience patience);

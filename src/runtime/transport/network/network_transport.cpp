@@ -78,7 +78,7 @@ class NetworkTransport final : public Transport {
 
   void fence() override {
     nearby_->fence();
-    network_.post([](Outbox& outbox) { outbox.fence(); });
+    network_.post([](Outbox& outbox) { outbox.fence(); }, Network::Departure::kWithNext);
   }
 
   void quiet() override {
@@ -102,21 +102,24 @@ class NetworkTransport final : public Transport {
   }
 
   /// Posts a message for each piece of a transfer of `bytes`, and at least one.
-  Tickets in_pieces(int64_t bytes, FunctionRef<void(Outbox&, Range piece)> send) {
+  Tickets in_pieces(int64_t bytes, Network::Departure departure, FunctionRef<void(Outbox&, Range piece)> send) {
     Tickets tickets{};
-    tickets.last = network_.post([&](Outbox& outbox) {
+    const auto send_all = [&](Outbox& outbox) {
       tickets.first = outbox.latest() + 1;
       for (int64_t done = 0; done == 0 || done < bytes; done += kLongestMessage) {
         send(outbox, Range{0, bytes}.part(done, kLongestMessage));
       }
-    });
+    };
+    tickets.last = network_.post(send_all, departure);
     return tickets;
   }
 
   /// With a `word`, the last piece also applies `request` to it.
   Tickets write(int pe, Address dest, std::span<const std::byte> source, Address word = {},
                 const AtomicRequest& request = {}) {
-    return in_pieces(std::ssize(source), [&](Outbox& outbox, Range piece) {
+    const bool is_plain_and_short = word.segment == nullptr && source.size() <= Outbox::kLongestCopied;
+    const auto departure = is_plain_and_short ? Network::Departure::kWithNext : Network::Departure::kNow;
+    return in_pieces(std::ssize(source), departure, [&](Outbox& outbox, Range piece) {
       const bool applies = word.segment != nullptr && piece.end() == std::ssize(source);
       MessageHead head = applies ? atomic_head(word, request) : MessageHead{};
       if (piece.count > 0) head.data = Place(dest + piece.first);
@@ -126,7 +129,7 @@ class NetworkTransport final : public Transport {
   }
 
   Tickets read(int pe, std::span<std::byte> dest, Address source) {
-    return in_pieces(std::ssize(dest), [&](Outbox& outbox, Range piece) {
+    return in_pieces(std::ssize(dest), Network::Departure::kNow, [&](Outbox& outbox, Range piece) {
       const auto bytes = static_cast<std::uint64_t>(piece.count);
       outbox.request(pe, {.kind = MessageKind::kRead, .value = bytes, .data = Place(source + piece.first)},
                      {.answered = true, .answer_data = dest.subspan(piece.first, bytes)});

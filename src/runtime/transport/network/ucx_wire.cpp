@@ -1,5 +1,7 @@
 // The module libsymfuse-ucx: a `Wire` on UCX's active messages.
 
+#include "runtime/transport/network/ucx_wire.h"
+
 #include <ucp/api/ucp.h>
 #include <ucs/debug/log_def.h>
 
@@ -13,7 +15,6 @@
 #include "base/deadline.h"
 #include "base/errors.h"
 #include "base/module.h"
-#include "runtime/transport/network/wire.h"
 
 namespace symfuse::detail {
 namespace {
@@ -54,7 +55,7 @@ class WithoutSettingsWarning {
   const std::lock_guard<std::mutex> lock_{handlers};
 };
 
-Config configure(const Wire::Options& options) {
+Config configure(const UcxOptions& options) {
   ucp_config_t* read = nullptr;
   check(ucp_config_read(nullptr, nullptr, &read), "read its settings");
   Config config(read);
@@ -66,7 +67,7 @@ Config configure(const Wire::Options& options) {
   };
   prefer("WARN_INVALID_CONFIG", "n");
   prefer("TLS", "^sm,self");  // Whoever can share memory does so without UCX.
-  if (options.loopback_only) prefer("NET_DEVICES", "lo");
+  prefer("NET_DEVICES", options.devices.c_str());
   prefer("RCACHE_ENABLE", "n");  // It would need UCX to patch mmap.
   prefer("KEEPALIVE_INTERVAL", "1s");
   prefer("TCP_CONN_NB", "y");  // Or connecting to a host that drops packets would block past any deadline.
@@ -78,7 +79,7 @@ Config configure(const Wire::Options& options) {
 
 class UcxWire final : public Wire {
  public:
-  UcxWire(const Options& options, Listener& listener) : listener_(listener), endpoints_(options.pes) {
+  UcxWire(const UcxOptions& options, Listener& listener) : listener_(listener), endpoints_(options.pes) {
     const BlockedSignals blocked;  // UCX starts a thread.
     const WithoutSettingsWarning quiet;
     ucp_params_t features{};
@@ -128,7 +129,7 @@ class UcxWire final : public Wire {
     return copy;
   }
 
-  void connect(int pe, Bytes address) override {
+  void connect(int pe, Bytes address, const Deadline& /*deadline*/) override {
     ucp_ep_params_t params{};
     params.field_mask =
         UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
@@ -210,7 +211,7 @@ class UcxWire final : public Wire {
 
 }  // namespace
 
-SYMFUSE_MODULE_ENTRY Wire* symfuse_open_wire(const Wire::Options& options, Wire::Listener& listener) {
+SYMFUSE_MODULE_ENTRY Wire* symfuse_open_wire(const UcxOptions& options, Wire::Listener& listener) {
   return new UcxWire(options, listener);
 }
 

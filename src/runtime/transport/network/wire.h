@@ -1,20 +1,24 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "base/deadline.h"
+
 namespace symfuse::detail {
 
-/// Messages between PEs, in no promised order: all that the library asks of UCX. One thread at a time calls it, and it
-/// calls its listener only from within those calls.
+/// Messages between PEs, in no promised order: all that the library asks of TLS or of UCX. One thread at a time calls
+/// it, and it calls its listener only from within those calls.
 class Wire {
  public:
   using Bytes = std::span<const std::byte>;
 
-  /// What follows a message's header. Short data comes with it. Long data waits at the sender until it is fetched
-  /// into its place, by RDMA where UCX can.
+  /// What follows a message's header. Short data comes with it. Long data waits until it is fetched into its
+  /// place, and may hold up the sender's later messages meanwhile.
   struct Payload {
     const std::byte* data = nullptr;
     std::size_t bytes = 0;
@@ -26,6 +30,8 @@ class Wire {
     /// The header and the payload's data last only for the call.
     virtual void on_message(Bytes header, const Payload& payload) noexcept = 0;
     virtual void on_broken(int pe) noexcept = 0;
+    /// Bytes between `pe` and this PE were changed on the way. `on_broken` follows.
+    virtual void on_tampered(int pe) noexcept = 0;
 
    protected:
     ~Listener() = default;
@@ -42,22 +48,22 @@ class Wire {
 
   enum class Outcome { kDone, kUnderWay, kFailed };
 
-  struct Options {
-    int pes;
-    bool loopback_only;
-  };
-
   /// Ends whatever is under way, and touches no buffer afterwards.
   virtual ~Wire() = default;
 
   virtual std::vector<std::byte> address() const = 0;
-  virtual void connect(int pe, Bytes address) = 0;
+  /// Both PEs call it, for each other.
+  virtual void connect(int pe, Bytes address, const Deadline& deadline) = 0;
+  /// Works on those connections until the deadline, and returns a PE whose connection is not ready then.
+  virtual std::optional<int> finish_connecting(const Deadline& /*deadline*/) { return std::nullopt; }
 
-  /// Borrows `header` and `data` until it has ended.
+  /// Borrows `header` and `data` until it has ended. It may wait for `flush` or `progress`, to leave with others.
   virtual Outcome send(int pe, Bytes header, Bytes data, Watch& watch) noexcept = 0;
   virtual Outcome fetch(void* claim, std::span<std::byte> dest, Watch& watch) noexcept = 0;
   virtual void discard(void* claim) noexcept = 0;
 
+  /// Starts the sends that wait. Returns whether there were any.
+  virtual bool flush() noexcept { return false; }
   /// Does what can be done now. Returns whether there was anything.
   virtual bool progress() noexcept = 0;
 
@@ -65,10 +71,6 @@ class Wire {
   virtual int arm() noexcept = 0;
 };
 
-/// Loads the UCX module, and opens a wire.
-std::unique_ptr<Wire> open_wire(const Wire::Options& options, Wire::Listener& listener);
-
-/// The module's entry point.
-using OpenWire = Wire*(const Wire::Options& options, Wire::Listener& listener);
+using OpenWire = std::function<std::unique_ptr<Wire>(Wire::Listener& listener)>;
 
 }  // namespace symfuse::detail

@@ -1,10 +1,9 @@
-#include "runtime/transport/network/wire.h"
-
 #include <array>
 #include <cstdlib>
 #include <utility>
 
 #include "base/module.h"
+#include "runtime/transport/network/ucx_wire.h"
 
 namespace symfuse::detail {
 namespace {
@@ -40,10 +39,10 @@ class Manners {
 
 }  // namespace
 
-std::unique_ptr<Wire> open_wire(const Wire::Options& options, Wire::Listener& listener) {
-  static OpenWire* const open = [] {
+std::unique_ptr<Wire> open_ucx_wire(const UcxOptions& options, Wire::Listener& listener) {
+  static OpenUcxWire* const open = [] {
     const Manners manners;
-    return load_module<OpenWire>("ucx", "symfuse_open_wire", "PEs that cannot share memory need UCX");
+    return load_module<OpenUcxWire>("ucx", "symfuse_open_wire", "SYMFUSE_TRANSPORT=ucx needs UCX");
   }();
   return std::unique_ptr<Wire>(open(options, listener));
 }
