@@ -58,8 +58,8 @@ if(EXISTS ${intel}/include)
   target_link_libraries(bench_intel PRIVATE bench_sweep -L${intel}/lib -l:libccl.so.1 -lmpi -Wl,-rpath,${intel}/lib)
 endif()
 
-add_executable(bench_network network.cpp)
-target_link_libraries(bench_network PRIVATE bench_sweep peer_mpi)
+add_executable(bench_network network.cpp cipher_and_socket.cpp)
+target_link_libraries(bench_network PRIVATE bench_sweep peer_mpi OpenSSL::SSL)
 
 # For clang-tidy; a test builds it with mpicxx.
 add_executable(communicator EXCLUDE_FROM_ALL ../examples/mpi/communicator.cpp)

@@ -93,11 +93,12 @@ def two_hosts() -> Iterator[tuple[Host, Host]]:
         yield first, second
 
 
-def symfuse_on(first: Host, second: Host) -> Side:
+def symfuse_on(name: str, first: Host, second: Host, transport: str) -> Side:
     os.environ["SYMFUSE_TOKEN"] = secrets.token_hex()
-    job = [SYMFUSE, "llama", "--pes", 2, "--rendezvous", f"tcp://{first.address}:{RENDEZVOUS_PORT}", "--local-pes", 1]
+    job: Words = ["env", f"SYMFUSE_TRANSPORT={transport}", SYMFUSE, "llama", "--pes", 2, "--local-pes", 1]
+    job = [*job, "--rendezvous", f"tcp://{first.address}:{RENDEZVOUS_PORT}"]
     worker = [*job, "--first-pe", 1, "--ggml", CPU_LIBRARY_FOLDER / "libggml-cpu.so"]
-    return Side("symfuse", [*first.enter(), *job, "--"], 1, lambda: second.serving(*worker))
+    return Side(name, [*first.enter(), *job, "--"], 1, lambda: second.serving(*worker))
 
 
 def rpc_on(name: str, first: Host, servers: list[Host]) -> Side:

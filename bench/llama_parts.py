@@ -126,7 +126,8 @@ def hosts(task: Task) -> Iterator[Comparison]:
     half = f"-ngl {layers // 2 + 1}"  # The count includes the output, which the server gets too.
     with two_hosts() as (first, second):
         entrants = [
-            Entrant(symfuse_on(first, second)),
+            Entrant(symfuse_on("symfuse", first, second, "auto")),
+            Entrant(symfuse_on("symfuse over UCX", first, second, "ucx")),
             Entrant(rpc_on("RPC by layers", first, [second]), [f"{half} {attention} -r 2" for attention in ATTENTION]),
             Entrant(rpc_on("RPC by tensors", first, [first, second]), ["-sm tensor -fa on -r 2"]),
         ]

@@ -1,5 +1,6 @@
-// Over TCP: the collectives beside Open MPI's, and the fused operators beside their own steps in sequence on a slow
-// link. It shapes the loopback interface, so it runs only in a network namespace of its own: run.py makes one.
+// Over TLS: the collectives beside Open MPI's unencrypted ones and the ceiling, and the fused operators beside their
+// own steps in sequence on a slow link. It shapes the loopback interface, so it runs only in a network namespace of its
+// own: run.py makes one.
 
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -10,6 +11,7 @@
 #include <random>
 #include <stdexcept>
 
+#include "cipher_and_socket.h"
 #include "mpi_job.h"
 
 namespace bench {
@@ -135,6 +137,33 @@ void moe(const Team& world, const Team& alone, const MoeShape& shape) {
       [&] { dispatch(), compute(), combine(); }, compute, [&] { dispatch(), combine(); });
 }
 
+/// The collectives that only move bytes, one way or both, beside the ceiling for as many.
+void against_the_ceiling(const Team& world) {
+  CipherAndSocket link(world);
+  for (const int64_t mebibytes : {1, 4, 64}) {
+    const int64_t bytes = mebibytes << 20;
+    const Buffer buffer = Buffer::random(DType::kInt8, 2 * bytes, world.pe());
+    const std::span all(buffer.data<std::uint8_t>(), 2 * bytes);
+    const std::span own = all.subspan(world.pe() * bytes, bytes);
+    const std::span other = all.subspan((1 - world.pe()) * bytes, bytes);
+    const auto compare = [&](const std::string& name, const Step& ours, std::size_t sent, std::size_t received) {
+      const int calls = static_cast<int>(64 / mebibytes);
+      const auto plain = [&] {
+        link.exchange(std::as_bytes(own.first(sent)), std::as_writable_bytes(other.first(received)));
+      };
+      measure(world, {name + " over TLS, " + std::to_string(mebibytes) + " MiB",
+                      "us",
+                      repeated("symfuse", calls, ours),
+                      {{repeated("the cipher and a plain socket", calls, plain)}}});
+    };
+    const bool is_root = world.pe() == 0;
+    compare(
+        "all_gather in place", [&] { world.all_gather(all, own); }, bytes, bytes);
+    compare(
+        "broadcast", [&] { world.broadcast(all.first(bytes), 0); }, is_root ? bytes : 0, is_root ? 0 : bytes);
+  }
+}
+
 /// Whether no interface but loopback has been brought up, as in a new network namespace.
 bool has_network_to_itself() {
   ifaddrs* first = nullptr;
@@ -156,6 +185,7 @@ int main(int argc, char** argv) {
     if (!has_network_to_itself()) throw std::runtime_error("run this through bench/run.py, in a network namespace");
     const Team alone = *world.split(world.pe());
     sweep_collectives(world, mpi_library("Open MPI", world.size()), " over TCP", {argv + 1, argv + argc});
+    if (wanted(argc, argv, "ceiling")) against_the_ceiling(world);
     if (wanted(argc, argv, "matmul")) matmul(world, alone, 1792, 768, 1280);
     if (wanted(argc, argv, "moe")) {
       moe(world, alone, {"64 experts, top 8, 256 tokens", 256, 2048, 768, 64, 8});

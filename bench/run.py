@@ -59,8 +59,7 @@ def commands(suite: str, only: list[str]) -> list[tuple[int, list[str | Path]]]:
     mpirun: list[str | Path] = [CURRENT_PEERS / "bin/mpirun" if is_current else "mpirun", "--allow-run-as-root"]
     mpirun += ["-n", "2", "--bind-to", "core", "--mca", "pml", "ob1"]
     if suite == "network":
-        mpirun += ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo", "-x", "SYMFUSE_TRANSPORT=ucx"]
-        mpirun += ["-x", f"LD_LIBRARY_PATH={CURRENT_PEERS}/lib"] if is_current else []  # For its UCX.
+        mpirun += ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo", "-x", "SYMFUSE_TRANSPORT=tls"]
         return [(1, [*ISOLATED, *mpirun, binary, *only])]
     # Only Open MPI's shared-memory path: it is its fastest on one host.
     return [(1, [*mpirun, "--mca", "btl", "self,sm" if is_current else "self,vader", binary, *only])]

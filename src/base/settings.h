@@ -11,6 +11,8 @@
 namespace symfuse::detail {
 
 inline constexpr const char* kHowToMakeAToken = "make one with `openssl rand -hex 32`, and set it on every host";
+inline constexpr const char* kHowToChooseTheNetwork =
+    "SYMFUSE_INTERFACE names the network, and SYMFUSE_PORTS the ports";
 
 /// Who this PE is, and how it finds the others.
 struct Identity {

@@ -24,6 +24,14 @@ def test_under_mpirun_a_workload_is_one_pe(symfuse, pes, transport):
     assert (report["pes"], report["verified"]) == (pes, True)
 
 
+def test_under_mpirun_all_pes_have_a_token_or_none(symfuse):
+    script = 'if [ "$PMIX_RANK" = 0 ]; then export SYMFUSE_TOKEN=secret; fi; exec "$@"'
+    _, err = symfuse(
+        *MOE, under=[*MPIRUN, "-n", 2, "sh", "-c", script, "sh"], env={"SYMFUSE_TRANSPORT": "tls"}, status=2
+    )
+    assert re.search(r"PE 1 has no SYMFUSE_TOKEN.*-x SYMFUSE_TOKEN", err)
+
+
 def test_under_mpirun_a_pe_that_never_joins_is_named(symfuse):
     script = 'if [ "$PMIX_RANK" = 1 ]; then exec sleep 60; else exec "$@"; fi'
     _, err = symfuse(*MOE, under=[*MPIRUN, "-n", 2, "sh", "-c", script, "sh"], env={"SYMFUSE_TIMEOUT": "1"}, status=1)

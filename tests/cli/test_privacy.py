@@ -46,7 +46,7 @@ def test_a_capture_holds_neither_the_data_nor_the_token(symfuse, hosts, transpor
     with capturing(hosts[0], symfuse.folder):
         finish(start(symfuse, hosts, *words, env={"SYMFUSE_TOKEN": TOKEN, "SYMFUSE_TRANSPORT": transport}))
     capture = (symfuse.folder / "capture").read_bytes()
-    result = min((symfuse.folder / "out").glob("output*")).read_bytes()
+    result = min((symfuse.folder / "out").glob("*output*")).read_bytes()
     assert len(capture) > len(result)
     assert any(result[at : at + 16] in capture for at in range(0, len(result), 4096)) == is_readable
     assert TOKEN.encode() not in capture
@@ -60,7 +60,7 @@ def test_nothing_listens_once_all_are_connected_and_the_ports_can_be_chosen(symf
 
 
 def add_lone_network(host):
-    host.run("ip", "link", "add", "name", "aaa", "index", "2", "type", "veth", "peer", "name", "aab")
+    host.run("ip", "link", "add", "name", "aaa", "type", "veth", "peer", "name", "aab")
     host.run("ip", "address", "add", "10.66.0.1/24", "dev", "aaa")
     for name in ("aaa", "aab"):
         host.run("ip", "link", "set", name, "up")

@@ -1,5 +1,6 @@
 """A relay on loopback stands between two PEs of a job, and meddles with their bytes."""
 
+import itertools
 import re
 import socket
 import struct
@@ -15,6 +16,12 @@ import symfuse
 # How a PE tells the others where it listens: 127.0.0.1 within IPv6, no scope, and the port.
 ENDPOINT = re.compile(rb"(\x00{10}\xff\xff\x7f\x00\x00\x01\x00{4})(.{4})", re.DOTALL)
 WORDS = 1 << 18
+
+
+def gather_megabytes(world):
+    for _ in range(4):
+        gathered = world.all_gather(np.full(WORDS, world.pe + 1, np.int32))
+        np.testing.assert_array_equal(gathered, np.repeat(np.arange(1, world.size + 1), WORDS))
 
 
 class Job:
@@ -35,19 +42,17 @@ class Job:
         ports = self.divert([struct.unpack("=I", each[2])[0] for each in found])
         return [each[1] + struct.pack("=I", port) for each, port in zip(found, ports, strict=True)]
 
-    def run_pe(self, pe):
+    def run_pe(self, pe, body):
         try:
             with symfuse.init(pe=pe, all_gather=lambda mine: self.all_gather(pe, mine), **self.options) as world:
-                for _ in range(4):
-                    gathered = world.all_gather(np.full(WORDS, pe + 1, np.int32))
-                    assert (np.arange(1, self.pes + 1) == gathered.reshape(self.pes, -1).T).all()
+                body(world)
         except symfuse.Error as error:
             return str(error)
         return "right"
 
-    def run(self):
+    def run(self, body=gather_megabytes):
         with ThreadPoolExecutor(self.pes) as pool:
-            return list(pool.map(self.run_pe, range(self.pes)))
+            return list(pool.map(self.run_pe, range(self.pes), [body] * self.pes))
 
 
 def records_from(connection):
@@ -69,7 +74,7 @@ def relay():
     """Makes a `divert`. The records of the last lane to PE 0 pass through `meddle`."""
 
     def serve(listener, port, meddle, lanes):
-        for lane in range(lanes):
+        for lane in itertools.count():  # Until the listener is shut. A caller that is dropped calls again.
             caller = sockets.enter_context(listener.accept()[0])
             callee = sockets.enter_context(socket.create_connection(("127.0.0.1", port)))
             records = records_from(caller)
@@ -78,11 +83,11 @@ def relay():
 
     def divert(ports, meddle, lanes):
         listener = sockets.enter_context(socket.create_server(("127.0.0.1", 0)))
-        listener.settimeout(60)
+        listeners.callback(listener.shutdown, socket.SHUT_RDWR)
         pool.submit(serve, listener, ports[0], meddle, lanes)
         return [listener.getsockname()[1], *ports[1:]]
 
-    with ExitStack() as sockets, ThreadPoolExecutor(16) as pool:
+    with ExitStack() as sockets, ThreadPoolExecutor(16) as pool, ExitStack() as listeners:
         yield lambda meddle, lanes=1: lambda ports: divert(ports, meddle, lanes)
 
 
@@ -106,6 +111,26 @@ def test_a_record_that_is_meddled_with_fails_the_job_by_name(relay, meddling, la
     assert "PE 0" in second
 
 
+def test_a_put_that_a_broken_link_has_lost_is_not_confirmed(relay):
+    is_connected, is_over = threading.Event(), threading.Barrier(2, timeout=60)
+
+    def put_then_quiet(world):
+        word = world.alloc(1, np.int32)
+        is_over.wait()  # No message of the start is under way any more.
+        try:
+            if world.pe == 1:
+                is_connected.set()
+                world.put(word, np.ones(1, np.int32), 0)
+                world.quiet()
+        finally:
+            is_over.wait()
+
+    def until_connected(records, _port):
+        return itertools.takewhile(lambda _record: not is_connected.is_set(), records)
+
+    assert "quiet: PE 0 died, or the link to it broke" in Job(relay(until_connected)).run(put_then_quiet)[1]
+
+
 def test_strangers_neither_join_nor_stall_the_start(relay):
     def meddle(records, port):
         hello = next(records)
@@ -120,7 +145,7 @@ def test_strangers_neither_join_nor_stall_the_start(relay):
 
 def test_a_pe_that_gets_a_call_for_another_does_not_take_it():
     outcomes = Job(lambda ports: [ports[1], ports[0], ports[2]], pes=3, timeout=2).run()
-    assert outcomes == ["init: PE 0: no connection with PE 2 came about in 1 s"] * 3
+    assert all("PE 0: no connection with PE 2 came about in 1 s" in outcome for outcome in outcomes)
 
 
 def test_a_pe_of_another_job_is_turned_away_and_harms_nothing(relay):

@@ -18,6 +18,7 @@ class CallbackBootstrap final : public Bootstrap {
       : Bootstrap(identity.pe, identity.pes), all_gather_(std::move(all_gather)) {
     medium = store_host ? Medium{Medium::Exposure::kOpen, {*store_host}}
                         : Medium{Medium::Exposure::kLaunchers, launcher_hosts()};
+    std::erase(medium.hosts, "");
   }
 
   void all_gather_bytes(std::span<std::byte> all, std::span<const std::byte> mine) override { all_gather_(all, mine); }

@@ -55,7 +55,7 @@ ResolvedUrl url_of(const Identity& identity) {
   return url;
 }
 
-Medium medium_of(const Identity& identity) { return {Medium::Exposure::kEncrypted, {Url(identity.rendezvous).host}}; }
+Medium medium_at(const Endpoint& rendezvous) { return {Medium::Exposure::kEncrypted, {rendezvous.address.text()}}; }
 
 Tls tls_of(const Identity& identity) {
   return Tls(identity.token.empty() ? Secret{} : Secret{key_of_token(identity.token), /*is_public=*/false});
@@ -90,7 +90,7 @@ class Host final : public Bootstrap {
       : Bootstrap(0, identity.pes), identity_(identity), hello_(hello_of(identity)), guests_(identity.pes) {
     FileDescriptor listener = url_of(identity).listen(!identity.token.empty());
     door_.emplace(std::move(listener), tls_of(identity), identity.pes);
-    medium = medium_of(identity);
+    medium = medium_at(door_->endpoint());
   }
 
   void all_gather_bytes(std::span<std::byte> all, std::span<const std::byte> mine) override {
@@ -197,7 +197,7 @@ class Guest final : public Bootstrap {
     const Hello hello = hello_of(identity);
     const Deadline deadline = identity.deadline();
     host_ = FrameStream(call_host(deadline));
-    medium = medium_of(identity);
+    medium = medium_at(remote_end(host_.socket()));
     host_.send(FrameKind::kHello, std::as_bytes(std::span(&hello, 1)), deadline);
   }
 

@@ -50,10 +50,10 @@ class TorchStore final : public Bootstrap {
   explicit TorchStore(const Identity& identity) : Bootstrap(identity.pe, identity.pes), identity_(identity) {
     require(variable("TORCHELASTIC_USE_AGENT_STORE", "") == "True",
             "this torchrun shares no store, so the PEs need SYMFUSE_RENDEZVOUS and SYMFUSE_TOKEN");
-    medium = {Medium::Exposure::kOpen, {variable("MASTER_ADDR")}};
-    url_ = fmt::format("tcp://[{}]:{}", medium.hosts[0], variable("MASTER_PORT"));
+    url_ = fmt::format("tcp://[{}]:{}", variable("MASTER_ADDR"), variable("MASTER_PORT"));
     socket_ = ResolvedUrl(url_).connect(identity.deadline());
     if (!socket_) lost();
+    medium = {Medium::Exposure::kOpen, {remote_end(socket_).address.text()}};
     send(Requests().number(Verb::kValidate).number(kPassword));
     std::random_device entropy;
     const std::string name = fmt::format("{:08x}{:08x}", entropy(), entropy());

@@ -15,7 +15,7 @@ constexpr int kAcceptedAtOnce = 32;
 }  // namespace
 
 Door::Door(FileDescriptor listener, Tls tls, int64_t expected)
-    : listener_(std::move(listener)), tls_(std::move(tls)), most_waiting_(expected + kMostStrangers) {}
+    : listener_(std::move(listener)), tls_(std::move(tls)), expected_(expected) {}
 
 void Door::list_sockets(std::vector<pollfd>& sockets) const {
   sockets.push_back({listener_.get(), POLLIN, 0});
@@ -38,10 +38,10 @@ void Door::accept_some() {
     const bool lacks_descriptors = error == EMFILE || error == ENFILE;
     if (!socket && !lacks_descriptors) return;
     if (lacks_descriptors && accepted > 0) return;  // The newcomers are heard first.
-    if (lacks_descriptors || std::ssize(waiting_) >= most_waiting_) {
-      const auto silent = std::ranges::find(waiting_, false, &TlsStream::has_heard);
-      if (lacks_descriptors && silent == waiting_.end()) fail_system("accept a connection", error);
-      waiting_.erase(silent < waiting_.end() - accepted ? silent : waiting_.begin());
+    if (lacks_descriptors || std::ssize(waiting_) >= expected_ + kMostStrangers) {
+      const auto stranger = std::ranges::find(waiting_, false, &TlsStream::has_answered);
+      if (stranger == waiting_.end() && std::ssize(waiting_) <= expected_) fail_system("accept a connection", error);
+      waiting_.erase(stranger < waiting_.end() - accepted ? stranger : waiting_.begin());
     }
     if (socket) waiting_.push_back(tls_.answer(std::move(socket)));
   }

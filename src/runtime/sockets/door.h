@@ -11,7 +11,7 @@
 namespace symfuse::detail {
 
 /// A listener that lets in those who have the secret. Nothing here blocks, so a stranger who stays silent holds up
-/// nobody. If too many wait, the oldest silent one is dropped.
+/// nobody. If too many wait, the oldest that has not shown the key is dropped.
 class Door {
  public:
   /// Up to `expected` callers are members, who may all arrive at once.
@@ -30,7 +30,7 @@ class Door {
 
   FileDescriptor listener_;
   Tls tls_;
-  int64_t most_waiting_;
+  int64_t expected_;
   std::deque<TlsStream> waiting_;  ///< In the order of their arrival.
 };
 

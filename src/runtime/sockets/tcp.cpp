@@ -9,6 +9,8 @@
 #include <asio/ip/udp.hpp>
 #include <system_error>
 
+#include <climits>
+
 #include "base/errors.h"
 
 namespace symfuse::detail {
@@ -112,7 +114,7 @@ Attempt listen_at(const Endpoint& endpoint) {
     tcp::acceptor listener(io);
     open(listener, at);
     listener.bind(at);
-    listener.listen();
+    listener.listen(INT_MAX);  // The kernel has its own limit. Old headers name a far lower one.
     return listener.release();
   });
 }
@@ -122,6 +124,8 @@ Attempt connect_to(const Endpoint& endpoint, const Deadline& deadline, const std
     std::error_code outcome = asio::error::timed_out;
     tcp::socket socket(io);
     open(socket, to);
+    const int on = 1;  // Connections to different peers can then share a port.
+    ::setsockopt(socket.native_handle(), IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, &on, sizeof on);
     if (from) socket.bind(to_asio(Endpoint{*from}));
     socket.async_connect(to, [&](std::error_code error) { outcome = error; });
     while (io.run_for(deadline.nap()) == 0 && !deadline.passed()) continue;

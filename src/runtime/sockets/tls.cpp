@@ -21,8 +21,10 @@ struct TlsStream::State {
   std::string identity;
   std::unique_ptr<SSL, void (*)(SSL*)> ssl{nullptr, SSL_free};
   Status status = Status::kShakingHands;
-  bool has_heard = false;
+  bool has_answered = false;
   bool would_block = false;
+  std::unique_ptr<char[]> incoming = std::make_unique_for_overwrite<char[]>(kBatchBytes);
+  std::string_view unread;  ///< Of those.
   std::vector<char> outgoing;
   std::size_t sent = 0;  ///< Of those.
   std::size_t records_under_key = 0;
@@ -36,29 +38,36 @@ using Status = TlsStream::Status;
 /// AES-GCM is safe for 2^24.5 records under one key, and OpenSSL leaves it to its users to change that.
 constexpr std::size_t kMostRecordsUnderAKey = 1 << 14;
 
-int take_from_socket(BIO* bio, char* room, int size) {
+int take_from_incoming(BIO* bio, char* room, int size) {
   State& state = *static_cast<State*>(BIO_get_data(bio));
-  const ssize_t got = ::recv(state.socket.get(), room, size, 0);
   BIO_clear_retry_flags(bio);
-  state.has_heard |= got > 0;
-  state.would_block = got < 0 && (errno == EAGAIN || errno == EINTR);
-  if (state.would_block) BIO_set_retry_read(bio);
-  if (got <= 0 && !state.would_block) state.status = Status::kHungUp;
-  return static_cast<int>(got);
+  if (state.unread.empty()) {
+    const ssize_t got = ::recv(state.socket.get(), state.incoming.get(), TlsStream::kBatchBytes, 0);
+    state.would_block = got < 0 && (errno == EAGAIN || errno == EINTR);
+    if (state.would_block) BIO_set_retry_read(bio);
+    if (got <= 0 && !state.would_block) state.status = Status::kHungUp;
+    if (got <= 0) return static_cast<int>(got);
+    state.unread = {state.incoming.get(), static_cast<std::size_t>(got)};
+  }
+  const std::size_t taken = state.unread.copy(room, size);
+  state.unread.remove_prefix(taken);
+  return static_cast<int>(taken);
 }
 
 int add_to_outgoing(BIO* bio, const char* data, int size) {
-  std::vector<char>& outgoing = static_cast<State*>(BIO_get_data(bio))->outgoing;
-  outgoing.insert(outgoing.end(), data, data + size);
+  State& state = *static_cast<State*>(BIO_get_data(bio));
+  state.has_answered = true;
+  state.outgoing.insert(state.outgoing.end(), data, data + size);
   return size;
 }
 
-/// OpenSSL's own socket would take a system call for each record, and raise SIGPIPE.
+/// OpenSSL's own socket would take a system call for each record, and raise SIGPIPE. Its reading ahead moves all
+/// that is left to the front of the buffer, after each record.
 const BIO_METHOD* buffered_socket() {
   static const BIO_METHOD* const method = [] {
     BIO_METHOD* const made = BIO_meth_new(BIO_TYPE_SOURCE_SINK, "symfuse");
     check_openssl(made != nullptr, "describe a socket");
-    BIO_meth_set_read(made, take_from_socket);
+    BIO_meth_set_read(made, take_from_incoming);
     BIO_meth_set_write(made, add_to_outgoing);
     BIO_meth_set_ctrl(made, [](BIO* /*bio*/, int command, long /*number*/, void* /*pointer*/) {
       return command == BIO_CTRL_FLUSH ? 1L : 0L;
@@ -115,8 +124,10 @@ TlsStream::~TlsStream() = default;
 
 Status TlsStream::status() const { return state_ ? state_->status : Status::kHungUp; }
 const std::string& TlsStream::identity() const { return state_->identity; }
-bool TlsStream::has_heard() const { return state_->has_heard; }
-bool TlsStream::has_buffered() const { return is_open() && SSL_has_pending(state_->ssl.get()) == 1; }
+bool TlsStream::has_answered() const { return state_->has_answered; }
+bool TlsStream::has_buffered() const {
+  return is_open() && (!state_->unread.empty() || SSL_pending(state_->ssl.get()) > 0);
+}
 std::size_t TlsStream::unsent() const { return state_->outgoing.size() - state_->sent; }
 
 void TlsStream::hang_up() { state_->status = Status::kHungUp; }
@@ -180,8 +191,6 @@ Tls::Tls(const Secret& secret) : secret_(secret) {
   SSL_CTX_set_num_tickets(context, 0);
   SSL_CTX_set_psk_client_callback(context, key_for_caller);
   SSL_CTX_set_psk_server_callback(context, key_for_callee);
-  SSL_CTX_set_read_ahead(context, 1);
-  SSL_CTX_set_default_read_buffer_len(context, TlsStream::kBatchBytes + TlsStream::kRecordBytes);
 }
 
 std::unique_ptr<State> Tls::begin(FileDescriptor socket) const {

@@ -35,8 +35,8 @@ class TlsStream {
 
   /// The most data in a record. Each record costs about as much as a kilobyte of data.
   static constexpr std::size_t kRecordBytes = 16 * kKiB;
-  /// How much is worth a system call. It stays in the L2 cache between the cipher and the kernel.
-  static constexpr std::size_t kBatchBytes = 8 * kRecordBytes;
+  /// How much is worth a system call. Each stream has a buffer of this size for each way.
+  static constexpr std::size_t kBatchBytes = 16 * kRecordBytes;
 
   struct State;
 
@@ -52,8 +52,8 @@ class TlsStream {
   /// It stays open as long as this object, whatever the status.
   const FileDescriptor& socket() const;
   const std::string& identity() const;
-  /// Whether the peer has sent anything.
-  bool has_heard() const;
+  /// A callee answers only a first message that was made with the key. That could still be a replay.
+  bool has_answered() const;
 
   /// Goes on as far as it can. While it is still shaking hands, it waits for the socket to become readable.
   Status shake_hands();

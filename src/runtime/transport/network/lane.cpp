@@ -1,6 +1,7 @@
 #include "runtime/transport/network/lane.h"
 
 #include <sys/epoll.h>
+#include <sys/socket.h>
 
 #include <algorithm>
 #include <cstring>
@@ -38,11 +39,12 @@ void Lane::add(int pe, const Piece& piece) {
   make_due(pe);
 }
 
-/// A forked child may keep the socket open, and with that in the epoll, so it is taken out first.
+/// A forked child may keep the socket open, and with that in the epoll, so closing it is not enough.
 void Lane::close(int pe) {
   Connection& connection = connections_[pe];
   if (std::exchange(connection.awaited, 0) != 0)
     ::epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, connection.stream.socket().get(), nullptr);
+  ::shutdown(connection.stream.socket().get(), SHUT_RDWR);
   connection.stream = {};
   make_due(pe);
 }

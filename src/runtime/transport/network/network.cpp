@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/settings.h"
 #include "base/thread_pool.h"
 
 namespace symfuse::detail {
@@ -85,15 +86,15 @@ void Network::connect(Bootstrap& peers) {
 
   const Deadline deadline(time_to_connect(), &options_.interrupted);
   peers.together([&] {
-    for (const int pe : board_.hosts().others())
-      wire_->connect(pe, std::span(all).subspan(pe * longest, lengths[pe]), deadline);
+    for (const int pe : board_.hosts().others()) wire_->connect(pe, std::span(all).subspan(pe * longest, lengths[pe]));
   });
   for (bool all_are_done = false; !all_are_done;) {
     std::optional<int> missing;
     peers.together([&] {
       missing = wire_->finish_connecting(deadline.within(kBetweenMeetings));
       if (missing && deadline.passed())
-        fail(ErrorCode::kTimeout, "no connection with PE {} came about in {} s", *missing, time_to_connect().count());
+        fail(ErrorCode::kTimeout, "no connection with PE {} came about in {} s; {}", *missing,
+             time_to_connect().count(), kHowToChooseTheNetwork);
     });
     all_are_done = std::ranges::max(peers.all_gather(missing ? 1 : 0)) == 0;
   }
@@ -113,8 +114,7 @@ void Network::confirm(Bootstrap& peers) {
     }
     if (!board_.failed()) return;
     const Error cause = board_.failure();
-    fail(cause.code(), "{}; if the hosts have several networks, name one that joins them in SYMFUSE_INTERFACE",
-         cause.what());
+    fail(cause.code(), "{}; {}", cause.what(), kHowToChooseTheNetwork);
   });
 }
 
@@ -142,9 +142,13 @@ Outbox::Ticket Network::post(FunctionRef<void(Outbox&)> send, Departure departur
   const std::lock_guard lock(mutex_);
   send(outbox_);
   if (wire_ && departure == Departure::kNow && wire_->flush()) board_.doorbell(board_.pe()).ring();
-  // Work that the wire has queued raises no event of its own.
-  if (outbox_.backlog() > 0 && std::exchange(driver_asleep_, false)) ::eventfd_write(wake_driver_.get(), 1);
+  if (outbox_.backlog() > 0 || (wire_ && wire_->has_work())) wake_driver();
   return outbox_.latest();
+}
+
+/// For work that the wire has queued, which raises no event of its own. It runs under the lock.
+void Network::wake_driver() {
+  if (std::exchange(driver_asleep_, false)) ::eventfd_write(wake_driver_.get(), 1);
 }
 
 void Network::await(Outbox::Ticket ticket) {
@@ -241,6 +245,7 @@ void Network::poll() {
   polled_.store(true, std::memory_order_relaxed);
   std::unique_lock lock(mutex_);
   if (!wire_ || !wire_->progress()) return;
+  if (wire_->has_work()) wake_driver();  // This thread's wait may be over.
   lock.unlock();
   board_.doorbell(board_.pe()).ring();
 }

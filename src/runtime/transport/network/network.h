@@ -82,6 +82,7 @@ class Network {
   void end_or_shut(FunctionRef<bool()> over);
   void announce_failure();
   void watch_processes();
+  void wake_driver();
   void drive();
   void shut();
   void stop();

@@ -91,12 +91,18 @@ void Outbox::Message::on_ended(bool done) noexcept {
   outbox->end_if_over(*this);
 }
 
-/// A write to a PE that is gone is harmless, as it is in shared memory. A read from it has no result.
+/// A read from a PE that is gone has no result. A write to it is harmless, as it is in shared memory. But if only the
+/// link is known to be gone, the PE may live on without the write, and `quiet` must not say that it has arrived.
 void Outbox::give_up_on_answer(Message& message) {
-  message.contents.answered = false;
-  const bool is_get = !message.contents.answer_data.empty();
-  if (is_get || message.contents.answer_value != nullptr) {
-    board_.fail(peer_lost(is_get ? "get" : "atomic", message.pe, board_.presence(message.pe)));
+  const Presence presence = board_.presence(message.pe);
+  const bool is_confirmation =
+      std::exchange(message.contents.answered, false) && message.head.kind == MessageKind::kWrite;
+  if (!message.contents.answer_data.empty()) {
+    board_.fail(peer_lost("get", message.pe, presence));
+  } else if (message.contents.answer_value != nullptr) {
+    board_.fail(peer_lost("atomic", message.pe, presence));
+  } else if (is_confirmation && presence == Presence::kUnreachable) {
+    board_.fail(peer_lost("quiet", message.pe, presence));
   }
 }
 

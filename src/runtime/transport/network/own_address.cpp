@@ -29,10 +29,8 @@ IpAddress named_address(const std::string& setting, const std::vector<Interface>
 
 Addresses addresses_of(const std::vector<std::string>& hosts) {
   Addresses addresses;
-  for (const std::string& host : hosts) {
-    if (!host.empty())
-      std::ranges::copy_if(Resolved(host).addresses, std::back_inserter(addresses), &IpAddress::is_external);
-  }
+  for (const std::string& host : hosts)
+    std::ranges::copy_if(Resolved(host).addresses, std::back_inserter(addresses), &IpAddress::is_external);
   return addresses;
 }
 

@@ -1,12 +1,18 @@
 #include "runtime/transport/network/tls_mesh.h"
 
 #include <system_error>
-#include <thread>
 
 #include "base/errors.h"
+#include "base/settings.h"
 
 namespace symfuse::detail {
 namespace {
+
+/// For one attempt. The callee's kernel takes a connection at once, unless too many are waiting there.
+constexpr Seconds kTimeToDial{1};
+
+/// A door at which many strangers wait drops some callers. They call again this much later.
+constexpr std::chrono::milliseconds kTimeToRedial{10};
 
 FileDescriptor listen_in_range(const TlsOptions& options) {
   Attempt attempt;
@@ -28,38 +34,34 @@ std::string TlsMesh::identity(int caller, int callee, int lane) const {
   return fmt::format("symfuse job {} from {} to {} lane {}", options_.job, caller, callee, lane);
 }
 
-void TlsMesh::connect(int pe, const Endpoint& endpoint, const Deadline& deadline) {
+void TlsMesh::connect(int pe, const Endpoint& endpoint) {
   for (int lane = 0; lane < options_.lanes; ++lane) {
     if (pe > options_.pe) {
       expected_.emplace(identity(pe, options_.pe, lane), Connection{pe, lane, {}});
     } else {
-      dial(calls_.emplace_back(Call{{pe, lane, {}}, endpoint}), deadline);
+      calls_.push_back({{pe, lane, {}}, endpoint});
     }
   }
 }
 
-/// The callee's kernel takes the connection, so this does not wait for that PE.
-void TlsMesh::dial(Call& call, const Deadline& deadline) const {
+void TlsMesh::dial(Call& call) const {
   if (call.endpoint.address.scope != 0) call.endpoint.address.scope = options_.address.scope;
-  auto [socket, error] = connect_to(call.endpoint, deadline, options_.address);
+  auto [socket, error] = connect_to(call.endpoint, Deadline(kTimeToDial), options_.address);
+  if (error == ETIMEDOUT) return;
   if (!socket) {
-    fail(error == ETIMEDOUT ? ErrorCode::kTimeout : ErrorCode::kPeerLost,
-         "cannot reach PE {} at {} from {}: {}; SYMFUSE_INTERFACE names the network, and SYMFUSE_PORTS the ports",
-         call.pe, call.endpoint.text(), options_.address.text(), std::generic_category().message(error));
+    fail(ErrorCode::kPeerLost, "cannot reach PE {} at {} from {}: {}; {}", call.pe, call.endpoint.text(),
+         options_.address.text(), std::generic_category().message(error), kHowToChooseTheNetwork);
   }
   call.stream = tls_.call(std::move(socket), identity(options_.pe, call.pe, call.lane));
-  call.stream.shake_hands();
 }
 
-void TlsMesh::go_on(Call& call) {
+void TlsMesh::go_on(Call& call) const {
   using enum TlsStream::Status;
+  if (call.stream.status() == kHungUp) dial(call);
   const TlsStream::Status status = call.stream.shake_hands();
   require(status != kInvalid && status != kOtherUser,
           "PE {} at {} has another key; set the same SYMFUSE_TOKEN on all PEs", call.pe, call.endpoint.text());
-  if (status != kHungUp) return;
-  std::this_thread::sleep_for(
-      std::chrono::milliseconds(10));  // A door at which many strangers wait drops some callers.
-  dial(call, Deadline(Seconds(5)));
+  if (status == kHungUp) call.stream = {};
 }
 
 std::optional<int> TlsMesh::finish(const Deadline& deadline) {
@@ -70,7 +72,7 @@ std::optional<int> TlsMesh::finish(const Deadline& deadline) {
     }
     std::vector<Call> pending;
     for (Call& call : calls_) {
-      go_on(call);
+      if (!deadline.passed()) go_on(call);
       call.stream.is_open() ? ready_.push_back({call.pe, call.lane, std::move(call.stream)})
                             : pending.push_back(std::move(call));
     }
@@ -80,7 +82,7 @@ std::optional<int> TlsMesh::finish(const Deadline& deadline) {
 
     door_.list_sockets(sockets);
     for (const Call& call : calls_) sockets.push_back({call.stream.socket().get(), POLLIN, 0});
-    ::poll(sockets.data(), sockets.size(), static_cast<int>(deadline.nap().count()));
+    ::poll(sockets.data(), sockets.size(), static_cast<int>(deadline.nap(kTimeToRedial).count()));
   }
 }
 

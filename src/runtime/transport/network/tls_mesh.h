@@ -34,7 +34,7 @@ class TlsMesh {
   explicit TlsMesh(TlsOptions options);
 
   Endpoint endpoint() const { return door_.endpoint(); }
-  void connect(int pe, const Endpoint& endpoint, const Deadline& deadline);
+  void connect(int pe, const Endpoint& endpoint);
 
   /// As `Wire::finish_connecting`.
   std::optional<int> finish(const Deadline& deadline);
@@ -46,8 +46,8 @@ class TlsMesh {
   };
 
   std::string identity(int caller, int callee, int lane) const;
-  void dial(Call& call, const Deadline& deadline) const;
-  void go_on(Call& call);
+  void dial(Call& call) const;
+  void go_on(Call& call) const;
 
   const TlsOptions options_;
   const Tls tls_;

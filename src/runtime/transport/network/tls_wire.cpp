@@ -52,11 +52,11 @@ class TlsWire final : public Wire, Lane::Reports {
     return {bytes_of_object(own), bytes_of_object(own) + sizeof own};
   }
 
-  void connect(int pe, Bytes address, const Deadline& deadline) override {
+  void connect(int pe, Bytes address) override {
     Endpoint theirs;
     require(address.size() == sizeof theirs, "PE {} has an address of {} bytes", pe, address.size());
     std::ranges::copy(address, bytes_of_object(theirs));
-    mesh_.value().connect(pe, theirs, deadline);
+    mesh_.value().connect(pe, theirs);
   }
 
   std::optional<int> finish_connecting(const Deadline& deadline) override {
@@ -101,7 +101,8 @@ class TlsWire final : public Wire, Lane::Reports {
     return first_lane_.poll() || has_worked;
   }
 
-  int arm() noexcept override { return first_lane_.has_work() ? -1 : first_lane_.events(); }
+  bool has_work() const noexcept override { return first_lane_.has_work(); }
+  int arm() noexcept override { return has_work() ? -1 : first_lane_.events(); }
 
  private:
   /// A send or a fetch, until all its stripes have ended.

@@ -129,7 +129,7 @@ class UcxWire final : public Wire {
     return copy;
   }
 
-  void connect(int pe, Bytes address, const Deadline& /*deadline*/) override {
+  void connect(int pe, Bytes address) override {
     ucp_ep_params_t params{};
     params.field_mask =
         UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;

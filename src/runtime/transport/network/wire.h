@@ -53,7 +53,7 @@ class Wire {
 
   virtual std::vector<std::byte> address() const = 0;
   /// Both PEs call it, for each other.
-  virtual void connect(int pe, Bytes address, const Deadline& deadline) = 0;
+  virtual void connect(int pe, Bytes address) = 0;
   /// Works on those connections until the deadline, and returns a PE whose connection is not ready then.
   virtual std::optional<int> finish_connecting(const Deadline& /*deadline*/) { return std::nullopt; }
 
@@ -64,6 +64,8 @@ class Wire {
 
   /// Starts the sends that wait. Returns whether there were any.
   virtual bool flush() noexcept { return false; }
+  /// Whether `progress` has work that no event will announce.
+  virtual bool has_work() const noexcept { return false; }
   /// Does what can be done now. Returns whether there was anything.
   virtual bool progress() noexcept = 0;
 

@@ -23,7 +23,7 @@ constexpr int kMostLanes = 4;
 constexpr int kConnectionsForLanes = 256;
 
 /// The key comes from a random part of every PE, so no two jobs have the same, and from the token. On a private medium
-/// the parts are enough, and the token counts only if all PEs have one: mpirun passes on no variable unless it is told.
+/// the parts are enough. What the medium says of the others' tokens only serves the error: it may have been forged.
 Secret agree_on_secret(Bootstrap& peers, const Hosts& hosts, const std::string& token) {
   struct Part {
     Key random;
@@ -32,22 +32,23 @@ Secret agree_on_secret(Bootstrap& peers, const Hosts& hosts, const std::string& 
   Part mine{{}, !token.empty()};
   peers.together([&] { mine.random = random_key(); });
   std::vector<Part> parts = peers.all_gather(mine);
-  parts[peers.rank()] = mine;  // Whatever an open medium has made of it.
+  parts[peers.rank()] = mine;
 
   const Medium::Exposure exposure = peers.medium.exposure;
-  const auto without_token = std::ranges::find(parts, 0, &Part::has_token);
-  const bool uses_token = without_token == parts.end() && exposure != Medium::Exposure::kEncrypted;
-  Secret secret{{}, /*is_public=*/exposure == Medium::Exposure::kOpen && !uses_token};
-  if (secret.is_public && !hosts.all_on_loopback()) {
-    const auto pe = static_cast<int>(without_token - parts.begin());
-    throw Error(ErrorCode::kInvalidArgument,
-                fmt::format("init: PE {} has no SYMFUSE_TOKEN, which a job on several hosts needs if its PEs meet in "
-                            "a store that anyone can reach, as PyTorch's; {}",
-                            pe, kHowToMakeAToken),
-                pe);
-  }
+  const auto pe = static_cast<int>(std::ranges::find(parts, 0, &Part::has_token) - parts.begin());
+  const auto lacks_token = [&](std::string_view why) {
+    return Error(ErrorCode::kInvalidArgument, fmt::format("init: PE {} has no SYMFUSE_TOKEN, {}", pe, why), pe);
+  };
+  Secret secret{{}, /*is_public=*/exposure == Medium::Exposure::kOpen && token.empty()};
+  if (pe < peers.size() && std::ranges::any_of(parts, &Part::has_token))
+    throw lacks_token("and others have one; set it on every host, or have mpirun pass it on with -x SYMFUSE_TOKEN");
+  if (secret.is_public && !hosts.all_on_loopback())
+    throw lacks_token(
+        fmt::format("which PEs on several hosts need if they meet in PyTorch's store; {}", kHowToMakeAToken));
+
+  const bool needs_token = !token.empty() && exposure != Medium::Exposure::kEncrypted;
   peers.together(
-      [&] { secret.key = derive_key(uses_token ? key_of_token(token) : Key{}, std::as_bytes(std::span(parts))); });
+      [&] { secret.key = derive_key(needs_token ? key_of_token(token) : Key{}, std::as_bytes(std::span(parts))); });
   return secret;
 }
 
