@@ -26,7 +26,7 @@ std::size_t bytes_moved(ssize_t result) {
 }  // namespace
 
 CipherAndSocket::CipherAndSocket(const symfuse::Team& world) : socket_(::socket(AF_INET, SOCK_STREAM, 0)) {
-  check(socket_ >= 0);
+  if (socket_ < 0) throw std::runtime_error("cannot open a socket");
   sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
   auto* const generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof address;

@@ -127,7 +127,7 @@ std::optional<RecurrentLayer> match_layer(const ggml_tensor& result, Users& user
     return has_rows ? static_cast<int64_t>(view.view_offs / row_bytes) : -1;
   };
 
-  const ggml_tensor& sources = is_scan ? base_of(*result.src[6]) : *picked->src[1];
+  const ggml_tensor& sources = is_scan ? base_of(*result.src[6]) : *state.src[1];
   const int64_t unpicked = is_scan ? 1 : 0;
   const int64_t others = sources.ne[0] - sequences;
   const int64_t first_row = row_in(table, *storing, sequences);
@@ -137,7 +137,7 @@ std::optional<RecurrentLayer> match_layer(const ggml_tensor& result, Users& user
       (zeroing != nullptr && (zeroing->op_params[0] != 0 || zeroed < 0)))
     return std::nullopt;
   if (moving == nullptr ? others != 0
-                        : row_in(*picked, *moving->src[0], others) != sequences - unpicked ||
+                        : row_in(base_of(*moving->src[0]), *moving->src[0], others) != sequences - unpicked ||
                               row_in(table, *moving, others) != first_row + sequences)
     return std::nullopt;
 

@@ -71,7 +71,7 @@ struct ScanCase {
     dt = normal({kSequences, tokens, heads, 1});
     dt.set(0, 100);  // Its exponential overflows.
     a = normal({heads, decays_by_element ? columns : 1});
-    for (int64_t i = 0; i < a.count(); ++i) a.set(i, static_cast<float>(-std::abs(a[i])));
+    for (int64_t i = 0; i < a.count(); ++i) a.set(i, -std::abs(a[i]));
     b = normal({kSequences, tokens, groups, columns});
     c = normal({kSequences, tokens, groups, columns});
     state = normal({kSequences, heads, size, columns});

@@ -56,7 +56,7 @@ void open(auto& socket, const tcp::endpoint& endpoint) {
 
 /// `make` returns a socket's descriptor, or throws Asio's error.
 template <class Make>
-Attempt attempt(Make make) {
+Attempt attempt(const Make& make) {
   try {
     asio::io_context io(1);
     return {FileDescriptor(make(io))};
