@@ -21,7 +21,7 @@ usage: scripts/test.sh [--full] [STAGE...]
   neon      the kernels for aarch64, under qemu
   tls       the tests of faults and of the MoE layer again, with SYMFUSE_TRANSPORT=tls
   ucx       the same with SYMFUSE_TRANSPORT=ucx, and those that the release stage runs over TLS
-  fuzz      the rendezvous's handshake and parsers under libFuzzer, for a few seconds
+  fuzz      the rendezvous's handshake and parsers, and the client of torchrun's store, under libFuzzer, for a few seconds
   faults    1,000 seeded kills and stops, of which the release stage runs 32
   apart     a build in which every file is compiled on its own, which finds a missing include
   llama     the back end for llama.cpp on small models, and in conda-forge's llama-server if micromamba is there
@@ -123,8 +123,10 @@ stage_fuzz() {
   ninja -C build-fuzz -j "$(nproc)" >&2
   local seconds=10
   if $full; then seconds=30; fi
-  build-fuzz/rendezvous_fuzzer -max_total_time=$seconds -max_len=2500 -len_control=0 -use_value_profile=1 \
-    -verbosity=0 -print_final_stats=1 -artifact_prefix=build-fuzz/
+  for fuzzer in build-fuzz/{rendezvous,store}_fuzzer; do
+    "$fuzzer" -max_total_time=$seconds -max_len=2500 -len_control=0 -use_value_profile=1 -verbosity=0 \
+      -print_final_stats=1 -artifact_prefix=build-fuzz/
+  done
 }
 
 stage_faults() {

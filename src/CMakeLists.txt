@@ -15,6 +15,7 @@ add_library(symfuse_core OBJECT
   base/topology.cpp
   base/trace_file.cpp
   runtime/bootstrap/bootstrap.cpp
+  runtime/bootstrap/bootstrap_choice.cpp
   runtime/bootstrap/frames.cpp
   runtime/bootstrap/rendezvous.cpp
   runtime/bootstrap/torch_store.cpp

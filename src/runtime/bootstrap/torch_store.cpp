@@ -17,6 +17,7 @@ using namespace std::chrono_literals;
 enum class Verb : std::uint8_t { kValidate = 0, kSet = 1, kGet = 3, kCheck = 5 };
 constexpr std::uint32_t kPassword = 0x3c85f7ce;
 constexpr std::uint8_t kPresent = 0;
+constexpr std::uint64_t kLongestValue = kMiB;
 constexpr const char* kLatestJob = "/symfuse/latest";
 
 /// Requests, one after another. Numbers are in the host's byte order, and a string follows its 64-bit length.
@@ -47,13 +48,9 @@ std::string variable(const char* name, const char* fallback = nullptr) {
 
 class TorchStore final : public Bootstrap {
  public:
-  explicit TorchStore(const Identity& identity) : Bootstrap(identity.pe, identity.pes), identity_(identity) {
-    require(variable("TORCHELASTIC_USE_AGENT_STORE", "") == "True",
-            "this torchrun shares no store, so the PEs need SYMFUSE_RENDEZVOUS and SYMFUSE_TOKEN");
-    url_ = fmt::format("tcp://[{}]:{}", variable("MASTER_ADDR"), variable("MASTER_PORT"));
-    socket_ = ResolvedUrl(url_).connect(identity.deadline());
+  TorchStore(const Identity& identity, FileDescriptor socket, std::string url)
+      : Bootstrap(identity.pe, identity.pes), identity_(identity), url_(std::move(url)), socket_(std::move(socket)) {
     if (!socket_) lost();
-    medium = {Medium::Exposure::kOpen, {remote_end(socket_).address.text()}};
     send(Requests().number(Verb::kValidate).number(kPassword));
     std::random_device entropy;
     const std::string name = fmt::format("{:08x}{:08x}", entropy(), entropy());
@@ -145,7 +142,7 @@ class TorchStore final : public Bootstrap {
     std::vector<std::string> values(keys.size());
     for (std::string& value : values) {
       const auto length = receive<std::uint64_t>();
-      if (length > kMiB) lost();
+      if (length > kLongestValue) lost();
       value.resize(length);
       receive(std::as_writable_bytes(std::span(value)));
     }
@@ -170,14 +167,27 @@ class TorchStore final : public Bootstrap {
   [[noreturn]] void lost() const { fail(ErrorCode::kSystem, "init: torchrun's store at {} does not answer", url_); }
 
   const Identity identity_;
-  std::string url_;
-  FileDescriptor socket_;
+  const std::string url_;
+  const FileDescriptor socket_;
   std::string job_;
   int round_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Bootstrap> join_torch_store(const Identity& identity) { return std::make_unique<TorchStore>(identity); }
+std::unique_ptr<Bootstrap> join_torch_store(const Identity& identity, FileDescriptor socket, std::string url) {
+  return std::make_unique<TorchStore>(identity, std::move(socket), std::move(url));
+}
+
+std::unique_ptr<Bootstrap> join_torch_store(const Identity& identity) {
+  require(variable("TORCHELASTIC_USE_AGENT_STORE", "") == "True",
+          "this torchrun shares no store, so the PEs need SYMFUSE_RENDEZVOUS and SYMFUSE_TOKEN");
+  const std::string url = fmt::format("tcp://[{}]:{}", variable("MASTER_ADDR"), variable("MASTER_PORT"));
+  FileDescriptor socket = ResolvedUrl(url).connect(identity.deadline());
+  const Medium medium{Medium::Exposure::kOpen, {socket ? remote_end(socket).address.text() : ""}};
+  std::unique_ptr<Bootstrap> store = join_torch_store(identity, std::move(socket), url);
+  store->medium = medium;
+  return store;
+}
 
 }  // namespace symfuse::detail
