@@ -143,6 +143,24 @@ def test_strangers_neither_join_nor_stall_the_start(relay):
         assert Job(relay(meddle)).run() == ["right", "right"]
 
 
+def test_a_flood_of_replays_does_not_push_out_a_caller_who_has_been_answered(relay):
+    def meddle(records, port):
+        hello = next(records)
+        yield hello
+        reply = next(records)
+        for _ in range(400):
+            stranger = strangers.enter_context(socket.create_connection(("127.0.0.1", port)))
+            stranger.sendall(hello)
+            answers.append(stranger.recv(1))
+        yield reply
+        yield from records
+
+    answers = []
+    with ExitStack() as strangers:
+        assert Job(relay(meddle)).run() == ["right", "right"]
+    assert set(answers) == {b""}
+
+
 def test_a_pe_that_gets_a_call_for_another_does_not_take_it():
     outcomes = Job(lambda ports: [ports[1], ports[0], ports[2]], pes=3, timeout=2).run()
     assert all("PE 0: no connection with PE 2 came about in 1 s" in outcome for outcome in outcomes)

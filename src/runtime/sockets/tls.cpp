@@ -13,17 +13,22 @@
 namespace symfuse::detail {
 
 struct TlsStream::State {
+  static constexpr std::size_t kIncomingBytes = kBatchBytes + kRecordBytes;
+
   /// After a call of OpenSSL that has not succeeded. If the socket is not the cause, the bytes are.
   void note_why_not();
+  /// A caller's random number comes once. Its copies could not finish a handshake, but would crowd out those who can.
+  bool answers_a_replay();
 
   FileDescriptor socket;
   Secret secret;
   std::string identity;
   std::unique_ptr<SSL, void (*)(SSL*)> ssl{nullptr, SSL_free};
+  std::shared_ptr<Tls::Randoms> heard;  ///< For a callee, until it has answered.
   Status status = Status::kShakingHands;
   bool has_answered = false;
   bool would_block = false;
-  std::unique_ptr<char[]> incoming = std::make_unique_for_overwrite<char[]>(kBatchBytes);
+  std::unique_ptr<char[]> incoming = std::make_unique_for_overwrite<char[]>(kIncomingBytes);
   std::string_view unread;  ///< Of those.
   std::vector<char> outgoing;
   std::size_t sent = 0;  ///< Of those.
@@ -42,7 +47,7 @@ int take_from_incoming(BIO* bio, char* room, int size) {
   State& state = *static_cast<State*>(BIO_get_data(bio));
   BIO_clear_retry_flags(bio);
   if (state.unread.empty()) {
-    const ssize_t got = ::recv(state.socket.get(), state.incoming.get(), TlsStream::kBatchBytes, 0);
+    const ssize_t got = ::recv(state.socket.get(), state.incoming.get(), State::kIncomingBytes, 0);
     state.would_block = got < 0 && (errno == EAGAIN || errno == EINTR);
     if (state.would_block) BIO_set_retry_read(bio);
     if (got <= 0 && !state.would_block) state.status = Status::kHungUp;
@@ -116,6 +121,13 @@ void State::note_why_not() {
   ERR_clear_error();
 }
 
+bool State::answers_a_replay() {
+  if (!heard || !has_answered || status != Status::kShakingHands) return false;
+  Tls::Randoms::value_type random{};
+  SSL_get_client_random(ssl.get(), random.data(), random.size());
+  return !std::exchange(heard, nullptr)->insert(random).second;
+}
+
 TlsStream::TlsStream() = default;
 TlsStream::TlsStream(std::unique_ptr<State> state) : state_(std::move(state)) {}
 TlsStream::TlsStream(TlsStream&& other) noexcept = default;
@@ -145,7 +157,7 @@ Status TlsStream::shake_hands() {
   } else {
     state_->note_why_not();
   }
-  flush();
+  state_->answers_a_replay() ? hang_up() : void(flush());
   return status();
 }
 
@@ -216,6 +228,7 @@ TlsStream Tls::call(FileDescriptor socket, std::string identity) const {
 
 TlsStream Tls::answer(FileDescriptor socket) const {
   std::unique_ptr<State> state = begin(std::move(socket));
+  state->heard = heard_;
   SSL_set_accept_state(state->ssl.get());
   return TlsStream(std::move(state));
 }

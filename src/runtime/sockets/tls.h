@@ -4,7 +4,9 @@
 // *identity*, and the connection's key is derived from that. So after the handshake each side knows that the other has
 // the secret, and the callee knows which identity the caller meant. Until then, only OpenSSL reads the peer's bytes.
 
+#include <array>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 
@@ -35,8 +37,9 @@ class TlsStream {
 
   /// The most data in a record. Each record costs about as much as a kilobyte of data.
   static constexpr std::size_t kRecordBytes = 16 * kKiB;
-  /// How much is worth a system call. Each stream has a buffer of this size for each way.
-  static constexpr std::size_t kBatchBytes = 16 * kRecordBytes;
+  /// How much is worth a system call. With their tags, that many records fit two of the kernel's packets of 64 KiB,
+  /// where eight would take a third for the last few bytes. Each stream has a buffer for a batch in each way.
+  static constexpr std::size_t kBatchBytes = 7 * kRecordBytes;
 
   struct State;
 
@@ -52,7 +55,7 @@ class TlsStream {
   /// It stays open as long as this object, whatever the status.
   const FileDescriptor& socket() const;
   const std::string& identity() const;
-  /// A callee answers only a first message that was made with the key. That could still be a replay.
+  /// A callee answers only a first message that was made with the key, and each only once.
   bool has_answered() const;
 
   /// Goes on as far as it can. While it is still shaking hands, it waits for the socket to become readable.
@@ -76,9 +79,11 @@ class TlsStream {
   std::unique_ptr<State> state_;
 };
 
-/// Makes the streams that use one secret. They may outlive it.
+/// Makes the streams that use one secret. They may outlive it, and one thread at a time shakes their hands.
 class Tls {
  public:
+  using Randoms = std::set<std::array<unsigned char, 32>>;
+
   explicit Tls(const Secret& secret);
 
   TlsStream call(FileDescriptor socket, std::string identity) const;
@@ -89,6 +94,7 @@ class Tls {
 
   Secret secret_;
   std::shared_ptr<ssl_ctx_st> context_;
+  std::shared_ptr<Randoms> heard_ = std::make_shared<Randoms>();  ///< In the first messages that were answered.
 };
 
 }  // namespace symfuse::detail

@@ -3,17 +3,11 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
-#include "base/errors.h"
+#include "base/event.h"
 #include "base/thread_pool.h"
 
 namespace symfuse::detail {
 namespace {
-
-FileDescriptor open_event() {
-  FileDescriptor event(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!event) fail_system("open an eventfd");
-  return event;
-}
 
 template <class T>
 void push(std::vector<T>& list, const T& entry, const FileDescriptor& event) {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/event.h"
 #include "base/settings.h"
 #include "base/thread_pool.h"
 
@@ -65,8 +66,7 @@ Seconds Network::time_to_connect() const {
 
 void Network::open(Bootstrap& peers, const OpenWire& open_wire) {
   peers.together([&] {
-    wake_driver_ = FileDescriptor(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (!wake_driver_) fail_system("open an eventfd");
+    wake_driver_ = open_event();
     wire_ = open_wire(inbox_);
     outbox_.attach(wire_.get());
     inbox_.attach(wire_.get());

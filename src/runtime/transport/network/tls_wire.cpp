@@ -23,7 +23,7 @@ using Way = Lane::Piece::Way;
 
 constexpr std::size_t kLongestHeader = 256;
 
-/// Longer data is fetched, and so decrypted into its place.
+/// Longer data is fetched, and so goes from OpenSSL's record straight to its place.
 constexpr std::size_t kLongestShortData = 2 * kKiB;
 
 /// The cipher and the kernel take about as long for this as a thread takes to wake.
