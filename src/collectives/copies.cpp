@@ -65,6 +65,7 @@ void Team::all_to_all(const TensorView& out, const ConstTensorView& in, const Al
   run_with_mover(group(), "all_to_all", in.device(), options.stream, [&](Collective& call, auto& mover) {
     auto& buffers = call.state<CollectiveBuffers>();
     const bool even = options.send_counts.empty() && options.receive_counts.empty();
+    const auto part = [&](int reader) { return buffers.sent[reader]; };
     std::span<std::byte> result;
     call.open([&](Signature& signature) {
       const std::span input = mover.input("in", in);
@@ -82,12 +83,13 @@ void Team::all_to_all(const TensorView& out, const ConstTensorView& in, const Al
                               .in_place = in_place,
                               .longest = even ? std::ssize(input) : -1,
                               .fate = in_place ? Fate::kOverwritten : Fate::kKept,
-                              .has_known_places = even && !in_place});
+                              .has_known_places = even && !in_place,
+                              .division = even ? std::optional(Division{part, buffers.sent.longest()}) : std::nullopt});
     });
     mover.learn_offers();
     const int64_t longest = even ? buffers.sent.longest() : agree_on_pieces(call, buffers, in.dtype());
     const auto piece = [&](int source, int reader) {
-      return even ? buffers.sent[reader] : buffers.pieces[source * call.size() + reader];
+      return even ? part(reader) : buffers.pieces[source * call.size() + reader];
     };
     mover.copy({piece, longest, false, even}, result, [&](int source) { return buffers.received[source].first; });
   });

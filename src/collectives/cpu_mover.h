@@ -68,7 +68,7 @@ class CpuMover final : public Mover {
       std::copy(input.begin(), input.end(), copy.data());
       input = {copy.data(), input.size()};
     }
-    gatherer_.offer(opening, input, offer.longest, offer.fate);
+    gatherer_.offer(opening, input, offer.longest, offer.fate, offer.division);
     if (offer.has_known_places) gatherer_.offer_output(offer.out);
   }
 

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/function_ref.h"
+#include "runtime/signature.h"
 
 namespace symfuse::detail {
 
@@ -16,6 +17,12 @@ struct Flow {
   bool shared;
   /// Whether all pieces are as long as each other, and lie in every output in the order of their sources.
   bool even = false;
+};
+
+/// How every PE's input divides among its readers, where the arguments alone say so. It lives as long as the call.
+struct Division {
+  PartFor part;
+  int64_t longest;  ///< Of the parts.
 };
 
 /// What becomes of a PE's input while the call runs.

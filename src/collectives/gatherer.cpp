@@ -7,10 +7,14 @@
 
 namespace symfuse::detail {
 
-void Gatherer::offer(Signature& opening, std::span<const std::byte> input, int64_t longest, Fate fate) {
+void Gatherer::offer(Signature& opening, std::span<const std::byte> input, int64_t longest, Fate fate,
+                     const std::optional<Division>& division) {
   input_ = input;
   fate_ = fate;
-  if (longest >= 0 && longest <= call_.longest_payload()) {
+  if (division && division->longest <= call_.longest_payload() && !call_.group().is_mapped()) {
+    way_ = Way::kDivided;
+    opening.carry(input, division->part);
+  } else if (longest >= 0 && longest <= call_.longest_payload()) {
     way_ = Way::kInOpening;
     opening.carry(input);
   } else if (call_.size() > 1 && !call_.group().is_mapped()) {
@@ -91,6 +95,8 @@ void Gatherer::run(const Flow& flow, Consume consume) {
     consume_on_pool(call_, flow, consume, 0, flow.longest,
                     [&](int source) { return bytes_of(state_.inputs[source], flow.piece(source, me)); });
     call_.finish_reading();
+  } else if (way_ == Way::kDivided) {
+    consume(0, [&](int source) { return bytes_of(call_.payload(source), {0, flow.piece(source, me).count}); });
   } else {
     consume(0, [&](int source) { return bytes_of(call_.payload(source), flow.piece(source, me)); });
     for (int source = 0; source < call_.size(); ++source) {

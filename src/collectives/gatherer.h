@@ -18,7 +18,8 @@ class Gatherer {
   explicit Gatherer(Collective& call) : call_(call) {}
 
   /// Inside `open`. `longest` bounds every PE's input and is the same on all, or is negative if that is not known yet.
-  void offer(Signature& opening, std::span<const std::byte> input, int64_t longest, Fate fate);
+  void offer(Signature& opening, std::span<const std::byte> input, int64_t longest, Fate fate,
+             const std::optional<Division>& division = {});
 
   /// Right after `offer`: the memory that `copy` or `reduce_and_share` will fill.
   void offer_output(std::span<std::byte> out);
@@ -48,6 +49,7 @@ class Gatherer {
  private:
   /// A call takes the first that applies.
   enum class Way {
+    kDivided,    ///< On a team that is not mapped, the opening brings each reader its own piece, if those are short.
     kInOpening,  ///< Short inputs ride in the call's opening exchange, and cost no other.
     kRelayed,    ///< On a team that is not mapped, a `Relay` sends them.
     kInPlace,    ///< Inputs that all lie in symmetric memory are read where they are.

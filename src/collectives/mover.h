@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "collectives/flow.h"
 #include "runtime/collective.h"
 #include "symfuse/collectives.h"
@@ -21,6 +23,7 @@ class Mover {
     Fate fate = Fate::kKept;
     /// Whether each PE knows where its data belongs in the others' `out`. Only then can a network write straight there.
     bool has_known_places = false;
+    std::optional<Division> division{};
   };
 
   // Inside `open`. A view must be contiguous, and `out` of `type`.

@@ -23,6 +23,7 @@ void Team::reduce_scatter(const TensorView& out, const ConstTensorView& in, cons
   run_with_mover(group(), "reduce_scatter", in.device(), options.stream, [&](Collective& call, auto& mover) {
     auto& buffers = call.state<CollectiveBuffers>();
     Parts& parts = buffers.sent;
+    const auto part = [&](int reader) { return parts[reader]; };
     std::span<std::byte> result;
     call.open([&](Signature& signature) {
       const std::span input = mover.input("in", in);
@@ -33,11 +34,16 @@ void Team::reduce_scatter(const TensorView& out, const ConstTensorView& in, cons
       describe(signature, input, in.dtype(), options);
       signature.add("counts", options.counts);
       const bool in_place = result.data() == input.data() + mine.first;
-      mover.offer(signature, {input, result, in_place, std::ssize(input), in_place ? Fate::kReduced : Fate::kKept});
+      mover.offer(signature, {.input = input,
+                              .out = result,
+                              .in_place = in_place,
+                              .longest = std::ssize(input),
+                              .fate = in_place ? Fate::kReduced : Fate::kKept,
+                              .division = Division{part, parts.longest()}});
     });
     mover.learn_offers();
-    const auto part = [&](int /*source*/, int reader) { return parts[reader]; };
-    mover.reduce({part, parts.longest(), false}, result, in.dtype(), options.op);
+    const auto piece = [&](int /*source*/, int reader) { return part(reader); };
+    mover.reduce({piece, parts.longest(), false}, result, in.dtype(), options.op);
   });
 }
 
@@ -77,6 +83,7 @@ void Team::reduce(const TensorView& out, const ConstTensorView& in, int root, co
   run_with_mover(group(), "reduce", in.device(), options.stream, [&](Collective& call, auto& mover) {
     std::span<const std::byte> input;
     std::span<std::byte> result;
+    const auto part = [&](int reader) { return Range{0, reader == root ? std::ssize(input) : 0}; };
     call.open([&](Signature& signature) {
       input = mover.input("in", in);
       check_root(root, call.size());
@@ -87,12 +94,17 @@ void Team::reduce(const TensorView& out, const ConstTensorView& in, int root, co
       describe(signature, input, in.dtype(), options);
       signature.add("root", root);
       const bool in_place = input.data() == result.data();
-      mover.offer(signature, {input, result, in_place, std::ssize(input), in_place ? Fate::kReduced : Fate::kKept});
+      mover.offer(signature, {.input = input,
+                              .out = result,
+                              .in_place = in_place,
+                              .longest = std::ssize(input),
+                              .fate = in_place ? Fate::kReduced : Fate::kKept,
+                              .division = Division{part, std::ssize(input)}});
     });
     mover.learn_offers();
     if (mover.crowds_the_root(std::ssize(input)))
       return mover.reduce_in_shares(std::ssize(input), result, root, in.dtype(), options.op);
-    const auto to_root = [&](int /*source*/, int reader) { return Range{0, reader == root ? std::ssize(input) : 0}; };
+    const auto to_root = [&](int /*source*/, int reader) { return part(reader); };
     mover.reduce({to_root, std::ssize(input), false}, result, in.dtype(), options.op);
   });
 }

@@ -56,7 +56,7 @@ void Collective::open(FunctionRef<void(Signature&)> check) {
     error = attribute(current_error(), name_, job().pe());
   }
   const std::uint64_t tag = error ? kRefused : signature.hash() | 1;
-  exchange(tag, signature.payload());
+  exchange(tag, signature.payload(), signature.part());
   for (int peer = 0; peer < size(); ++peer) {
     if (error || mailbox_.tag(peer) != tag) throw_verdict(signature, error);
   }
@@ -105,9 +105,9 @@ void Collective::all_gather_bytes(std::span<std::byte> all, std::span<const std:
   }
 }
 
-void Collective::exchange(std::uint64_t tag, std::span<const std::byte> payload) {
+void Collective::exchange(std::uint64_t tag, std::span<const std::byte> payload, const std::optional<PartFor>& part) {
   own_payload_ = nullptr;
-  mailbox_.broadcast(tag, payload);
+  part ? mailbox_.scatter(tag, payload, *part) : mailbox_.broadcast(tag, payload);
   wait_for_all([&](int peer) { return mailbox_.arrived(peer); });
 }
 

@@ -119,7 +119,7 @@ class Collective final : public Bootstrap {
  private:
   Collective(Group& group, std::string_view name, const Subject& subject);
 
-  void exchange(std::uint64_t tag, std::span<const std::byte> payload);
+  void exchange(std::uint64_t tag, std::span<const std::byte> payload, const std::optional<PartFor>& part = {});
   Address lockstep_half();
   void wait_for_all(FunctionRef<bool(int rank)> arrived);
   [[noreturn]] void throw_verdict(const Signature& signature, const std::optional<Error>& error);

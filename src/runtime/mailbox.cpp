@@ -1,6 +1,7 @@
 #include "runtime/mailbox.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "runtime/error_record.h"
@@ -35,18 +36,43 @@ Address Mailbox::address_of(const void* local) const {
   return {segment_.get(), static_cast<const std::byte*>(local) - segment_->local()};
 }
 
-void Mailbox::broadcast(std::uint64_t tag, std::span<const std::byte> payload) {
+inline std::span<const std::byte> Mailbox::post_to_self(std::uint64_t tag, std::span<const std::byte> payload) {
   ++sequence_;
   Slot& mine = slot(rank_);
   mine.tag = tag;
   std::copy(payload.begin(), payload.end(), reinterpret_cast<std::byte*>(&mine + 1));
   mine.sequence = sequence_;
-  const std::span message(reinterpret_cast<const std::byte*>(&mine.tag), sizeof tag + payload.size());
+  return {reinterpret_cast<const std::byte*>(&mine.tag), sizeof tag + payload.size()};
+}
+
+/// A long message may wait for its peer, so it is only begun. A slot stays as it is until that peer has answered.
+inline void Mailbox::post(std::size_t rank, std::span<const std::byte> message) {
+  const Slot& mine = slot(rank_);
+  const auto put =
+      message.size() <= sizeof mine.tag + kShortPayload ? &Transport::put_signal : &Transport::start_put_signal;
+  (transport_.*put)(pes_[rank], address_of(&mine.tag), message, address_of(&mine.sequence), sequence_, SignalOp::kSet);
+}
+
+void Mailbox::broadcast(std::uint64_t tag, std::span<const std::byte> payload) {
+  const std::span message = post_to_self(tag, payload);
+  for (std::size_t step = 1; step < pes_.size(); ++step) post((rank_ + step) % pes_.size(), message);
+}
+
+void Mailbox::scatter(std::uint64_t tag, std::span<const std::byte> payload, PartFor part) {
+  const auto payload_for = [&](std::size_t rank) {
+    const Range range = part(static_cast<int>(rank));
+    return payload.subspan(range.first, range.count);
+  };
+  post_to_self(tag, payload_for(rank_));
+  scattered_.resize((pes_.size() - 1) * (sizeof tag + longest_payload_));
+  std::byte* end = scattered_.data();
   for (std::size_t step = 1; step < pes_.size(); ++step) {
-    const int pe = pes_[(rank_ + step) % pes_.size()];
-    // A long message may wait for its peer, so it is only begun. The slot stays as it is until that peer has answered.
-    const auto put = std::ssize(payload) <= kShortPayload ? &Transport::put_signal : &Transport::start_put_signal;
-    (transport_.*put)(pe, address_of(&mine.tag), message, address_of(&mine.sequence), sequence_, SignalOp::kSet);
+    const std::size_t rank = (rank_ + step) % pes_.size();
+    const std::span own = payload_for(rank);
+    std::byte* const start = end;
+    std::memcpy(start, &tag, sizeof tag);
+    end = std::copy(own.begin(), own.end(), start + sizeof tag);
+    post(rank, {start, end});
   }
 }
 

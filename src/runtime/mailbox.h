@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "runtime/signature.h"
 #include "runtime/transport/transport.h"
 
 namespace symfuse::detail {
@@ -18,8 +19,8 @@ enum class Channel { kSent, kReturned };
 /// A team's control memory: for each peer, a slot for its messages and a counter for each `Channel`.
 class Mailbox {
  public:
-  /// A payload goes to every member, also to those that need only a part. Up to this length that takes less time than
-  /// another exchange. Its first 48 bytes share a cache line with the slot's flag, so a short one costs one miss.
+  /// Up to this length, a payload for every member takes less time than another exchange.
+  /// Its first 48 bytes share a cache line with the slot's flag, so a short one costs one miss.
   static int64_t longest_payload(int64_t members, bool has_network);
   static int64_t bytes_for(int64_t members, bool has_network);
 
@@ -32,6 +33,8 @@ class Mailbox {
   /// Sends the next message to every member, this one included. Slots alternate: a member can be one message ahead of
   /// another but not two, so what arrived stays readable until this member's next `broadcast`.
   void broadcast(std::uint64_t tag, std::span<const std::byte> payload);
+  /// The same, with a part of `payload` for each member. The caller finishes the started transfers before the next.
+  void scatter(std::uint64_t tag, std::span<const std::byte> payload, PartFor part);
 
   bool arrived(int rank) const { return load_flag(&slot(rank).sequence) == sequence_; }
   std::uint64_t tag(int rank) const { return slot(rank).tag; }
@@ -72,6 +75,10 @@ class Mailbox {
     return *reinterpret_cast<Slot*>(inbox(rank) + sizeof(Counters) + sequence_ % 2 * slot_bytes(longest_payload_));
   }
   Address address_of(const void* local) const;
+  /// Starts the next message, and fills this member's own slot. Returns what another needs of that.
+  std::span<const std::byte> post_to_self(std::uint64_t tag, std::span<const std::byte> payload);
+  /// `message` is a tag and a payload.
+  void post(std::size_t rank, std::span<const std::byte> message);
   Address own_counter(Channel channel) const { return address_of(&counter(rank_, static_cast<int>(channel))); }
 
   Transport& transport_;
@@ -81,6 +88,7 @@ class Mailbox {
   const int64_t longest_payload_;
   std::uint64_t sequence_ = 0;
   std::vector<std::array<std::uint64_t, kChannels>> consumed_;
+  std::vector<std::byte> scattered_;  ///< A message for each other member.
 };
 
 }  // namespace symfuse::detail

@@ -2,11 +2,13 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "base/arithmetic.h"
+#include "base/function_ref.h"
 
 namespace symfuse::detail {
 
@@ -19,6 +21,9 @@ constexpr std::uint64_t mix_hash(std::uint64_t hash, std::uint64_t value) {
 
 /// Of values that PEs compare.
 std::uint64_t hash_of(std::span<const std::byte> data);
+
+/// Which bytes of something go to the PE with this rank.
+using PartFor = FunctionRef<Range(int rank)>;
 
 /// The arguments of a collective call that must be equal on all PEs. They compare a hash of it, and turn it into words
 /// only if that differs.
@@ -50,6 +55,13 @@ class Signature {
   /// Sends `payload` along to every PE. It may differ between them, and must live as long as the call.
   void carry(std::span<const std::byte> payload) { payload_ = payload; }
 
+  /// Sends each PE only its `part(rank)` of `payload`, which is all that it then sees. Not for a `Lockstep`.
+  void carry(std::span<const std::byte> payload, PartFor part) {
+    payload_ = payload;
+    part_ = part;
+  }
+
+  const std::optional<PartFor>& part() const { return part_; }
   std::span<const std::byte> payload() const { return payload_; }
   std::uint64_t hash() const { return hash_; }
 
@@ -74,6 +86,7 @@ class Signature {
 
   std::string_view call_;
   std::span<const std::byte> payload_;
+  std::optional<PartFor> part_;
   std::uint64_t hash_ = 0;
   std::size_t count_ = 0;
   std::array<Argument, 10> arguments_;
