@@ -27,6 +27,11 @@ class SYMFUSE_API Placement {
   static Placement sliced(int group_size) { return sliced(group_size, Placement()); }
   static Placement sliced(int group_size, const Placement& over_groups);
 
+  /// Where slices differ in length, the first PEs have the longer ones. Each turn passes those on to the next PEs. With
+  /// the number of each layer as its turn, all PEs hold about as much of a model.
+  Placement rotated(int turn) const;
+  int turn() const { return turn_; }
+
   /// How many PEs of a team of `pes` share an expert. Throws unless that divides the team.
   int group_size(int pes) const;
 
@@ -37,6 +42,7 @@ class SYMFUSE_API Placement {
  private:
   std::optional<std::vector<int>> owners_;
   std::optional<int> group_size_ = 1;  ///< None for the whole team.
+  int turn_ = 0;
 };
 
 /// The experts that this PE holds, whole or in part, in rising order: the order of the matrices in `MoeWeights`.

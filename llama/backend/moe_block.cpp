@@ -120,8 +120,12 @@ class Matcher {
     const PackedTensor* const weights = take(node, GGML_OP_MUL_MAT_ID) ? packed(node->src[0]) : nullptr;
     if (weights == nullptr || weights->role == Role::kDense || weights->count == 0) return nullptr;
     if (block_.ids == nullptr) block_.ids = node->src[2];
-    if (experts_ == 0) experts_ = node->src[0]->ne[2];
-    if (node->src[2] != block_.ids || node->src[0]->ne[2] != experts_) return nullptr;
+    if (experts_ == 0) {
+      experts_ = node->src[0]->ne[2];
+      layer_ = layer_of(*node->src[0]);
+    }
+    if (node->src[2] != block_.ids || node->src[0]->ne[2] != experts_ || layer_of(*node->src[0]) != layer_)
+      return nullptr;
 
     const int64_t outputs = whole->ne[0] / weights->count;
     const int64_t half = result->view_offs == 0 ? 0 : 1;
@@ -182,6 +186,7 @@ class Matcher {
   std::vector<Tensor>& members_;
   MoeBlock block_;
   int64_t experts_ = 0;
+  int layer_ = 0;  ///< It decides how the experts are sliced.
 };
 
 /// Whether `members` are all that `graph` computes from `first` to `last`, and only the last has users outside.

@@ -34,6 +34,7 @@ void PackedTensor::pack(Leader& leader, const ggml_tensor& tensor, const std::by
   order.matrices = tensor.ne[2];
   order.outputs = tensor.ne[1] / stacks;
   order.row_bytes = static_cast<int64_t>(tensor.nb[1]);
+  order.turn = layer_of(tensor);
   format_of(tensor.type).value().copy(order.format.data(), order.format.size() - 1);
   std::string_view(tensor.name).copy(order.name.data(), order.name.size() - 1);
   for (int stack = 0; stack < stacks; ++stack) {

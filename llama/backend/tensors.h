@@ -4,6 +4,7 @@
 
 #include <ggml-impl.h>
 
+#include <charconv>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -39,6 +40,15 @@ inline Array array_of(const ggml_tensor* tensor) {
     array.strides[axis] = static_cast<int64_t>(tensor->nb[axis]);
   }
   return array;
+}
+
+/// 7 for "blk.7.attn_q.weight", and 0 for a weight outside the layers.
+inline int layer_of(const ggml_tensor& weight) {
+  constexpr std::string_view kPrefix = "blk.";
+  const std::string_view name = weight.name;
+  std::uint16_t layer = 0;
+  if (name.starts_with(kPrefix)) std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), layer);
+  return layer;
 }
 
 /// Whether ggml would compute nothing for a node.

@@ -38,6 +38,7 @@ struct Pack {
   int64_t matrices;
   int64_t outputs;
   int64_t row_bytes;
+  int turn;  ///< For experts, as in `Placement::rotated`. The stacks of a layer have the same.
   std::array<char, 16> format;
   Name name;
 };

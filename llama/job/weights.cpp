@@ -13,8 +13,8 @@ void together(const Team& team, std::string_view what, const std::function<void(
 
 Weights::Weights(const Team& world) : world_(world), alone_(world.split(world.pe()).value()), courier_(world) {}
 
-std::vector<RowRange> Weights::slices_of(int64_t outputs) const {
-  const RowRange own = local_rows(world_, outputs, Placement::sliced());
+std::vector<RowRange> Weights::slices_of(int64_t outputs, const Placement& placement) const {
+  const RowRange own = local_rows(world_, outputs, placement);
   std::vector<RowRange> all(world_.size());
   world_.all_gather({all.data(), DType::kInt64, {world_.size(), 2}}, {&own, DType::kInt64, {2}});
   return all;
@@ -43,7 +43,7 @@ void Weights::pack(const Pack& order, const std::byte* rows, int64_t matrix_stri
 void Weights::pack_dense(const Pack& order, const Runs& first_rows) {
   std::vector<RowRange> rows(world_.size(), {0, order.holder == Holder::kAll ? order.outputs : 0});
   rows[0].count = order.outputs;
-  if (order.holder == Holder::kSplit) rows = slices_of(order.outputs);
+  if (order.holder == Holder::kSplit) rows = slices_of(order.outputs, Placement::sliced());
   std::vector<std::byte> storage;
   const ConstTensorView own = receive(rows, first_rows, storage);
   const auto pack_for = [&](const Team& team) {
@@ -61,11 +61,15 @@ void Weights::pack_dense(const Pack& order, const Runs& first_rows) {
 }
 
 void Weights::pack_stack(const Pack& order, const Runs& first_rows) {
-  Stack stack{.own = {}, .parts = {}, .outputs = order.outputs, .name = order.name.data()};
+  Stack stack{.own = {},
+              .parts = {},
+              .outputs = order.outputs,
+              .placement = Placement::sliced().rotated(order.turn),
+              .name = order.name.data()};
   std::vector<std::byte> storage;
   ConstTensorView own;
   if (order.layout == Layout::kExperts) {
-    stack.parts = slices_of(order.outputs);
+    stack.parts = slices_of(order.outputs, stack.placement);
     own = receive(stack.parts, first_rows, storage);
   } else {
     for (int pe = 0; pe < world_.size(); ++pe) stack.parts.push_back(share_of(order.matrices, world_.size(), pe));
@@ -104,7 +108,7 @@ void Weights::fuse(const Fuse& order, const Biases& biases, Attachment& attachme
                          .hidden_size = down.outputs,
                          .intermediate_size = down.own->shape()[2],
                          .dtype = DType::kFloat32,
-                         .placement = Placement::sliced(),
+                         .placement = down.placement,
                          .quantize_activations = true,
                          .activation = order.activation,
                          .limit = order.limit,

@@ -25,6 +25,7 @@ class Weights {
     std::optional<GroupedMatmul> own;
     std::vector<RowRange> parts;  ///< By PE.
     int64_t outputs;
+    Placement placement;  ///< Of experts.
     std::string name;
   };
 
@@ -47,7 +48,7 @@ class Weights {
  private:
   void pack_dense(const Pack& order, const Runs& first_rows);
   void pack_stack(const Pack& order, const Runs& first_rows);
-  std::vector<RowRange> slices_of(int64_t outputs) const;
+  std::vector<RowRange> slices_of(int64_t outputs, const Placement& placement) const;
   /// This PE's `rows` of a stack that PE 0 has, as bytes [matrices, rows, row_bytes]. A worker's lie in `storage`.
   ConstTensorView receive(std::span<const RowRange> rows, const Runs& first_rows,
                           std::vector<std::byte>& storage) const;

@@ -152,13 +152,15 @@ def without_huge_pages():
 
 
 def test_each_of_eight_pes_holds_its_share_of_the_weights_and_of_the_filled_cache(driver, tmp_path):
-    """Two PEs share each KV head."""
-    hidden, heads, size, layers, pes = 512, 4, 512, 6, 8
+    """Two PEs share each KV head, and the experts' width does not divide among them."""
+    hidden, width, heads, size, layers, pes = 512, 768, 4, 512, 6, 8
     layer = dict.fromkeys(["attn_q", "attn_k", "attn_v"], (heads * size, hidden))
-    layer |= dict.fromkeys(["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"], (8, hidden, hidden))
-    layer = matrices(**layer, attn_output=(hidden, heads * size), ffn_gate_inp=(8, hidden))
+    layer |= dict.fromkeys(["ffn_gate_exps", "ffn_up_exps"], (32, width, hidden)) | {
+        "ffn_down_exps": (32, hidden, width)
+    }
+    layer = matrices(**layer, attn_output=(hidden, heads * size), ffn_gate_inp=(32, hidden))
     shape = {"attention.head_count_kv": heads, "attention.key_length": size, "attention.value_length": size}
-    shape |= routing(hidden, used=2) | {"embedding_length": hidden, "feed_forward_length": hidden}
+    shape |= routing(width, used=2, count=32) | {"embedding_length": hidden, "feed_forward_length": width}
     ends = matrices(token_embd=(301, hidden), output=(301, hidden)) | norms("output", width=hidden)
     model = tmp_path / "hollow.gguf"
     write_hollow_model(Model("llama", [layer | norms("attn", "ffn", width=hidden)] * layers, shape, others=ends), model)

@@ -18,11 +18,12 @@ using testing::ElementsAre;
 Placement draw_placement(int pes, int64_t experts) {
   int size = draw_from<int>({1, 2, 2, 3, 4, pes});
   if (pes % size != 0) size = pes;
-  if (size == pes && draw(0, 1) == 1) return Placement::sliced();
-  if (draw(0, 1) == 1) return Placement::sliced(size);
+  const int turn = draw(0, 1) * draw(1, 9);
+  if (size == pes && draw(0, 1) == 1) return Placement::sliced().rotated(turn);
+  if (draw(0, 1) == 1) return Placement::sliced(size).rotated(turn);
   std::vector<int> owners(experts);
   for (int& owner : owners) owner = draw<int>(0, pes / size - 1);
-  return Placement::sliced(size, Placement::from_owners(owners));
+  return Placement::sliced(size, Placement::from_owners(owners)).rotated(turn);
 }
 
 /// Any format, activation and type. Per-channel int8 comes from quantizing floats.
@@ -245,6 +246,21 @@ TEST(Slices, CoverEachMatrixOnceAndBeginAtMultiplesOf64) {
               (world.pe() < 2 ? std::vector<int64_t>{1} : std::vector<int64_t>{0, 2}));
   });
   EXPECT_THAT(Placement::sliced(2).owners(3, 4), ElementsAre(0, 0, 2));
+}
+
+TEST(Slices, RotatedOnesAddUpToEqualShares) {
+  run_threads(5, [](Team& world) {
+    for (const int64_t rows : {64, 192, 768, 1408}) {
+      int64_t held = 0;
+      for (int turn = 0; turn < world.size(); ++turn)
+        held += local_rows(world, rows, Placement::sliced().rotated(turn)).count;
+      EXPECT_EQ(held, rows);
+    }
+    const RowRange own = local_rows(world, 500, Placement::sliced().rotated(1));
+    EXPECT_EQ(own.first, (std::array{0, 128, 192, 256, 384}[world.pe()]));
+    EXPECT_EQ(own.count, (std::array{128, 64, 64, 128, 116}[world.pe()]));
+  });
+  EXPECT_THAT([] { Placement::sliced().rotated(-1); }, testing::ThrowsMessage<Error>(testing::HasSubstr("turn is -1")));
 }
 
 /// Each output has a page, with its codes, scales, zero points and bias. Only this PE's pages can be read.

@@ -66,6 +66,19 @@ TEST_P(Traffic, CollectivesMoveWhatARingWould) {
   });
 }
 
+TEST_P(Traffic, ShortPiecesRideInTheOpeningToTheirReadersAlone) {
+  run([](Team& world) {
+    const int64_t piece = (32 << 10) / (world.size() - 1);
+    std::vector<char> whole(piece * world.size());
+    std::vector<char> other(whole.size());
+    std::vector<char> mine(piece);
+    const int64_t sent = piece * (world.size() - 1);
+    expect(world, "reduce_scatter", {sent, 0}, [&] { world.reduce_scatter(mine, whole); });
+    expect(world, "all_to_all", {sent, 0}, [&] { world.all_to_all(whole, other); });
+    expect(world, "reduce", {world.pe() == 1 ? 0 : piece, 0}, [&] { world.reduce(mine, mine, 1); });
+  });
+}
+
 TEST_P(Traffic, MatmulsSendEachRowOnce) {
   run([](Team& world) {
     constexpr int64_t kRows = 1440;
@@ -100,6 +113,34 @@ TEST_P(Traffic, ATokenCrossesToAPeOnce) {
       tokens.ids[i] = int64_t{4} * ((world.pe() + (i % 4 < 3 ? 1 : 0)) % pes) + i % 4;
     const int64_t rows = 3 * kTokens;
     expect(world, "moe", {kTokens * 2 * kHidden + rows * (2 * kHidden + 8), 4, true}, [&] { forward(layer, tokens); });
+  });
+}
+
+TEST_P(Traffic, RowsThatWillBeQuantizedTravelInInt8) {
+  const int64_t pes = GetParam();
+  const int64_t width = 64 * pes;
+  const int64_t blocks = width / 32 * 44;
+  const Model model({1, width, width, DType::kBFloat16}, false);
+  run([&](Team& world) {
+    const MoeConfig config{.num_experts = 1,
+                           .hidden_size = width,
+                           .intermediate_size = width,
+                           .dtype = DType::kBFloat16,
+                           .quantize = Quantization::kInt8,
+                           .placement = Placement::sliced(),
+                           .quantize_activations = true};
+    MoeLayer layer(world, config, {{model.gate_up.view()}, {model.down.view()}});
+    Tokens token = model.tokens(1, 1);
+    token.ids[0] = 0;
+    const int64_t pooled = (blocks + 8 + 63) / 64 * 64;
+    const int64_t intermediates = pes * 128;  // 88 bytes of each PE's token.
+    expect(world, "moe", {(pes - 1) * (pooled + intermediates + 2 * width / pes), 3}, [&] { forward(layer, token); });
+
+    const Linear linear(world, {{model.down.at(0), DType::kBFloat16, {width, width}}},
+                        {.quantize = Quantization::kInt8, .quantize_activations = true});
+    Values out = token.x;
+    expect(world, "linear", {(pes - 1) * ((blocks + 63) / 64 * 64 + 2 * width / pes), 2},
+           [&] { linear.forward(out.view(), token.x.view()); });
   });
 }
 

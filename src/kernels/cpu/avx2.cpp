@@ -94,25 +94,15 @@ struct Avx2Int8 : Int8Product<Avx2, 4, 76> {
   }
 };
 
-/// The four vectors of a block of A.
-SYMFUSE_INLINE __m256i to_bytes(const Avx2::I32* values) {
-  const auto words = [&](int v) {
-    return _mm256_packs_epi32(bits_as<__m256i>(values[v]), bits_as<__m256i>(values[v + 1]));
-  };
-  return _mm256_permutevar8x32_epi32(_mm256_packs_epi16(words(0), words(2)), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-}
-
 /// Codes of up to 6 bits cannot saturate vpmaddubsw, and a whole group's sum fits 16 bits: a half of a lane gets 16
 /// products of at most 16 * 127, or with 6 bits, 8 of 32 * 127. The additions wrap on the way there, as the codes are
 /// unsigned, but they start from the correction, so the end is exact. That makes 2 instructions for 32 products.
 struct Avx2ShortDot : IntegerDot<Avx2, 6> {
   static constexpr int kMostMiddle = 32;
 
-  SYMFUSE_INLINE static void store_words(std::uint32_t* words, const I32* values) { store(words, to_bytes(values)); }
-
-  SYMFUSE_INLINE static std::uint32_t correction(int middle, Sums sums) {
+  SYMFUSE_INLINE static std::uint32_t correction(int middle, int front, int back) {
     const auto in_16_bits = [&](int sum) { return static_cast<std::uint32_t>(-middle * sum) & 0xffffU; };
-    return in_16_bits(sums[0] + sums[1]) | in_16_bits(sums[2] + sums[3]) << 16;
+    return in_16_bits(front) | in_16_bits(back) << 16;
   }
 
   SYMFUSE_INLINE static void accumulate(U32& partial, U32 a, U32 codes) {
@@ -141,8 +131,8 @@ struct Avx2LongDot : IntegerDot<Avx2, 6> {
 
   SYMFUSE_INLINE static int word(int step, int part) { return part * kBlockSteps + step; }
 
-  SYMFUSE_INLINE static void store_words(std::uint32_t* words, const I32* values) {
-    const __m256i pairs = to_bytes(values);
+  SYMFUSE_INLINE static void store_words(std::uint32_t* words, const std::int8_t* values) {
+    const auto pairs = bits_as<__m256i>(load<U32>(values));
     store(words, _mm256_srai_epi16(_mm256_slli_epi16(pairs, 8), 8));
     store(words + kBlockSteps, _mm256_srai_epi16(pairs, 8));
   }

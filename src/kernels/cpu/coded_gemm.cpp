@@ -18,34 +18,42 @@ int64_t tile_rows_for(const CodedKernel& kernel, int64_t rows) {
   return rows <= kernel.direct_rows ? rows : kernel.rows;
 }
 
-/// Gives a stage of a row at a time, in the matrix's order of inputs, as floats that are padded to whole blocks.
+/// Gives a stage of a row at a time, in the matrix's order of inputs and in its encoding, padded to whole blocks.
 class StageReader {
  public:
-  StageReader(const KernelTable& table, const std::byte* row, DType type, std::span<const std::int32_t> order)
-      : table_(table), row_(row), type_(type), order_(order) {}
+  StageReader(const KernelTable& table, Encoding encoding, Row row, std::span<const std::int32_t> order)
+      : table_(table), encoding_(encoding), row_(row), order_(order) {}
 
-  const float* read(Range inputs) {
-    const int64_t size = size_of(type_);
-    const std::byte* values = row_ + inputs.first * size;
-    if (!order_.empty()) {
-      for (int64_t i = 0; i < inputs.count; ++i) {
-        const std::byte* const from = row_ + order_[inputs.first + i] * size;
-        size == 4 ? std::memcpy(&gathered_[4 * i], from, 4) : std::memcpy(&gathered_[2 * i], from, 2);
-      }
-      values = gathered_;
+  const std::byte* read(Range inputs) {
+    if (row_.type == DType::kInt8) return row_.data + int8_block_bytes(inputs.first);
+    const std::byte* const values = in_order(inputs);
+    auto* const converted = reinterpret_cast<std::byte*>(converted_);
+    if (encoding_ == Encoding::kInt8Blocks) {
+      kernels_for(table_, row_.type).quantize_blocks(converted, values, inputs.count);
+      return converted;
     }
-    if (type_ == DType::kFloat32 && inputs.count % kBlockInputs == 0) return reinterpret_cast<const float*>(values);
-    kernels_for(table_, type_).widen(widened_, values, inputs.count);
-    std::fill(widened_ + inputs.count, widened_ + round_up(inputs.count, kBlockInputs), 0.F);
-    return widened_;
+    if (row_.type == DType::kFloat32 && inputs.count % kBlockInputs == 0) return values;
+    kernels_for(table_, row_.type).widen(converted_, values, inputs.count);
+    std::fill(converted_ + inputs.count, converted_ + round_up(inputs.count, kBlockInputs), 0.F);
+    return converted;
   }
 
  private:
+  const std::byte* in_order(Range inputs) {
+    const int64_t size = size_of(row_.type);
+    if (order_.empty()) return row_.data + inputs.first * size;
+    for (int64_t i = 0; i < inputs.count; ++i) {
+      const std::byte* const from = row_.data + order_[inputs.first + i] * size;
+      size == 4 ? std::memcpy(&gathered_[4 * i], from, 4) : std::memcpy(&gathered_[2 * i], from, 2);
+    }
+    return gathered_;
+  }
+
   alignas(kCacheLine) std::byte gathered_[4 * kStageInputs];
-  float widened_[kStageInputs];
+  float converted_[kStageInputs];
   const KernelTable& table_;
-  const std::byte* row_;
-  DType type_;
+  Encoding encoding_;
+  Row row_;
   std::span<const std::int32_t> order_;
 };
 
@@ -230,7 +238,7 @@ void CodedPanels::pack_row(const PackedRows& to, int64_t index, const std::byte*
                            std::span<const std::int32_t> order) const {
   const CodedKernel& packer = kernel(to.type);
   const Range tile = tile_of(to.count, tile_rows_for(packer, to.count), index);
-  StageReader reader(*table_, row, to.type, order);
+  StageReader reader(*table_, encoding_, {row, to.type}, order);
   std::byte* place = to.data + (tile.first * kStageBlocks + index - tile.first) * packer.packed_bytes;
   for (int64_t first = 0; first < depth_; first += kStageInputs, place += stage_bytes_of_a(packer, to.count)) {
     const Range inputs = Range{0, depth_}.part(first, kStageInputs);

@@ -52,8 +52,21 @@ struct CodedTile {
   int panels;
 };
 
-/// Encodes up to a stage of whole blocks of a row of A, `stride` bytes apart.
-using PackBlocks = void (*)(std::byte* packed, int64_t stride, const float* row, int64_t blocks, bool halves);
+/// 32 values of a row of A in `Encoding::kInt8Blocks`. It is the same for all kinds of codes and instruction sets.
+struct Int8Block {
+  /// Of the first two values of each step, and of the last two.
+  struct Sums {
+    std::int16_t front;
+    std::int16_t back;
+  };
+
+  std::int8_t values[kBlockInputs];
+  float scale;
+  Sums halves[2];
+};
+
+/// Lays out up to a stage of whole blocks of a row of A, `stride` bytes apart. They are floats, or `Int8Block`s.
+using PackBlocks = void (*)(std::byte* packed, int64_t stride, const std::byte* row, int64_t blocks, bool halves);
 
 /// For one kind of codes and one encoding of A. The two ways give the same bits.
 struct CodedKernel {

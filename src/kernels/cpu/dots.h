@@ -19,8 +19,6 @@ struct PackedBlock {
   float scale;
 };
 
-inline constexpr auto kAdd = [](auto a, auto b) { return a + b; };
-
 template <class Isa>
 struct FloatDot {
   using F32 = typename Isa::F32;
@@ -56,7 +54,6 @@ struct IntegerDot {
   using U32 = typename Isa::U32;
   using I32 = typename Isa::I32;
   using Partial = U32;
-  using Sums = Vector<std::int32_t, 4>;  ///< Of a group of A, by the place in the step.
   static constexpr bool kIsInteger = true;
   static constexpr int kParts = 1;
   static constexpr int kRows = kTileRows;
@@ -70,13 +67,11 @@ struct IntegerDot {
     return Decoder::bytes(block, step, vector);
   }
   SYMFUSE_INLINE static int word(int step, int /*part*/) { return step; }
-  SYMFUSE_INLINE static void store_words(std::uint32_t* words, const I32* values) {
-    SYMFUSE_UNROLL for (int v = 0; v < kBlockInputs / Isa::kLanes; ++v)
-        store(words + v * Isa::kLanes / 4, Isa::to_int8(values[v]));
+  SYMFUSE_INLINE static void store_words(std::uint32_t* words, const std::int8_t* values) {
+    std::memcpy(words, values, kBlockInputs);
   }
-  SYMFUSE_INLINE static std::uint32_t correction(int middle, Sums sums) {
-    return -middle * fold_lanes<std::int32_t>(sums, kAdd);
-  }
+  /// From a group's `Int8Block::Sums`.
+  SYMFUSE_INLINE static std::uint32_t correction(int middle, int front, int back) { return -middle * (front + back); }
   SYMFUSE_INLINE static F32 finish(U32 partial) { return __builtin_convertvector(bits_as<I32>(partial), F32); }
 };
 
@@ -89,73 +84,56 @@ struct SignedDot : IntegerDot<Isa, Product::kRows> {
   SYMFUSE_INLINE static U32 weights(const std::byte* block, int step, int /*part*/, int vector) {
     return Decoder::signed_bytes(block, step, vector);
   }
-  SYMFUSE_INLINE static std::uint32_t correction(int /*middle*/, Vector<std::int32_t, 4> /*sums*/) { return 0; }
+  SYMFUSE_INLINE static std::uint32_t correction(int /*middle*/, int /*front*/, int /*back*/) { return 0; }
   SYMFUSE_INLINE static void accumulate(U32& partial, U32 a, U32 codes) { Product::accumulate(partial, a, codes); }
 };
 
-/// Calls `describe(half, sum)` for a block, or for each of its `halves`, with the sum of its vectors.
-template <class V, int kVectors, class Describe>
-SYMFUSE_INLINE void for_each_group(const V (&vectors)[kVectors], bool halves, Describe describe) {
-  V sums[2] = {vectors[0], vectors[kVectors / 2]};
-  SYMFUSE_UNROLL for (int v = 1; v < kVectors / 2; ++v) {
-    sums[0] += vectors[v];
-    sums[1] += vectors[kVectors / 2 + v];
-  }
-  if (!halves) return describe(0, sums[0] + sums[1]);
-  describe(0, sums[0]);
-  describe(1, sums[1]);
-}
-
 /// `PackBlocks` for a `FloatDot`.
 template <class Isa, class Dot>
-void pack_float_blocks(std::byte* packed, int64_t stride, const float* row, int64_t blocks, bool halves) {
+void pack_float_blocks(std::byte* packed, int64_t stride, const std::byte* row, int64_t blocks, bool halves) {
   using F32 = typename Isa::F32;
-  for (; blocks > 0; --blocks, row += kBlockInputs, packed += stride) {
+  constexpr int kVectors = kBlockInputs / Isa::kLanes;
+  for (; blocks > 0; --blocks, packed += stride) {
     auto& block = *reinterpret_cast<PackedBlock<Dot>*>(packed);
-    F32 values[kBlockInputs / Isa::kLanes];
-    SYMFUSE_UNROLL for (int v = 0; v < kBlockInputs / Isa::kLanes; ++v) {
-      values[v] = load<F32>(row + v * Isa::kLanes);
-      Dot::store_words(block.words, v, values[v]);
+    F32 sums[2];
+    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v, row += sizeof(F32)) {
+      const F32 values = load<F32>(row);
+      Dot::store_words(block.words, v, values);
+      F32& sum = sums[2 * v / kVectors];
+      sum = 2 * v % kVectors == 0 ? values : sum + values;
     }
-    for_each_group(values, halves, [&](int half, F32 sum) { block.sum[half] = fold_lanes<float>(sum, kAdd); });
+    block.sum[0] = fold_lanes<float>(halves ? sums[0] : sums[0] + sums[1], kAdd);
+    if (halves) block.sum[1] = fold_lanes<float>(sums[1], kAdd);
   }
 }
 
-/// And for an `IntegerDot`. The codes' unit goes into the scale of A, where it costs least. Each of the two loops is a
-/// long chain of latencies, and apart, several blocks' chains overlap.
-template <class Isa, class Dot, class Decoder>
-void pack_int8_blocks(std::byte* packed, int64_t stride, const float* row, int64_t blocks, bool halves) {
-  using F32 = typename Isa::F32;
-  using I32 = typename Isa::I32;
-  constexpr int kVectors = kBlockInputs / Isa::kLanes;
-  float scales[kStageInputs / kBlockInputs];
-  for (int64_t index = 0; index < blocks; ++index) {
-    I32 largest{};  // Magnitudes order like their bits, with NaN on top.
-    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) largest =
-        max(largest, load<I32>(row + (index * kVectors + v) * Isa::kLanes) & 0x7fffffff);
-    scales[index] =
-        int8_scale(bits_as<float>(fold_lanes<std::int32_t>(largest, [](auto a, auto b) { return max(a, b); })));
-  }
-  for (int64_t index = 0; index < blocks; ++index, row += kBlockInputs, packed += stride) {
+/// And for an `IntegerDot`. The codes' unit goes into the scale of A, where it costs least.
+template <class Dot, class Decoder>
+void pack_int8_blocks(std::byte* packed, int64_t stride, const std::byte* row, int64_t blocks, bool halves) {
+  for (const auto* from = reinterpret_cast<const Int8Block*>(row); blocks > 0; --blocks, ++from, packed += stride) {
     auto& block = *reinterpret_cast<PackedBlock<Dot>*>(packed);
-    const float scale = scales[index];
-    I32 steps[kVectors];
-    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) steps[v] =
-        in_steps_of<Isa>(scale, load<F32>(row + v * Isa::kLanes));
-    Dot::store_words(block.words, steps);
+    const float scale = from->scale;
+    const Int8Block::Sums first = from->halves[0];
+    const Int8Block::Sums second = from->halves[1];
+    const auto describe = [&](int half, int front, int back) {
+      block.correction[half] = Dot::correction(Decoder::kMiddle, front, back);
+      block.sum[half] = scale * static_cast<float>(front + back);
+    };
+    Dot::store_words(block.words, from->values);
     block.scale = scale * Decoder::kUnit;
-    for_each_group(steps, halves, [&](int half, I32 sum) {
-      const auto sums = fold_to_four<std::int32_t>(sum, kAdd);
-      block.correction[half] = Dot::correction(Decoder::kMiddle, sums);
-      block.sum[half] = scale * static_cast<float>(fold_lanes<std::int32_t>(sums, kAdd));
-    });
+    if (halves) {
+      describe(0, first.front, first.back);
+      describe(1, second.front, second.back);
+    } else {
+      describe(0, first.front + second.front, first.back + second.back);
+    }
   }
 }
 
 template <class Isa, class Dot, class Decoder>
 constexpr PackBlocks block_packer() {
   if constexpr (Dot::kIsInteger) {
-    return pack_int8_blocks<Isa, Dot, Decoder>;
+    return pack_int8_blocks<Dot, Decoder>;
   } else {
     return pack_float_blocks<Isa, Dot>;
   }

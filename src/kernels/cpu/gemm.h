@@ -11,11 +11,11 @@
 
 namespace symfuse::detail {
 
-/// Rows of A: floats, or int8 for dense int8 weights.
+/// Rows of A: floats, or in the `early_encoding` of the weights.
 struct Rows {
   std::span<const std::byte* const> data;
   DType type;
-  std::span<const float> scales{};   ///< Of int8 rows.
+  std::span<const float> scales{};   ///< In `Encoding::kInt8Row`.
   std::span<const float> factors{};  ///< If given, each multiplies its row's product before the bias is added.
 };
 

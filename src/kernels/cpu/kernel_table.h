@@ -85,6 +85,8 @@ struct FloatKernels {
   /// out = in / scale, rounded to nearest even. Returns the scale: max |in| / 127, or 1 if that is 0.
   /// `out` may be `in`.
   float (*quantize)(std::int8_t* out, const std::byte* in, int64_t count);
+  /// The same for each 32 values, into `Int8Block`s. Zeros fill the last.
+  void (*quantize_blocks)(std::byte* out, const std::byte* in, int64_t count);
   WeightedSum weighted_sum;
   WeightedSum weighted_sum_of_floats;  ///< Takes fp32 rows, and rounds once to this type.
 };

@@ -24,6 +24,7 @@ constexpr FloatKernels float_kernels() {
           .sum_floats = reduce<Fp32<Isa>, Format, ReduceOp::kSum>,
           .narrow = narrow<Isa, Format>,
           .quantize = quantize<Isa, Format>,
+          .quantize_blocks = quantize_blocks<Isa, Format>,
           .weighted_sum = weighted_sum<Isa, Format, Format>,
           .weighted_sum_of_floats = weighted_sum<Isa, Fp32<Isa>, Format>};
 }

@@ -18,13 +18,6 @@ struct StackPlan {
   bool quantize_activations = false;
 };
 
-/// A row of A.
-struct Row {
-  const std::byte* data;
-  DType type;
-  float scale;  ///< If it is int8.
-};
-
 /// A stack of matrices of one kind, in the layout of one instruction set's kernels. Each NUMA node of the pool holds a
 /// *part*: the same columns of every matrix, as many as its share of the threads. So any one matrix keeps all nodes
 /// busy with their own memory. Copies share it.
@@ -53,6 +46,10 @@ class PackedWeights {
   const StackPlan& plan() const { return plan_; }
   const Panels& panels() const { return panels_; }
   Encoding encoding() const { return encoding_; }
+  /// What rows may be given as, in the place of floats. Blocks would have to follow each matrix's order of inputs.
+  Encoding early_encoding() const {
+    return encoding_ == Encoding::kInt8Blocks && plan_.kind.ordered ? Encoding::kFloats : encoding_;
+  }
   int64_t bytes() const { return memory_ ? memory_->size() : 0; }
   std::span<const Range> parts() const { return parts_; }
 

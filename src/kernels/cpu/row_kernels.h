@@ -3,10 +3,13 @@
 // The element-wise steps around a GEMM, written once for all instruction sets. None uses a fused multiply-add, so all
 // instruction sets give the same bits.
 
+#include "kernels/cpu/coded_table.h"
 #include "kernels/cpu/simd.h"
 
 namespace symfuse::detail {
 namespace {
+
+inline constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 
 template <class Isa, class Format>
 void widen(float* out, const std::byte* in, int64_t count) {
@@ -57,6 +60,51 @@ float quantize(std::int8_t* out, const std::byte* in, int64_t count) {
     std::memcpy(out + i, &bytes, lanes);
   });
   return scale;
+}
+
+/// Up to a stage of them. Each of the two loops is a long chain of latencies, and apart, several blocks' chains
+/// overlap.
+template <class Isa, class Format>
+SYMFUSE_INLINE void quantize_whole_blocks(Int8Block* out, const std::byte* in, int64_t blocks) {
+  using I32 = typename Isa::I32;
+  constexpr int kVectors = kBlockInputs / Isa::kLanes;
+  const auto read = [=](int64_t block, int v) {
+    return Format::read(in + (block * kVectors + v) * Isa::kLanes * Format::kBytes);
+  };
+  for (int64_t block = 0; block < blocks; ++block) {
+    I32 largest{};
+    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) largest = max(largest, bits_as<I32>(read(block, v)) & 0x7fffffff);
+    out[block].scale =
+        int8_scale(bits_as<float>(fold_lanes<std::int32_t>(largest, [](auto a, auto b) { return max(a, b); })));
+  }
+  for (int64_t block = 0; block < blocks; ++block) {
+    const float scale = out[block].scale;
+    I32 sums[2] = {};
+    SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const I32 steps = in_steps_of<Isa>(scale, read(block, v));
+      store(out[block].values + v * Isa::kLanes, Isa::to_int8(steps));
+      sums[2 * v / kVectors] += steps;
+    }
+    const auto first = fold_to_four<std::int32_t>(sums[0], kAdd);
+    const auto second = fold_to_four<std::int32_t>(sums[1], kAdd);
+    const auto pairs =
+        __builtin_shufflevector(first, second, 0, 2, 4, 6) + __builtin_shufflevector(first, second, 1, 3, 5, 7);
+    store(out[block].halves, __builtin_convertvector(pairs, Vector<std::int16_t, 4>));
+  }
+}
+
+template <class Isa, class Format>
+void quantize_blocks(std::byte* out, const std::byte* in, int64_t count) {
+  constexpr int64_t kBlockBytes = kBlockInputs * Format::kBytes;
+  auto* const blocks = reinterpret_cast<Int8Block*>(out);
+  const int64_t whole = count / kBlockInputs;
+  for_each_vector<kStageInputs / kBlockInputs>(whole, [=](int64_t first, int64_t some) {
+    quantize_whole_blocks<Isa, Format>(blocks + first, in + first * kBlockBytes, some);
+  });
+  if (count % kBlockInputs == 0) return;
+  std::byte last[kBlockBytes] = {};
+  std::memcpy(last, in + whole * kBlockBytes, count % kBlockInputs * Format::kBytes);
+  quantize_whole_blocks<Isa, Format>(blocks + whole, last, 1);
 }
 
 template <class Isa, bool kRound11>

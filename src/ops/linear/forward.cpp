@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "kernels/cpu/gemm.h"
 #include "ops/linear/layer.h"
@@ -26,7 +25,7 @@ class LinearForward {
     offsets_[0] = 0;
     for (std::size_t i = 0; i < parts.size(); ++i)
       offsets_[i + 1] = offsets_[i] + slice_bytes(parts[i].layer->outputs, call.size(), out_type_);
-    row_bytes_ = {round_up(token_bytes_, kCacheLine), offsets_[parts.size()]};
+    row_bytes_ = {round_up(encoder_.bytes(), kCacheLine), offsets_[parts.size()]};
   }
 
   void run() {
@@ -35,8 +34,8 @@ class LinearForward {
     SliceExchange exchange(call_, batches_, row_bytes_, pipeline_, call_.workspace(workspace_bytes()));
     const auto offer = [&](int64_t round) {
       if (batches_.are_same()) return;
-      exchange.offer_tokens(
-          round, [&](int64_t token, std::byte* place) { std::memcpy(place, row_of(x_, token), token_bytes_); });
+      exchange.offer_tokens(round,
+                            [&](int64_t token, std::byte* place) { encoder_.encode_into(row_of(x_, token), place); });
     };
     const auto compute = [&](int64_t round) {
       batches_.are_same() ? list_own_rows(round) : exchange.await_tokens(round, rows_);
@@ -53,6 +52,15 @@ class LinearForward {
   }
 
  private:
+  /// A token that travels is quantized by the PE that brings it, and not by each that reads it.
+  Encoding travel_encoding() const {
+    const auto takes_blocks = [](const LinearPart& part) {
+      return part.layer->weights.early_encoding() == Encoding::kInt8Blocks;
+    };
+    const bool quantizes = SliceExchange::pools_tokens(batches_) && std::ranges::all_of(parts_, takes_blocks);
+    return quantizes ? Encoding::kInt8Blocks : Encoding::kFloats;
+  }
+
   int64_t workspace_bytes() const { return SliceExchange::bytes_for(batches_, row_bytes_, pipeline_); }
 
   /// Over a network, rows travel while others are computed, if there are enough for several whole blocks.
@@ -93,7 +101,8 @@ class LinearForward {
       narrow(place(piece.block % layers, piece.row) + piece.columns.first * size_of(out_type_), piece.values[0],
              piece.columns.count);
     };
-    call_.job().multiplier().run({"gemm", {rows_, x_.dtype()}, blocks * layers, block, poll, finish}, call_.tracer());
+    call_.job().multiplier().run({"gemm", {rows_, encoder_.type()}, blocks * layers, block, poll, finish},
+                                 call_.tracer());
   }
 
   Collective& call_;
@@ -102,7 +111,7 @@ class LinearForward {
   const std::span<const LinearPart> parts_;
   const ConstTensorView& x_;
   const DType out_type_ = parts_[0].out->dtype();
-  const int64_t token_bytes_ = x_.size(1) * size_of(x_.dtype());
+  const RowEncoder encoder_{call_.job().kernels(), travel_encoding(), x_.dtype(), x_.size(1)};
   /// A row of outputs has this PE's slice of each layer, one after the other.
   std::array<int64_t, kMostLinearsTogether + 1> offsets_;
   SliceExchange::RowBytes row_bytes_{};

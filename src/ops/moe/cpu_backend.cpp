@@ -41,8 +41,8 @@ class CpuBackend final : public MoeBackend {
 
  private:
   Experts::Widths widths_of(const ExpertMap& map, int member) const {
-    return {slice_of(experts_.config().intermediate_size, map.group_size, member).count,
-            slice_of(experts_.config().hidden_size, map.group_size, member).count};
+    return {map.slice(experts_.config().intermediate_size, member).count,
+            map.slice(experts_.config().hidden_size, member).count};
   }
 
   Experts experts_;

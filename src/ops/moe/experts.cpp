@@ -33,10 +33,22 @@ int64_t Experts::weight_bytes() const {
   return bytes;
 }
 
+RowEncoder Experts::tokens() const {
+  const Encoding of_gate = stacks_.front().early_encoding();
+  const Encoding of_up = stacks_[stacks_.size() - 2].early_encoding();
+  return {job_.kernels(), of_gate == of_up ? of_up : Encoding::kFloats, config_.dtype, config_.hidden_size};
+}
+
+/// Rows that will be quantized later are not rounded twice: they are fp32 until then.
+RowEncoder Experts::intermediates() const {
+  const PackedWeights& down = stacks_.back();
+  return {job_.kernels(), down.early_encoding() == Encoding::kInt8Blocks ? Encoding::kInt8Blocks : Encoding::kFloats,
+          down.encoding() == Encoding::kFloats ? result_type() : DType::kFloat32, config_.intermediate_size};
+}
+
 int64_t Experts::activate(const Step& step) const {
   const std::span stacks = std::span(stacks_).first(stacks_.size() - 1);
-  const int64_t size = size_of(intermediate_type());
-  const auto narrow = kernels_for(job_.kernels(), intermediate_type()).narrow;
+  const RowEncoder encoder = intermediates();
   const Activate activation = job_.kernels().activations.by_kind[static_cast<int>(config_.activation)];
   const GateOptions options = gate_options(config_);
 
@@ -44,7 +56,7 @@ int64_t Experts::activate(const Step& step) const {
   const auto finish = [&](const RowPiece& piece) {
     float* const up = piece.values[stacks.size() - 1];
     activation(piece.values[0], up, options, piece.columns.count);
-    narrow(step.place(piece.row) + piece.columns.first * size, up, piece.columns.count);
+    encoder.encode_piece(up, piece.columns, step.place(piece.row));
   };
   return job_.multiplier().run(
       {"gate and up", step.rows, std::ssize(step.blocks), block, step.poll, finish, Rounding::kElevenBits},

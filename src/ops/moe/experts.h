@@ -38,17 +38,14 @@ class Experts {
   const MoeConfig& config() const { return config_; }
 
   /// What makes a row of x into a token as it travels.
-  RowEncoder tokens() const { return {job_.kernels(), stacks_[0].encoding(), config_.dtype, config_.hidden_size}; }
+  RowEncoder tokens() const;
+  /// And what the first product leaves for the second. Each PE encodes its own columns.
+  RowEncoder intermediates() const;
 
   /// Of an expert's result, before it is weighted. That may be far beyond fp16's range, though the layer's is not.
   DType result_type() const {
     const bool widens = config_.dtype == DType::kFloat16 && config_.arithmetic != Arithmetic::kNarrow;
     return widens ? DType::kFloat32 : config_.dtype;
-  }
-
-  /// Rows that will be quantized are not rounded twice: they are fp32 until then.
-  DType intermediate_type() const {
-    return stacks_.back().encoding() == Encoding::kFloats ? result_type() : DType::kFloat32;
   }
 
   // Both return the bytes of weights that they have read.

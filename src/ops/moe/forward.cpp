@@ -148,20 +148,22 @@ class Forward {
   /// The product writes its tiles straight into the memory of the token's PE, if that is mapped.
   void project_down(int64_t round, int64_t index, FunctionRef<void()> poll) {
     const Waves::Wave wave = waves_[index];
-    const DType type = experts_.intermediate_type();
+    const RowEncoder encoder = experts_.intermediates();
     const auto count = std::ssize(wave.origins);
     if (map_.group_size > 1) {
       group_.await(Channel::kSent);
-      const TensorView whole(intermediate_row(0), type, {count, config_.intermediate_size},
-                             {rounds_.intermediate_bytes() / size_of(type), 1});
-      rounds_.intermediates(workspace_, waves_before_ + index).join(whole, {0, map_.group_size}, 0);
+      const TensorView whole(intermediate_row(0), DType::kUInt8, {count, encoder.bytes()},
+                             {rounds_.intermediate_bytes(), 1});
+      const auto slice = [&](int member) { return encoder.bytes_of(map_.slice(config_.intermediate_size, member)); };
+      rounds_.intermediates(workspace_, waves_before_ + index).join(whole, {0, map_.group_size}, slice, 0);
     }
     std::vector<const std::byte*>& rows = buffers_.intermediate_rows;
     rows.resize(count);
     for (int64_t row = 0; row < count; ++row) rows[row] = intermediate_row(row);
     exchange_.return_results(round, wave.origins, wave_rows_, [&](std::span<std::byte* const> results) {
       const auto place = [&](int64_t row) { return results[row]; };
-      stats_.weight_bytes_read += experts_.project_down({wave.blocks, {rows, type}, place, poll, call_.tracer()});
+      stats_.weight_bytes_read +=
+          experts_.project_down({wave.blocks, {rows, encoder.type()}, place, poll, call_.tracer()});
     });
   }
 
@@ -181,7 +183,7 @@ class Forward {
     if (!SliceExchange::joins_outputs(batches_)) return;
     slices_.offer_outputs(round);
     slices_.await_outputs();
-    slices_.join_outputs(round, batch_.out);
+    slices_.join_outputs(round, batch_.out, 0, map_.turn);
   }
 
   Collective& call_;

@@ -29,6 +29,13 @@ Placement Placement::sliced(int group_size, const Placement& over_groups) {
   return placement;
 }
 
+Placement Placement::rotated(int turn) const {
+  require(turn >= 0, "the placement's turn is {}, expected 0 or more", turn);
+  Placement placement = *this;
+  placement.turn_ = turn;
+  return placement;
+}
+
 int Placement::group_size(int pes) const {
   require(pes >= 1, "a team has at least one PE, not {}", pes);
   const int size = group_size_.value_or(pes);
@@ -67,7 +74,7 @@ std::vector<std::int64_t> local_experts(const Team& team, std::int64_t num_exper
 RowRange local_rows(const Team& team, std::int64_t rows, const Placement& placement) {
   require(rows >= 0 && rows <= std::int64_t{1} << 62, "a matrix cannot have {} rows", rows);
   const int size = placement.group_size(team.size());
-  const detail::Range slice = detail::slice_of(rows, size, team.pe() % size);
+  const detail::Range slice = detail::slice_of(rows, size, team.pe() % size, placement.turn());
   return {slice.first, slice.count};
 }
 
@@ -75,7 +82,9 @@ detail::ExpertMap::ExpertMap(const Placement& placement, int64_t num_experts, in
     : group_size(placement.group_size(pes)),
       group(rank / group_size),
       member(rank % group_size),
-      owner(placement.owners(num_experts, pes)) {
+      turn(placement.turn() % group_size),
+      owner(placement.owners(num_experts, pes)),
+      fingerprint(turn) {
   groups = pes / group_size;
   held.resize(groups);
   for (int64_t expert = 0; expert < size(); ++expert) {

@@ -15,8 +15,10 @@ Rounds::Rounds(Collective& call, Schedule& schedule, RoutingPlan& spare, const E
       map_(map),
       config_(experts.config()),
       ids_(ids),
-      intermediate_bytes_(round_up(config_.intermediate_size * size_of(experts.intermediate_type()), kCacheLine)),
-      lane_bytes_(slice_bytes(config_.intermediate_size, map.group_size, experts.intermediate_type())) {
+      intermediate_bytes_(round_up(experts.intermediates().bytes(), kCacheLine)),
+      lane_bytes_(
+          round_up(experts.intermediates().bytes_of(longest_slice(config_.intermediate_size, map.group_size)).count,
+                   kCacheLine)) {
   slice_bytes_ = {TokenPool::pooled_bytes(experts.tokens(), batches_.largest().slots),
                   slice_bytes(config_.hidden_size, map.group_size, config_.dtype)};
   constexpr Pipeline kInTurn{.answered = true};

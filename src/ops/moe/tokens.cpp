@@ -1,7 +1,5 @@
 #include "ops/moe/tokens.h"
 
-#include <cstring>
-
 #include "ops/moe/check.h"
 
 namespace symfuse::detail {
@@ -30,8 +28,7 @@ void TokenPool::take_from_group(const SliceExchange& exchange, int64_t round, co
                                 const RowEncoder& encoder) {
   const int64_t ids_at = round_up(encoder.bytes(), 4);
   exchange.offer_tokens(round, [&](int64_t token, std::byte* place) {
-    const std::byte* const row = encoder.encode(row_of(batch.x, token), place);
-    if (row != place) std::memcpy(place, row, encoder.bytes());
+    encoder.encode_into(row_of(batch.x, token), place);
     auto* const ids = reinterpret_cast<std::int32_t*>(place + ids_at);
     auto* const weights = reinterpret_cast<float*>(ids + slots);
     for (int64_t slot = 0; slot < slots; ++slot) {

@@ -17,17 +17,18 @@ const std::byte* Lanes::row_from(int writer, int64_t row) const {
   return there != nullptr ? there : address_of(writer, row).local();
 }
 
-void Lanes::join(const TensorView& out, Range writers, int64_t first_row, int64_t offset) const {
+void Lanes::join(const TensorView& out, Range writers, FunctionRef<Range(int)> slice, int64_t first_row,
+                 int64_t offset) const {
   const int64_t size = size_of(out.dtype());
   const auto count = static_cast<int>(writers.count);
   const auto copy = [&](Range rows, Range columns, std::byte* /*scratch*/) {
     const Traced traced(circle_.call().tracer(), Activity::kTransfer, "join slices");
     for (int index = 0; index < count; ++index) {
-      const Range slice = slice_of(out.size(1), count, index);
-      const Range piece = slice.within(columns);
+      const Range own = slice(index);
+      const Range piece = own.within(columns);
       if (piece.count == 0) continue;
       const std::byte* from = row_from(static_cast<int>(writers.first) + index, first_row + rows.first) + offset +
-                              (piece.first - slice.first) * size;
+                              (piece.first - own.first) * size;
       for (int64_t row = rows.first; row < rows.end(); ++row, from += stride_)
         std::memcpy(row_of(out, row) + piece.first * size, from, piece.count * size);
     }

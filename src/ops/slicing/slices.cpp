@@ -71,13 +71,15 @@ void SliceExchange::await_outputs() {
   ++rounds_awaited_;
 }
 
-void SliceExchange::join_outputs(int64_t round, const TensorView& out, int64_t offset) const {
+void SliceExchange::join_outputs(int64_t round, const TensorView& out, int64_t offset, int turn) const {
   const Lanes lanes = outputs(round);
   const TensorView own = rows_of(out, batches_.tokens(call_.rank(), round));
   const int64_t size = group_.size();
-  if (!batches_.are_same()) return lanes.join(own, {0, size}, batches_.in_pool(call_.rank(), round).first, offset);
+  const auto slice = [&](int member) { return slice_of(out.size(1), group_.size(), member, turn); };
+  if (!batches_.are_same())
+    return lanes.join(own, {0, size}, slice, batches_.in_pool(call_.rank(), round).first, offset);
   for (int group = 0; group < batches_.groups(); ++group)
-    lanes.join(rows_of(own, batches_.home(group, round)), {group * size, size}, 0, offset);
+    lanes.join(rows_of(own, batches_.home(group, round)), {group * size, size}, slice, 0, offset);
 }
 
 bool SliceExchange::awaits(int rank) const {

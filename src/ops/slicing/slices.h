@@ -39,7 +39,7 @@ class SliceExchange {
   void offer_outputs(int64_t round) const;
   void await_outputs();
   /// Writes the round's rows of `out`, which has all of this PE's tokens. Its slices lie `offset` bytes into a row.
-  void join_outputs(int64_t round, const TensorView& out, int64_t offset = 0) const;
+  void join_outputs(int64_t round, const TensorView& out, int64_t offset, int turn = 0) const;
 
   /// Whether it still waits for outputs that `rank` has not offered.
   bool awaits(int rank) const;
