@@ -91,7 +91,9 @@ struct GgmlLayer::Impl {
 std::vector<std::uint8_t> quantize_with_ggml(const std::string& format, std::span<const float> values) {
   const ggml_type type = type_named(format);
   std::vector<std::uint8_t> blocks(ggml_row_size(type, std::ssize(values)));
-  ggml_quantize_chunk(type, values.data(), blocks.data(), 0, 1, std::ssize(values), nullptr);
+  const std::vector<float> importance(ggml_quantize_requires_imatrix(type) ? values.size() : 0, 1);
+  ggml_quantize_chunk(type, values.data(), blocks.data(), 0, 1, std::ssize(values),
+                      importance.empty() ? nullptr : importance.data());
   return blocks;
 }
 

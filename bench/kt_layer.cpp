@@ -23,7 +23,7 @@ std::span<const std::byte> bytes_of(const symfuse::ConstTensorView& view) {
 }  // namespace
 
 bool KtLayer::can_run(const symfuse::Team& world, const std::string& format) {
-  const bool has_format = format != "mxfp4" && format != "nvfp4";
+  const bool has_format = !format.ends_with("fp4") && !format.ends_with("1_0") && !format.ends_with("2_0");
   return std::getenv(kCommandVariable) != nullptr && has_format && world.isa() != "portable" && world.isa() != "neon";
 }
 

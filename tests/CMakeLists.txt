@@ -45,6 +45,7 @@ add_suite(ops_test
           SOURCES collectives/pooled_test.cpp collectives/unchanged_inputs_test.cpp ops/attention_test.cpp
                   ops/dispatch_test.cpp ops/format_errors_test.cpp ops/recurrent_test.cpp ops/interrupt_test.cpp
                   ops/kv_cache_test.cpp ops/linear_test.cpp ops/lockstep_test.cpp ops/slicing_test.cpp
+                  ops/unpack_test.cpp
                   ops/traffic_test.cpp
           LIBRARIES operator_tests more_operator_tests format_tests symfuse::symfuse)
 

@@ -149,7 +149,8 @@ double bytes_per_weight(const std::string& format) {
 Matrices random_in_format(const std::string& format, const Dims& shape, float deviation, Random random) {
   if (const Grouped* const grouped = find_grouped(format)) return random_groups(*grouped, shape, deviation, random);
   const FormatInfo& type = gguf_type(format);
-  if (type.block_inputs > 1) return {.data = random_blocks(type, shape, deviation, random), .format = format};
+  if (type.block_inputs > 1 || type.block_bytes == 1)
+    return {.data = random_blocks(type, shape, deviation, random), .format = format};
   const DType floats = format == "f32" ? DType::kFloat32 : format == "f16" ? DType::kFloat16 : DType::kBFloat16;
   return {.data = random_array(floats, shape, random, deviation), .format = format};
 }

@@ -34,6 +34,10 @@ class SYMFUSE_API GroupedMatmul {
   /// rows and do not overlap. A row's bits depend on that row and its matrix alone.
   void forward(const TensorView& out, const ConstTensorView& rows, std::span<const std::int64_t> expert_offsets) const;
 
+  /// Gives back rows of an expert's matrix that came as a GGUF type, from `first_row` on, in that type and with the
+  /// same values. `out` is uint8 [rows, bytes of a row]. A `global_scale` or a `bias` is no part of them.
+  void unpack(const TensorView& out, std::int64_t expert, std::int64_t first_row = 0) const;
+
   /// [experts, outputs, inputs].
   Dims shape() const;
   std::int64_t weight_bytes() const;

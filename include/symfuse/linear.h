@@ -59,6 +59,10 @@ class SYMFUSE_API Linear {
     forward_together(std::span(outputs.begin(), outputs.size()), x, options);
   }
 
+  /// As `GroupedMatmul::unpack`, and not collective. `first_row` counts in the whole matrix, and the rows must be among
+  /// this PE's `local_rows`.
+  void unpack(const TensorView& out, std::int64_t first_row) const;
+
   /// [outputs, inputs] of the whole matrix.
   Dims shape() const;
   /// The size of this PE's packed slice.

@@ -17,6 +17,7 @@ Arithmetic = Literal["standard", "narrow"]
 _SMALL_FLOATS = {
     ("fp8", "data"): "float8_e4m3fn",
     ("fp8", "scales"): "float8_e8m0fnu",
+    ("f8_e4m3", "data"): "float8_e4m3fn",
     ("mxfp8", "data"): "float8_e4m3fn",
     ("mxfp8", "scales"): "float8_e8m0fnu",
     ("mxfp4", "data"): "float4_e2m1fn_x2",

@@ -39,7 +39,8 @@ set(attention_sources attender kv_rows lookahead states tiles)
 list(TRANSFORM attention_sources REPLACE ".+" "${cpu}/attention/\\0.cpp")
 set_source_files_properties(${attention_sources} PROPERTIES UNITY_GROUP attention)
 
-set(format_sources dequantize fp4 fp8 gguf_small_blocks gguf_super_blocks integers plain quantizers readers stack table)
+set(format_sources codebooks dequantize fp4 fp8 gguf_codebooks gguf_few_levels gguf_small_blocks gguf_super_blocks
+                   integers plain quantizers readers stack table)
 list(TRANSFORM format_sources REPLACE ".+" "${src}/kernels/formats/\\0.cpp")
 set(gemm_sources block_sums coded_gemm coded_packing dense_gemm dense_packing gemm packed_weights)
 list(TRANSFORM gemm_sources REPLACE ".+" "${cpu}/\\0.cpp")

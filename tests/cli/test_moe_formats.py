@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 SMALL = ["moe", "-M", 9, "-K", 512, "--intermediate", 256, "--repeat", 1]
-FLOAT_CODES = {"fp8", "mxfp8", "f32", "f16", "bf16"}
+FLOAT_CODES = {"fp8", "mxfp8", "f8_e4m3", "f32", "f16", "bf16"}
 
 
 def test_every_listed_format_is_verified_and_gives_outputs_of_the_order_of_one(symfuse, tmp_path):

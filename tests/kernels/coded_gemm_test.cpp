@@ -112,7 +112,7 @@ TEST_P(CodedGemm, TheLargestCodesAndActivationsAreExact) {
         Values values(DType::kFloat32, {1, 1, info.block_inputs});
         dequantize(values.view(), weight);
         if (!std::isfinite(values[0] + values[info.block_inputs - 1])) continue;
-        for (const int64_t rows : {2, 5}) {
+        for (const int64_t rows : {1, 2, 5}) {
           Values a(DType::kFloat32, {rows, info.block_inputs});
           for (int64_t i = 0; i < a.count(); ++i) a.set(i, i < info.block_inputs ? 127 : -127);
           SCOPED_TRACE(testing::Message() << info.name << " full of " << fill);

@@ -5,13 +5,16 @@ the residual stream, to which no layer writes. Those keep the embedding's values
 logits share. For the same reason the models give their routers' biases a gain of 0.
 """
 
+import ctypes
+import enum
 import math
 import os
 import zlib
+from pathlib import Path
 
 import gguf
+import ml_dtypes
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 
 from .models import HEAD, HEADS, HIDDEN, KV_HEADS, stem_of, within_layer
 
@@ -24,8 +27,25 @@ DECISION_TEMPLATE = (
     "{% for option in question.options %}{{ sep }}{{ mark_option }}{{ option.key }}{% endfor %}{% endfor %}{{ sep }}."
 )
 
+# The `gguf` package does not know the last two, and cannot read Q1_0 either.
+Type = enum.IntEnum("Type", {**gguf.GGMLQuantizationType.__members__, "Q2_0": 42, "F8_E4M3": 43})
+gguf.GGML_QUANT_SIZES.update({Type.Q2_0: (64, 18), Type.F8_E4M3: (1, 1)})
+READ_BY_GGML = (Type.Q1_0, Type.Q2_0, Type.F8_E4M3)
+GGML = Path(__file__).resolve().parents[2] / "build-llama/bin/libggml-base.so"
+
 # gguf cannot quantize to these types, so their blocks are random. Each has fp16 scales, given as {offset: value}.
-RANDOM_BLOCKS = {Type.Q4_K: {0: 1, 2: 7.5}, Type.Q6_K: {208: 1}}
+RANDOM_BLOCKS = {Type.Q4_K: {0: 1, 2: 7.5}, Type.Q6_K: {208: 1}, Type.IQ1_M: {}}
+RANDOM_BLOCKS |= {
+    Type[name]: {0: 1} for name in ["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "Q1_0", "Q2_0"]
+}
+
+
+def dequantize(data, kind):
+    if kind not in READ_BY_GGML:
+        return gguf.dequantize(data, gguf.GGMLQuantizationType(kind))
+    values = np.empty(gguf.quant_shape_from_byte_shape(data.shape, kind), np.float32)
+    ctypes.CDLL(GGML)[f"dequantize_row_{kind.name.lower()}"](data.ctypes, values.ctypes, ctypes.c_int64(values.size))
+    return values
 
 
 def generator(name):
@@ -53,10 +73,13 @@ def random_blocks(random, kind, shape, deviation):
     def scaled(factor):
         for offset, value in RANDOM_BLOCKS[kind].items():
             blocks[..., offset : offset + 2].view(np.float16)[..., 0] = factor * value
+        if kind == Type.IQ1_M:  # Its scale lies in the highest nibbles of four words.
+            words = blocks[..., 48:].view(np.uint16)
+            words[:] = words & 0xFFF | np.float16(factor)[..., None].view(np.uint16) >> np.uint16([0, 4, 8, 12]) << 12
         return blocks.reshape(*shape[:-1], -1)
 
     sample = scaled(1).reshape(-1, size)[:256]
-    return scaled(deviation / gguf.dequantize(sample, kind).std())
+    return scaled(deviation / dequantize(sample, kind).std())
 
 
 def make_tensor(model, name, shape):
@@ -65,7 +88,10 @@ def make_tensor(model, name, shape):
         return random.uniform(0.5, 1.5, shape).astype(np.float32) * (-1 if stem == "ssm_a" else 1), kind
     if kind in RANDOM_BLOCKS:
         return random_blocks(random, kind, shape, deviations(model, name, shape)), kind
-    return gguf.quantize(random.standard_normal(shape, np.float32) * deviations(model, name, shape), kind), kind
+    values = random.standard_normal(shape, np.float32) * deviations(model, name, shape)
+    if kind == Type.F8_E4M3:
+        return values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8), kind
+    return gguf.quantize(values, gguf.GGMLQuantizationType(kind)), kind
 
 
 def describe(model, path, **options):
@@ -117,7 +143,7 @@ def write_model(model, path, *, dequantized=False, **options):
     for name, shape in model.shapes().items():
         data, kind = make_tensor(model, name, shape)
         if dequantized:
-            data, kind = gguf.dequantize(data, kind), Type.F32
+            data, kind = dequantize(data, kind), Type.F32
         writer.add_tensor(name, data, raw_dtype=kind)
     finish(writer)
 

@@ -1,10 +1,12 @@
 """What the back end computes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from .driver import PASSES, each_of
-from .models import ARCHITECTURES, DEEPSEEK2, EXPERTS, GPT_OSS, LARGE, LLAMA, QWEN3MOE
+from .models import ARCHITECTURES, DEEPSEEK2, EXPERT_STEMS, EXPERTS, GPT_OSS, LARGE, LLAMA, QWEN3MOE
 from .tolerance import MOST_TIMES_STOCK, assert_same_bits, assert_within_rounding, times_stock_error
 
 MOE_ARCHITECTURES = {name: model for name, model in ARCHITECTURES.items() if model.named("ffn_down_exps")}
@@ -18,6 +20,17 @@ def test_an_architecture_gives_the_stock_logits_on_our_kernels(driver, stock, mo
     dense = run.trace.calls("linear")
     for name in model.named("attn_output", "ffn_down", "ffn_down_shexp", "ssm_out", model.head):
         assert dense[name] == PASSES, name
+
+
+@pytest.mark.parametrize(
+    "types", ["IQ1_S IQ1_M IQ2_XXS", "IQ2_XS IQ2_S IQ3_XXS", "IQ3_S TQ1_0 TQ2_0", "Q1_0 Q2_0 F8_E4M3"]
+)
+def test_experts_of_few_bits_give_the_stock_logits_on_our_kernels(driver, stock, types):
+    model = replace(QWEN3MOE, types=QWEN3MOE.types | dict(zip(EXPERT_STEMS, types.split(), strict=True)))
+    run = driver(model)
+    assert_within_rounding(run.logits, stock, model)
+    assert run.trace.calls("moe") == dict.fromkeys(model.named("ffn_down_exps"), PASSES)
+    assert_same_bits(driver(model, pes=3).logits, run.logits)
 
 
 @each_of({"rotated": LLAMA, "with norms": QWEN3MOE, "with biases": GPT_OSS})

@@ -1,7 +1,5 @@
 """Which weights run on symfuse, and the line at start-up that says so."""
 
-from dataclasses import replace
-
 import pytest
 
 from .driver import PASSES, start_up_lines
@@ -10,7 +8,6 @@ from .models import EXPERT_STEMS, LARGE, QWEN3MOE
 from .tolerance import assert_same_bits, assert_within_rounding
 
 DENSE_STEMS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate_inp", "output")
-ABSENT = "TQ2_0"  # A type of ggml's that symfuse lacks.
 
 
 def mebibytes(model, *stems):
@@ -39,12 +36,12 @@ def test_each_pe_holds_its_share(driver, pes):
 
 @pytest.mark.parametrize("stem", ["attn_output", "ffn_gate_exps", "ffn_down_exps"])
 @pytest.mark.parametrize("pes", [1, 2])
-def test_a_type_that_symfuse_lacks_stays_with_ggml(driver, stock, stem, pes):
-    model = replace(QWEN3MOE, types=QWEN3MOE.types | {stem: ABSENT})
-    run = driver(model, pes=pes)
+def test_one_matrix_of_a_layer_may_stay_with_ggml(driver, stock, stem, pes):
+    model = QWEN3MOE
+    run = driver(model, pes=pes, env={"SYMFUSE_LLAMA_SKIP": stem})
     assert_within_rounding(run.logits, stock, model)
     (line,) = start_up_lines(run.err)
-    assert f"{mebibytes(model, stem):.1f} MiB are {ABSENT.lower()}, which symfuse lacks" in line.reasons
+    assert f"{mebibytes(model, stem):.1f} MiB are in SYMFUSE_LLAMA_SKIP" in line.reasons
     assert line.taken == as_printed(mebibytes(model, *{*DENSE_STEMS, *EXPERT_STEMS} - {stem}))
     assert not (run.trace.calls("linear") + run.trace.calls("moe")).keys() & set(model.named(stem))
     assert run.trace.calls("linear")["output.weight"] == PASSES

@@ -85,6 +85,17 @@ GGUF_SCALES: dict[str, tuple[str, dict[int, int]]] = {
     "q6_k": ("float16", {208: 128 * 32}),
     "iq4_nl": ("float16", {0: 127}),
     "iq4_xs": ("float16", {0: 32 * 127}),
+    "iq1_s": ("float16", {0: 15 * 2}),
+    "iq1_m": ("float16", {48: 15 * 2}),
+    "iq2_xxs": ("float16", {0: 31 * 6}),
+    "iq2_xs": ("float16", {0: 31 * 6}),
+    "iq2_s": ("float16", {0: 31 * 6}),
+    "iq3_xxs": ("float16", {0: 31 * 16}),
+    "iq3_s": ("float16", {0: 31 * 15}),
+    "q1_0": ("float16", {0: 1}),
+    "q2_0": ("float16", {0: 2}),
+    "tq1_0": ("float16", {52: 1}),
+    "tq2_0": ("float16", {64: 2}),
     "mxfp4": ("e8m0", {0: 6}),
     "nvfp4": ("e4m3", dict.fromkeys(range(4), 6)),
 }
@@ -94,17 +105,42 @@ def gguf_type(name: str) -> gguf.GGMLQuantizationType:
     return gguf.GGMLQuantizationType[name.upper()]
 
 
+# The `gguf` package cannot read these. The tests of the back end for llama.cpp compare them with ggml itself.
+NEWER_SIZES = {"q1_0": (128, 18), "q2_0": (64, 18), "f8_e4m3": (1, 1)}
+
+
+def gguf_sizes(name: str) -> tuple[int, int]:
+    return NEWER_SIZES.get(name) or gguf.GGML_QUANT_SIZES[gguf_type(name)]
+
+
+def gguf_values(name: str, blocks: np.ndarray) -> np.ndarray:
+    if name not in NEWER_SIZES:
+        return gguf.dequantize(blocks.reshape(len(blocks), -1), gguf_type(name)).astype(np.float64)
+    bits = np.unpackbits(blocks[..., 2:], axis=-1, bitorder="little").astype(np.float64)
+    levels = 2 * bits - 1 if name == "q1_0" else bits[..., ::2] + 2 * bits[..., 1::2] - 1
+    return (levels * blocks[..., :2].view(np.float16)).reshape(len(blocks), -1)
+
+
+def gguf_e4m3(rng: Generator, outputs: int, inputs: int) -> Sample:
+    """It has no scales, so the codes themselves are small."""
+    codes = random_bytes(rng, outputs, inputs) & 0x9F
+    return Sample(Weight(codes, format="f8_e4m3"), codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64))
+
+
 def gguf_blocks(name: str, rng: Generator, outputs: int, inputs: int, edit: Edit = unedited) -> Sample:
-    block_inputs, block_bytes = gguf.GGML_QUANT_SIZES[gguf_type(name)]
+    block_inputs, block_bytes = gguf_sizes(name)
     blocks = random_bytes(rng, outputs, inputs // block_inputs, block_bytes)
     kind, fields = GGUF_SCALES[name]
     for offset, largest_code in fields.items():
         scales = random_scales(rng, kind, largest_code, edit, *blocks.shape[:2])
         if kind == "float16":
             np.negative(scales, out=scales, where=rng.random(scales.shape) < 0.5)
-        blocks[..., offset : offset + scales.itemsize] = scales[..., None].view(np.uint8)
-    rows = blocks.reshape(outputs, -1)
-    return Sample(Weight(rows, format=name), gguf.dequantize(rows, gguf_type(name)).astype(np.float64))
+        if name == "iq1_m":  # Its scale lies in the highest nibbles of four words.
+            words = blocks[..., offset:].view(np.uint16)
+            words[:] = words & 0xFFF | scales[..., None].view(np.uint16) >> np.uint16([0, 4, 8, 12]) << 12
+        else:
+            blocks[..., offset : offset + scales.itemsize] = scales[..., None].view(np.uint8)
+    return Sample(Weight(blocks.reshape(outputs, -1), format=name), gguf_values(name, blocks))
 
 
 def gguf_floats(name: str, rng: Generator, outputs: int, inputs: int) -> Sample:
@@ -244,11 +280,9 @@ def _floats(make: Callable[..., Sample], *arguments: Any, **options: Any) -> Sch
 
 
 SCHEMES = {
-    **{
-        f"gguf_{name}": Scheme(functools.partial(gguf_blocks, name), gguf.GGML_QUANT_SIZES[gguf_type(name)][0])
-        for name in GGUF_SCALES
-    },
+    **{f"gguf_{name}": Scheme(functools.partial(gguf_blocks, name), gguf_sizes(name)[0]) for name in GGUF_SCALES},
     **{f"gguf_{name}": _floats(gguf_floats, name) for name in ("f32", "f16", "bf16")},
+    "gguf_f8_e4m3": _floats(gguf_e4m3),
     "int4": _integers(bits=4, group_size=32, kind="bfloat16"),
     "int4_channels": _integers(bits=4, group_size=0, kind="float32"),
     "int4_zero_points": _integers(bits=4, group_size=32, symmetric=False),

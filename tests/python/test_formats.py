@@ -11,7 +11,7 @@ import torch
 
 import symfuse
 
-from .schemes import GGUF_SCALES, SCHEMES, Sample, arrays_of, gguf_type, select, stack
+from .schemes import GGUF_SCALES, SCHEMES, Sample, arrays_of, gguf_sizes, gguf_type, select, stack
 from .values import ROUNDOFF, assert_near, assert_same, batch, layer_tolerance, make, moe_reference, normal, plain
 
 Teams = list[symfuse.Team]
@@ -96,7 +96,7 @@ def test_every_format_has_a_scheme_and_the_blocks_of_gguf() -> None:
     formats = symfuse.weight_formats()
     assert {stack(scheme, 0, 1, 1, 256).weight.format for scheme in SCHEMES} == set(formats)
     for name, info in formats.items():
-        sizes = gguf.GGML_QUANT_SIZES[gguf_type(name)] if f"gguf_{name}" in SCHEMES else (0, 0)
+        sizes = gguf_sizes(name) if f"gguf_{name}" in SCHEMES else (0, 0)
         assert (info.name, info.block_inputs, info.block_bytes) == (name, *sizes)
 
 
@@ -135,8 +135,18 @@ def test_packed_weights_are_hardly_larger_than_their_source(teams: Teams, scheme
     """At the group sizes that models have, which are powers of two."""
     weight, _ = stack(scheme, 6, 1, 256, 2048)
     source = sum(array.nbytes for array in arrays_of(weight).values())
+    most = 1.08 if scheme in ("gguf_iq1_s", "gguf_iq2_xxs", "gguf_tq1_0") else 1.06
     for team in teams:
-        assert weight.data.nbytes / 2 < symfuse.GroupedMatmul(team, weight).weight_bytes <= 1.06 * source, team.isa
+        assert weight.data.nbytes / 2 < symfuse.GroupedMatmul(team, weight).weight_bytes <= most * source, team.isa
+
+
+@pytest.mark.parametrize("name", ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "tq1_0"])
+def test_kernels_give_every_entry_of_a_codebook_its_exact_value(teams: Teams, name: str) -> None:
+    """Unit rows pick out single weights. The rarest of 4,096 indices is drawn 32 times on average."""
+    weight, values = stack(f"gguf_{name}", 27, 1, 4096, 256)
+    for team in teams:
+        picked = symfuse.GroupedMatmul(team, weight)(np.eye(256, dtype=np.float32), np.array([0, 256]))
+        np.testing.assert_array_equal(picked.T, values[0])
 
 
 FP16_SCALES = [f"gguf_{name}" for name, (kind, _) in GGUF_SCALES.items() if kind == "float16"]
@@ -206,6 +216,17 @@ def test_a_byte_that_is_nan_is_refused(teams: Teams, scheme: str, field: str, na
     assert_refused(teams, sample.weight, 20)
 
 
+def test_every_code_of_ggufs_e4m3_keeps_its_value_and_nan_is_refused(teams: Teams) -> None:
+    codes = np.arange(256, dtype=np.uint8).reshape(1, 256, 1)
+    assert_refused(teams, symfuse.Weight(codes[:, :128], format="f8_e4m3"), 127)
+    codes = torch.from_numpy(codes[:, codes[0, :, 0] % 128 != 127]).view(torch.float8_e4m3fn)
+    for team in teams:
+        picked = symfuse.GroupedMatmul(team, symfuse.Weight(codes, format="f8_e4m3"))(
+            np.float32([[1]]), np.array([0, 1])
+        )
+        np.testing.assert_array_equal(picked[0], codes.float().flatten())
+
+
 def awkward_floats(depth: int) -> np.ndarray:
     floats = normal(15, 3, 37, depth)
     floats[:, 0] = 0
@@ -272,6 +293,7 @@ def test_a_layer(teams: Teams, scheme: str) -> None:
     "schemes",
     [
         ("gguf_q4_k", "gguf_q5_k", "gguf_q6_k"),
+        ("gguf_iq2_xxs", "gguf_iq1_m", "gguf_iq3_s"),
         ("gptq", "gptq", "gptq"),
         ("int4_group_index", "gguf_q8_0", "fp8_blocks"),
         ("fp8_tensor", "fp8_tensor", "int8_group_index"),

@@ -98,7 +98,7 @@ struct Avx2Int8 : Int8Product<Avx2, 4, 76> {
 /// products of at most 16 * 127, or with 6 bits, 8 of 32 * 127. The additions wrap on the way there, as the codes are
 /// unsigned, but they start from the correction, so the end is exact. That makes 2 instructions for 32 products.
 struct Avx2ShortDot : IntegerDot<Avx2, 6> {
-  static constexpr int kMostMiddle = 32;
+  static constexpr bool takes(int middle) { return 0 < middle && middle <= 32; }
 
   SYMFUSE_INLINE static std::uint32_t correction(int middle, int front, int back) {
     const auto in_16_bits = [&](int sum) { return static_cast<std::uint32_t>(-middle * sum) & 0xffffU; };
@@ -115,6 +115,21 @@ struct Avx2ShortDot : IntegerDot<Avx2, 6> {
 
   SYMFUSE_INLINE static F32 finish(U32 partial) {
     return _mm256_cvtepi32_ps(_mm256_madd_epi16(bits_as<__m256i>(partial), _mm256_set1_epi16(1)));
+  }
+};
+
+/// Codes of 7 bits still cannot saturate it, but need their sums in 32 bits.
+struct Avx2MediumDot : IntegerDot<Avx2, 6> {
+  static constexpr bool takes(int middle) { return 0 < middle && middle <= 64; }
+
+  SYMFUSE_INLINE static void accumulate(U32& partial, U32 a, U32 codes) {
+    static constexpr U32 kOnes = U32{} + 0x00010001U;  // In memory, as no register is left.
+    U32 products;
+    asm("vpmaddubsw %[a], %[codes], %[products]\n\t"
+        "vpmaddwd %[ones], %[products], %[products]\n\t"
+        "vpaddd %[products], %[partial], %[partial]"
+        : [partial] "+x"(partial), [products] "=&x"(products)
+        : [a] "x"(a), [codes] "x"(codes), [ones] "xm"(kOnes));
   }
 };
 
@@ -149,6 +164,6 @@ struct Avx2LongDot : IntegerDot<Avx2, 6> {
 }  // namespace
 
 constinit const KernelTable kAvx2Kernels =
-    kernel_table<Avx2, Avx2Int8, Avx2ShortDot, Avx2LongDot>("avx2", kAvx2Attention);
+    kernel_table<Avx2, Avx2Int8, Avx2ShortDot, Avx2MediumDot, Avx2LongDot>("avx2", kAvx2Attention);
 
 }  // namespace symfuse::detail

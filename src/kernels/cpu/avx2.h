@@ -42,6 +42,20 @@ struct Avx2 : Vectors<8> {
     return bits_as<I8>(_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
   }
 
+  /// Assembly, because GCC inserts even the first of four words, and so waits for whatever was in the register.
+  template <class Place>
+  SYMFUSE_INLINE static U32 assemble(Place place) {
+    const auto four = [&](int first) __attribute__((always_inline)) {
+      __m128 words;
+      asm("vmovd %1, %0" : "=x"(words) : "m"(*place(first)));
+      asm("vinsertps $0x10, %1, %0, %0" : "+x"(words) : "m"(*place(first + 1)));
+      asm("vinsertps $0x20, %1, %0, %0" : "+x"(words) : "m"(*place(first + 2)));
+      asm("vinsertps $0x30, %1, %0, %0" : "+x"(words) : "m"(*place(first + 3)));
+      return words;
+    };
+    return bits_as<U32>(_mm256_set_m128(four(4), four(0)));
+  }
+
   SYMFUSE_INLINE static U32 look_up(Table table, U32 indices) {
     const __m256i both_halves = _mm256_broadcastsi128_si256(bits_as<__m128i>(table));
     return bits_as<U32>(_mm256_shuffle_epi8(both_halves, bits_as<__m256i>(indices)));

@@ -61,7 +61,7 @@ class StageReader {
 
 void CodedPanels::decode_factors(const std::byte* stage, float* scales, float* offsets) const {
   FactorArgs factors{stage, groups_, std::max(1, coding_.group / kBlockInputs),
-                     static_cast<float>(1 << (kBitsOfCodes[static_cast<int>(coding_.codes)] - 1)), scales};
+                     static_cast<float>(kind_of(coding_.codes).middle), scales};
   table_->factors.scales[static_cast<int>(coding_.scales)](scales, factors);
   if (coding_.offsets == Factor::kNone) return;
   factors.stored += offsets_at_;

@@ -9,6 +9,7 @@
 // depend on that, or on the tile.
 
 #include <type_traits>
+#include <utility>
 
 #include "kernels/cpu/dots.h"
 
@@ -18,17 +19,21 @@ namespace {
 /// In the place of a decoder: the codes are in the form that the dot multiplies.
 template <class Isa, class Dot>
 struct Expanded {
-  static constexpr bool kAlwaysHalves = false;
+  static constexpr GroupSizes kGroups = GroupSizes::kEither;
+  static constexpr bool kIsTranslated = false;
+  using Planes = char;
   static constexpr int kBlockBytes = kBlockSteps * Dot::kParts * Isa::kPanelVectors * sizeof(typename Isa::U32);
 };
 
 template <class Isa, class Dot, class Decoder>
 void expand(std::byte* __restrict expanded, const std::byte* __restrict codes, int64_t blocks) {
   for (; blocks > 0; --blocks, codes += Decoder::kBlockBytes) {
+    typename Decoder::Planes planes;
     SYMFUSE_UNROLL for (int step = 0; step < kBlockSteps; ++step) {
+      const std::byte* const block = Decoder::template translate<!Dot::kIsInteger>(planes, codes, step);
       SYMFUSE_UNROLL for (int part = 0; part < Dot::kParts; ++part) {
         SYMFUSE_UNROLL for (int v = 0; v < Isa::kPanelVectors; ++v, expanded += sizeof(typename Isa::U32)) {
-          store(expanded, Dot::template weights<Decoder>(codes, step, part, v));
+          store(expanded, Dot::template weights<Decoder>(block, step, part, v));
         }
       }
     }
@@ -39,8 +44,10 @@ template <class Isa, class Dot, class Decoder, int kRows, int kPanels>
 class BlockProduct {
  public:
   static void run(const CodedArgs& args) {
-    if (args.halves) return run_groups_of<kBlockSteps / 2>(args);
-    if constexpr (!Decoder::kAlwaysHalves) run_groups_of<kBlockSteps>(args);
+    if constexpr (Decoder::kGroups != GroupSizes::kBlocks) {
+      if (args.halves) return run_groups_of<kBlockSteps / 2>(args);
+    }
+    if constexpr (Decoder::kGroups != GroupSizes::kHalfBlocks) run_groups_of<kBlockSteps>(args);
   }
 
  private:
@@ -51,6 +58,7 @@ class BlockProduct {
   static constexpr bool kIsExpanded = std::is_same_v<Decoder, Expanded<Isa, Dot>>;
   static constexpr bool kHoldsSums = kRows * kPanels * kVectors <= Dot::kMostHeldSums;
   using Partials = typename Dot::Partial[kRows][kPanels * kVectors];
+  using Planes = typename Decoder::Planes[kPanels];
   using HeldSums = F32[kRows][kPanels * kVectors];
 
   /// Calls `visit(place, held)` for each vector of sums, if they are held.
@@ -84,14 +92,16 @@ class BlockProduct {
   template <int kSteps>
   SYMFUSE_INLINE static void run_group(HeldSums& held, CodedArgs& args, int half) {
     Partials partials;
+    Planes planes;
     SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
       const U32 first = Dot::kIsInteger ? splat<U32>(block_of(args, row).correction[half]) : U32{};
       SYMFUSE_UNROLL for (auto& partial : partials[row]) partial = bits_as<typename Dot::Partial>(first);
     }
     if constexpr (kIsExpanded && Dot::kParts == 4) {
-      _Pragma("GCC unroll 1") for (int step = 0; step < kSteps; ++step) multiply(partials, args, half * kSteps + step);
+      _Pragma("GCC unroll 1") for (int step = 0; step < kSteps; ++step)
+          multiply(partials, planes, args, half * kSteps + step);
     } else {
-      SYMFUSE_UNROLL for (int step = 0; step < kSteps; ++step) multiply(partials, args, half * kSteps + step);
+      SYMFUSE_UNROLL for (int step = 0; step < kSteps; ++step) multiply(partials, planes, args, half * kSteps + step);
     }
     if (args.offsets != nullptr) {
       add_to_sums<true>(held, partials, args, half);
@@ -118,7 +128,9 @@ class BlockProduct {
     }
   }
 
-  SYMFUSE_INLINE static void multiply(Partials& partials, const CodedArgs& args, int step) {
+  SYMFUSE_INLINE static void multiply(Partials& partials, Planes& planes, const CodedArgs& args, int step) {
+    const std::byte* blocks[kPanels];
+    SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel) blocks[panel] = args.b + panel * args.panel_stride;
     if constexpr (!kIsExpanded) {
       // A block's codes, and a line for its share of the factors.
       constexpr int kLines = (Decoder::kBlockBytes + kColumns * 4 + 63) / 64;
@@ -126,13 +138,15 @@ class BlockProduct {
         SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel)
             prefetch(args.prefetch + int64_t{64} * line + panel * args.panel_stride);
       }
+      SYMFUSE_UNROLL for (int panel = 0; panel < kPanels; ++panel) blocks[panel] =
+          Decoder::template translate<!Dot::kIsInteger>(planes[panel], blocks[panel], step);
     }
     // Vectors share each word of A. But decoding a vector yields all its parts, which must not wait in registers.
     constexpr int kAtOnce = kIsExpanded || Dot::kParts < 4 ? kVectors : 1;
     SYMFUSE_UNROLL for (int first = 0; first < kPanels * kVectors; first += kAtOnce) {
-      // Loading a line or a word again is cheaper than the spill to keep it.
-      if (first == 0 || (kAtOnce == 1 && kRows > 1)) asm volatile("" ::: "memory");
-      const std::byte* const block = args.b + first / kVectors * args.panel_stride;
+      // Loading a line or a word again is cheaper than the spill to keep it. Translated ones are better kept.
+      if (!Decoder::kIsTranslated && (first == 0 || (kAtOnce == 1 && kRows > 1))) asm volatile("" ::: "memory");
+      const std::byte* const block = blocks[first / kVectors];
       SYMFUSE_UNROLL for (int part = 0; part < Dot::kParts; ++part) {
         U32 codes[kAtOnce];
         SYMFUSE_UNROLL for (int v = 0; v < kAtOnce; ++v) codes[v] = weights(block, step, part, first % kVectors + v);
@@ -172,14 +186,16 @@ class BlockProduct {
 template <class Isa, class Dot, class Decoder, int kRows = CodedKernel::kMaxRows>
 constexpr CodedKernel coded_kernel() {
   using Cached = Expanded<Isa, Dot>;
+  // Translating takes longer than multiplying, so a second row gains little from the registers, or memory from streams.
+  constexpr int kDirectRows = Decoder::kIsTranslated ? 1 : Dot::kDirectRows;
   if constexpr (kRows == 0) {
-    return {block_packer<Isa, Dot, Decoder>(), sizeof(PackedBlock<Dot>), Dot::kDirectRows, {}, {},
-            expand<Isa, Dot, Decoder>,         Cached::kBlockBytes,      Dot::kRows,       {}};
+    return {block_packer<Isa, Dot, Decoder>(), sizeof(PackedBlock<Dot>), kDirectRows, {}, {},
+            expand<Isa, Dot, Decoder>,         Cached::kBlockBytes,      Dot::kRows,  {}};
   } else {
     CodedKernel kernel = coded_kernel<Isa, Dot, Decoder, kRows - 1>();
     if constexpr (kRows <= Dot::kRows) kernel.tile[kRows - 1] = {BlockProduct<Isa, Dot, Cached, kRows, 1>::run, 1};
-    if constexpr (kRows <= Dot::kDirectRows) {
-      constexpr int kWanted = Dot::kChains / (kRows * Isa::kPanelVectors);
+    if constexpr (kRows <= kDirectRows) {
+      constexpr int kWanted = Decoder::kIsTranslated ? 1 : Dot::kChains / (kRows * Isa::kPanelVectors);
       constexpr int kMost = kColumnStep / (Isa::kPanelVectors * Isa::kLanes);
       constexpr int kPanels = kWanted < 1 ? 1 : kWanted < kMost ? kWanted : kMost;
       kernel.direct[kRows - 1] = {BlockProduct<Isa, Dot, Decoder, kRows, kPanels>::run, kPanels};
@@ -192,23 +208,24 @@ constexpr CodedKernel coded_kernel() {
   }
 }
 
-/// Each kind of codes gets `Dot` if that takes it, and otherwise `OtherDot`.
-template <class Isa, class Dot, class OtherDot = Dot, int kKinds = kKindsOfCodes>
-constexpr CodedKernels coded_kernels() {
-  if constexpr (kKinds == 0) {
-    return {};
+/// The kernel on the first of the dots that takes the decoder's codes, or none.
+template <class Isa, class Decoder, class Dot, class... OtherDots>
+constexpr CodedKernel first_coded_kernel() {
+  if constexpr (Dot::takes(Decoder::kMiddle)) {
+    return coded_kernel<Isa, Dot, Decoder>();
+  } else if constexpr (sizeof...(OtherDots) > 0) {
+    return first_coded_kernel<Isa, Decoder, OtherDots...>();
   } else {
-    constexpr auto kCodes = static_cast<Codes>(kKinds - 1);
-    using Codec = Decoder<Isa, kCodes>;
-    CodedKernels kernels = coded_kernels<Isa, Dot, OtherDot, kKinds - 1>();
-    if constexpr (!Dot::kIsInteger) {
-      kernels.by_codes[kKinds - 1] = coded_kernel<Isa, Dot, Codec>();
-    } else if constexpr (kCodes != Codes::kE4m3) {
-      using Chosen = std::conditional_t<Codec::kMiddle <= Dot::kMostMiddle, Dot, OtherDot>;
-      kernels.by_codes[kKinds - 1] = coded_kernel<Isa, Chosen, Codec>();
-    }
-    return kernels;
+    return {};
   }
+}
+
+template <class Isa, class... Dots>
+constexpr CodedKernels coded_kernels() {
+  return []<int... kKind>(std::integer_sequence<int, kKind...>) {
+    return CodedKernels{{first_coded_kernel<Isa, Decoder<Isa, static_cast<Codes>(kKind)>, Dots...>()...}};
+  }
+  (std::make_integer_sequence<int, kKindsOfCodes>());
 }
 
 }  // namespace

@@ -10,6 +10,12 @@
 //   bits, step s lies in line s * p / 8, at bit s * p % 8 of each byte.
 // - For float products, each 16 bytes of codes hold first the low halves of four lanes, and then the high ones.
 //   Widening bytes to 16 bits then puts two inputs of each column back into its lane.
+// - With a codebook, a block begins with a line of signs, if there are any. The sign of step s is at bit
+//   s % 2 * 4 + s / 2 of its byte. The indices follow without gaps, from the lowest bits up, in the order
+//   [column / 4][entry][column % 4].
+// - Trits have a line whose bytes are fractions, with the codes of the first five steps as their digits in base 3. Each
+//   of the other steps follows as [column], in a byte of four times 2 bits.
+// - Kernels *translate* those two into a plane of 4 bits, a line at a time.
 // - e4m3 codes have their nibbles swapped. In the place of offsets they have a line whose first byte marks the blocks
 //   with a zero or a subnormal. In real weights that is one block in twenty, and the others decode faster.
 // - Factors of a byte or a nibble fill a lane in the order of their groups, behind the shared fp16 if there is one.

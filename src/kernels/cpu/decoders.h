@@ -2,7 +2,9 @@
 
 // From the packed codes and factors of coded_table.h to vectors, one lane for each column.
 
-#include "kernels/cpu/simd.h"
+#include <type_traits>
+
+#include "kernels/cpu/translators.h"
 
 namespace symfuse::detail {
 namespace {
@@ -19,9 +21,16 @@ SYMFUSE_INLINE typename Isa::F32 signed_byte(typename Isa::U32 lanes, int index)
   return __builtin_convertvector(bits_as<typename Isa::I32>(lanes << (24 - 8 * index)) >> 24, typename Isa::F32);
 }
 
-template <class Isa>
-SYMFUSE_INLINE typename Isa::U32 load_line(const std::byte* lines, int line, int vector) {
-  return load<typename Isa::U32>(lines + (line * Isa::kPanelVectors + vector) * 4 * Isa::kLanes);
+/// Puts the bytes of each four lanes into the order that planes have for float products.
+template <class Isa, int... kHalf>
+SYMFUSE_INLINE typename Isa::U32 split_lanes(typename Isa::U32 lanes) {
+  if constexpr (sizeof...(kHalf) < 2 * Isa::kLanes) {
+    return split_lanes<Isa, kHalf..., sizeof...(kHalf)>(lanes);
+  } else {
+    const auto halves = bits_as<Vector<std::uint16_t, 2 * Isa::kLanes>>(lanes);
+    return bits_as<typename Isa::U32>(
+        __builtin_shufflevector(halves, halves, (kHalf / 8 * 8 + kHalf % 4 * 2 + kHalf % 8 / 4)...));
+  }
 }
 
 /// Interleaves one half of each 16 bytes of `even` with the same half of `odd`.
@@ -68,11 +77,32 @@ struct Decoder {
   using F32 = typename Isa::F32;
   using U32 = typename Isa::U32;
   using Bytes = typename Isa::Bytes;
-  static constexpr int kBits = kBitsOfCodes[static_cast<int>(kCodes)];
-  static constexpr int kBlockBytes = kBits * Isa::kPanelVectors * sizeof(U32);
-  static constexpr int kMiddle = kCodes == Codes::kE2m1 ? 16 : kCodes == Codes::kIq4 ? 128 : 1 << (kBits - 1);
-  static constexpr float kUnit = kCodes == Codes::kE2m1 ? 0.5F : 1;
-  static constexpr bool kAlwaysHalves = kBits == 2 || kBits == 3 || kBits == 6;
+  static constexpr CodeKind kKind = kind_of(kCodes);
+  static constexpr int kBits = kKind.bits;
+  static constexpr int kBlockBytes = bits_in_block(kKind) * Isa::kPanelVectors * Isa::kLanes / 8;
+  static constexpr int kMiddle = kKind.middle;
+  static constexpr float kUnit = kKind.table.unit;
+  static constexpr GroupSizes kGroups = kKind.groups;
+
+  /// If so, the others read a block of `Planes`, which `translate` fills just ahead of them.
+  static constexpr bool kIsTranslated = kKind.storage != CodeKind::Storage::kPlanes;
+  using Planes = U32[kBits][Isa::kPanelVectors];
+
+  /// Returns the block to read `step` from. Steps come in their order.
+  template <bool kForFloats>
+  SYMFUSE_INLINE static const std::byte* translate(Planes& planes, const std::byte* block, int step) {
+    if constexpr (kIsTranslated) {
+      using Translator = std::conditional_t<kKind.storage == CodeKind::Storage::kTrits, TritTranslator<Isa>,
+                                            CodebookTranslator<Isa, kCodes>>;
+      if (step % 2 == 1) return reinterpret_cast<const std::byte*>(planes);
+      SYMFUSE_UNROLL for (int v = 0; v < Isa::kPanelVectors; ++v) {
+        const U32 line = Translator::line(block, step / 2, v);
+        planes[step / 2][v] = kForFloats ? split_lanes<Isa>(line) : line;
+      }
+      return reinterpret_cast<const std::byte*>(planes);
+    }
+    return block;
+  }
 
   SYMFUSE_INLINE static U32 bytes(const std::byte* block, int step, int vector) {
     if constexpr (kHasTable)
@@ -109,8 +139,8 @@ struct Decoder {
   }
 
  private:
-  static constexpr bool kHasTable = kCodes == Codes::kE2m1 || kCodes == Codes::kIq4;
-  static constexpr const std::int8_t* kTable = kCodes == Codes::kE2m1 ? kDoubledE2m1 : kIq4Values;
+  static constexpr bool kHasTable = kKind.has_table;
+  static constexpr const std::int8_t* kTable = kKind.table.entries;
 
   SYMFUSE_INLINE static U32 look_up(const std::uint8_t* table, U32 indices) {
     return Isa::look_up(load<Table>(table), indices);
@@ -166,6 +196,7 @@ SYMFUSE_INLINE typename Isa::F32 own_factor(const std::byte* stored, int group, 
   if constexpr (kType == Factor::kScaledBytes)
     return signed_byte<Isa>(load_line<Isa>(stored, group / 4, vector), group % 4);
   if constexpr (kType == Factor::kScaledNibbles) return __builtin_convertvector(field(4), F32);
+  if constexpr (kType == Factor::kOddNibbles) return __builtin_convertvector(2 * field(4) + 1, F32);
   if constexpr (kType == Factor::kZeroPoints) return __builtin_convertvector(field(8), F32);
   if constexpr (kType == Factor::kE8m0) {
     const I32 exponent = field(8);  // 0 stands for a subnormal, and one past infinity is NaN.
@@ -185,7 +216,7 @@ template <class Isa, Factor kType, Role kRole>
 void decode_factors(float* __restrict out, const FactorArgs& args) {
   using F32 = typename Isa::F32;
   constexpr int64_t kColumns = int64_t{Isa::kPanelVectors} * Isa::kLanes;
-  constexpr bool kShares = kType == Factor::kScaledBytes || kType == Factor::kScaledNibbles;
+  constexpr bool kShares = is_shared(kType);
   const auto [stored, groups, copies, middle, scales] = args;
   F32 shared[Isa::kPanelVectors] = {};
   SYMFUSE_UNROLL for (int v = 0; kShares && v < Isa::kPanelVectors; ++v) shared[v] =
@@ -222,7 +253,8 @@ template <class Isa>
 constexpr FactorKernels factor_kernels() {
   using enum Factor;
   FactorKernels kernels{};
-  add_decoders<Isa, Role::kScale, kFp32, kFp16, kBf16, kE8m0, kE4m3, kScaledBytes, kScaledNibbles>(kernels.scales);
+  add_decoders<Isa, Role::kScale, kFp32, kFp16, kBf16, kE8m0, kE4m3, kScaledBytes, kScaledNibbles, kOddNibbles>(
+      kernels.scales);
   add_decoders<Isa, Role::kOffset, kFp16, kScaledBytes, kScaledNibbles, kZeroPoints>(kernels.offsets);
   return kernels;
 }

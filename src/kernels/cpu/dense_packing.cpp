@@ -106,6 +106,15 @@ void interleave(std::byte* panel, const Columns& columns, int64_t element_size, 
   return group == 2 ? interleave<2, 2>(panel, columns) : interleave<2, 1>(panel, columns);
 }
 
+/// One column of [depth / group][column][group], whose groups have `kBytes`. It writes only `bytes`.
+template <int64_t kBytes>
+void gather_column(std::byte* row, int64_t bytes, const std::byte* column, int64_t columns) {
+  for (int64_t done = 0; done + kBytes <= bytes; done += kBytes)
+    std::memcpy(row + done, column + done * columns, kBytes);
+  const int64_t whole = bytes / kBytes * kBytes;
+  std::memcpy(row + whole, column + whole * columns, bytes - whole);
+}
+
 /// Quantizes a float column into `out`, and returns its scale. `buffer` has room for the column.
 float quantize_column(std::int8_t* out, const std::byte* column, const Columns& columns, const KernelTable& table,
                       DType type, std::byte* buffer) {
@@ -186,6 +195,13 @@ void DensePanels::pack(const PanelPlace& place, const Matrix& matrix, Outputs ou
     quantize_panel(place.panel, place.scales, columns, *table_, matrix.data.type, scratch);
   }
   if (gemm.a_offset != 0) cancel_offset(place.start, {place.panel, place.panel + panel_bytes_}, width, gemm.a_offset);
+}
+
+void DensePanels::unpack(const std::byte* panel, Range columns, const Format& /*format*/, RowPlaces rows) const {
+  const int64_t group_bytes = kernel(type_).group * size_of(type_);
+  const auto gather = group_bytes == 4 ? gather_column<4> : gather_column<2>;
+  for (int64_t i = 0; i < columns.count; ++i)
+    gather(rows[i], depth_ * size_of(type_), panel + (columns.first + i) * group_bytes, table_->panel_columns);
 }
 
 bool DensePanels::is_finite(const std::byte* panel) const {

@@ -33,6 +33,9 @@ struct FloatDot {
   static constexpr int kChains = 4;
   static constexpr int kMostHeldSums = 0;  ///< The vectors of sums that fit the registers, beside their partial sums.
 
+  /// Whether it suits codes with this `CodeKind::middle`.
+  static constexpr bool takes(int /*middle*/) { return true; }
+
   template <class Decoder>
   SYMFUSE_INLINE static U32 weights(const std::byte* block, int step, int part, int vector) {
     return bits_as<U32>(Decoder::floats(block, step, part, vector));
@@ -60,7 +63,8 @@ struct IntegerDot {
   static constexpr int kDirectRows = 4;
   static constexpr int kChains = 8;
   static constexpr int kMostHeldSums = 0;
-  static constexpr int kMostMiddle = 128;  ///< Of the codes that it takes.
+
+  static constexpr bool takes(int middle) { return middle > 0; }
 
   template <class Decoder>
   SYMFUSE_INLINE static U32 weights(const std::byte* block, int step, int /*part*/, int vector) {

@@ -29,7 +29,7 @@ constexpr FloatKernels float_kernels() {
           .weighted_sum_of_floats = weighted_sum<Isa, Fp32<Isa>, Format>};
 }
 
-/// `Int8` is the product for dense int8, and `Dots` are one or two for coded weights with A in int8 blocks.
+/// `Int8` is the product for dense int8, and `Dots` are for coded weights with A in int8 blocks, the fastest first.
 template <class Isa, class Int8, class... Dots>
 constexpr KernelTable kernel_table(const char* name, const AttentionKernels& attention) {
   return {.isa = name,

@@ -6,6 +6,7 @@
 
 #include "base/errors.h"
 #include "base/interruptible.h"
+#include "base/overlap.h"
 
 namespace symfuse::detail {
 namespace {
@@ -79,6 +80,8 @@ void PackedWeights::pack(ThreadPool& pool, int64_t index, const Matrix& matrix, 
     is_reordered_[index] = !matrix.order.empty();
     std::ranges::copy(matrix.order, array<std::int32_t>(sizes_.order, index, 0));
   }
+  const bool is_gguf = matrix.format != nullptr && matrix.format->info.block_bytes > 0 && matrix.scales.data == nullptr;
+  gguf_format_ = is_gguf ? matrix.format : nullptr;
   const int64_t width = table_->panel_columns;
   const auto pack_panel = [&](int64_t column, std::byte* scratch) {
     Interruptible::poll();
@@ -107,6 +110,39 @@ void PackedWeights::pack(ThreadPool& pool, int64_t index, const Matrix& matrix, 
 void PackedWeights::pack(ThreadPool& pool, int64_t index, const Stack& stack) {
   for (int64_t i = 0; i < stack.experts() && plan_.outputs > 0; ++i)
     pack(pool, index + i, stack.matrix(i), stack.read().first, stack.read().step);
+}
+
+void PackedWeights::unpack(ThreadPool& pool, const TensorView& out, int64_t index, int64_t first,
+                           int64_t own_first) const {
+  check_view("out", out, 2);
+  const int64_t count = out.size(0);
+  require(0 <= index && index < plan_.matrices, "expert is {}, and there are {}", index, plan_.matrices);
+  if (count == 0) return;
+  require(first >= own_first && first - own_first <= plan_.outputs - count,
+          "{} rows from row {} on are wanted, and this PE holds {} from row {} on", count, first, plan_.outputs,
+          own_first);
+  require(gguf_format_ != nullptr,
+          "only a weight that came as a GGUF type, and that packing has not quantized, can be unpacked");
+  const FormatInfo& info = gguf_format_->info;
+  check_dtype("out", out, DType::kUInt8);
+  check_shape("out", out, {count, plan_.inputs / info.block_inputs * info.block_bytes});
+  check_device("out", out, {});
+  check_rows_contiguous("out", out);
+  check_apart({{"out", out}}, {});
+
+  const Range wanted{first - own_first, count};
+  const int64_t width = table_->panel_columns;
+  const int64_t first_panel = wanted.first / width;
+  pool.parallel_ranges(ceil_div(wanted.end(), width) - first_panel, 1, [&](Range panels, std::byte* /*scratch*/) {
+    for (int64_t each = first_panel + panels.first; each < first_panel + panels.end(); ++each) {
+      const Range own = wanted.within({each * width, width});
+      const RowPlaces rows{row_of(out, own.first - wanted.first), out.stride(0)};
+      const auto unpack_panel = [&](const auto& layout) {
+        layout.unpack(panel(index, each * width), {own.first % width, own.count}, *gguf_format_, rows);
+      };
+      std::visit(unpack_panel, panels_);
+    }
+  });
 }
 
 void PackedWeights::add_bias(std::string_view name, const Grid& bias) {

@@ -36,6 +36,10 @@ class PackedWeights {
   /// Fills the matrices from `index` on with what `stack` reads.
   void pack(ThreadPool& pool, int64_t index, const Stack& stack);
 
+  /// Checks `out`, and fills its rows with the GGUF blocks of matrix `index`, from output `first` on. The matrix
+  /// begins at output `own_first` of a larger one, if it is a slice.
+  void unpack(ThreadPool& pool, const TensorView& out, int64_t index, int64_t first, int64_t own_first = 0) const;
+
   /// Gives this copy of a stack without a bias one, [matrices, outputs].
   void add_bias(std::string_view name, const Grid& bias);
   /// And a factor for each matrix's products.
@@ -104,6 +108,7 @@ class PackedWeights {
 
   const KernelTable* table_ = nullptr;
   StackPlan plan_{};
+  const Format* gguf_format_ = nullptr;  ///< If the matrices came in its blocks.
   Panels panels_;
   Encoding encoding_ = Encoding::kFloats;
   Sizes sizes_{};

@@ -3,6 +3,7 @@
 // The two ways in which a matrix is packed and multiplied. Both cut its outputs into panels of
 // `KernelTable::panel_columns` columns, and have the same members.
 
+#include <array>
 #include <span>
 
 #include "base/thread_pool.h"
@@ -69,6 +70,14 @@ struct PanelPlace {
   float* scales;
 };
 
+/// Where unpacked rows go.
+struct RowPlaces {
+  std::byte* first;
+  int64_t stride;
+
+  std::byte* operator[](int64_t row) const { return first + row * stride; }
+};
+
 /// Cuts rows into the fewest tiles of at most `most`, as evenly as can be, and calls `visit(rows)` for each.
 template <class Visit>
 void for_each_tile(int64_t rows, int64_t most, Visit visit) {
@@ -105,6 +114,9 @@ class DensePanels {
   /// It overwrites whatever was there. `scratch` is a thread pool's.
   void pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
 
+  /// The reverse, for some of a panel's `columns` whose matrix had GGUF's `format`.
+  void unpack(const std::byte* panel, Range columns, const Format& format, RowPlaces rows) const;
+
   /// Whether a packed panel's values are finite. Where products would come close to overflowing, it may say no.
   bool is_finite(const std::byte* panel) const;
 
@@ -140,6 +152,7 @@ class CodedPanels {
   int64_t column_step() const;
 
   void pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
+  void unpack(const std::byte* panel, Range columns, const Format& format, RowPlaces rows) const;
   bool is_finite(const std::byte* panel) const;
 
   int64_t packed_bytes(int64_t rows, DType type) const;
@@ -151,6 +164,9 @@ class CodedPanels {
   class Product;
 
   const CodedKernel& kernel(DType rows) const;
+  /// Into four columns of a stage, or out of them if it is const.
+  template <class Byte>
+  void move_stage(Byte* stage, int64_t column, std::array<Stage, 4>& stages, int64_t inputs) const;
   /// Writes the factors of a stage of one panel as floats: for each block, or half of one, a line of the panel's width.
   void decode_factors(const std::byte* stage, float* scales, float* offsets) const;
   int64_t stage_bytes() const { return codes_at_ + kStageInputs / kBlockInputs * block_bytes_; }

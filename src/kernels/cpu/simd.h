@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "base/float_bits.h"
 #include "kernels/cpu/kernel_table.h"
@@ -142,6 +143,15 @@ struct Vectors {
   SYMFUSE_INLINE static I8 to_int8(I32 value) { return __builtin_convertvector(value, I8); }
   SYMFUSE_INLINE static F32 from_fp16(U16 half) { return widen_fp16<F32>(extend(half)); }
   SYMFUSE_INLINE static U16 to_fp16(F32 value) { return truncate(narrow_to_fp16<U32>(value)); }
+
+  /// Loads each lane from `place(lane)`.
+  template <class Place>
+  SYMFUSE_INLINE static U32 assemble(Place place) {
+    return [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+      return U32{*place(kLane)...};
+    }
+    (std::make_integer_sequence<int, kLanes>());
+  }
 
   /// The low nibble of each byte of `indices` picks a byte of `table`. From 128 on, the result is zero.
   [[gnu::noinline, gnu::const]] static U32 look_up(Table table, U32 indices) {

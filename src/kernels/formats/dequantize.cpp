@@ -37,6 +37,8 @@ float value_of(Factor type, const Stage::Factors& factors, int64_t group) {
     case Factor::kScaledBytes:
     case Factor::kScaledNibbles:
       return widen_fp16<float, std::uint32_t>(factors.shared) * static_cast<float>(static_cast<std::int8_t>(bits));
+    case Factor::kOddNibbles:
+      return widen_fp16<float, std::uint32_t>(factors.shared) * static_cast<float>(2 * bits + 1);
     default:
       return static_cast<float>(bits);
   }
@@ -44,12 +46,25 @@ float value_of(Factor type, const Stage::Factors& factors, int64_t group) {
 
 float value_of(const Coding& coding, std::uint8_t code, float scale, float offset) {
   if (coding.codes == Codes::kE4m3) return from_e4m3(code) * scale;
-  if (coding.codes == Codes::kE2m1) return static_cast<float>(kDoubledE2m1[code]) / 2 * scale;
-  if (coding.codes == Codes::kIq4) return static_cast<float>(kIq4Values[code]) * scale;
-  const int middle = 1 << (kBitsOfCodes[static_cast<int>(coding.codes)] - 1);
-  if (coding.offsets == Factor::kNone) return static_cast<float>(code - middle) * scale;
+  const CodeKind& kind = kind_of(coding.codes);
+  if (kind.has_table) return static_cast<float>(kind.table.entries[code]) * kind.table.unit * scale;
+  if (coding.offsets == Factor::kNone) return static_cast<float>(code - kind.middle) * scale;
   if (coding.offsets == Factor::kZeroPoints) return (static_cast<float>(code) - offset) * scale;
   return static_cast<float>(code) * scale + offset;
+}
+
+void look_up_codes(const Codebook& book, Stage& stage) {
+  const Stage stored = stage;
+  const auto field = [&](int part, int index, int bits) {
+    return stored.codes[part + index * bits / 8] >> index * bits % 8 & ((1 << bits) - 1);
+  };
+  for (int input = 0; input < kStageInputs; ++input) {
+    const int entry = input / book.inputs;
+    const int place = input % book.inputs;
+    const int index = stored.codes[entry] | field(Stage::kHighBitsAt, entry, book.index_bits - 8) << 8;
+    stage.codes[input] =
+        (book.entries[index] >> (place % 4 * 8 + place / 4 * 4) & 15) | field(Stage::kSignsAt, input, 1) << 3;
+  }
 }
 
 void dequantize_row(std::span<float> row, const Coding& coding, const Matrix& matrix, int64_t output) {
@@ -58,6 +73,8 @@ void dequantize_row(std::span<float> row, const Coding& coding, const Matrix& ma
     const Range inputs = Range{0, matrix.inputs}.part(first, kStageInputs);
     Stage stage = blank;
     matrix.format->read(matrix, output, inputs, stage);
+    if (const CodeKind& kind = kind_of(coding.codes); kind.storage == CodeKind::Storage::kCodebook)
+      look_up_codes(kind.book, stage);
     for (int64_t group = 0; group * coding.group < inputs.count; ++group) {
       const float scale = value_of(coding.scales, stage.scales, group);
       const float offset = value_of(coding.offsets, stage.offsets, group);

@@ -159,6 +159,8 @@ struct Format {
   int bits = 0;
   /// The scale of a whole output, where reading needs it first. A blank stage has it, and is otherwise zero.
   float (*scale_of)(const Matrix& matrix, int64_t output) = nullptr;
+  /// For GGUF's blocks: the reverse of `read`, into a whole `row`. It may change the stage.
+  void (*write)(std::byte* row, Range inputs, Stage& stage) = nullptr;
 };
 
 /// What reads `weight`. It throws if there is no such format.

@@ -1,6 +1,8 @@
-// e4m3 codes, with scales by block, channel or tensor, or with MXFP8's.
+// e4m3 codes, with scales by block, channel or tensor, with MXFP8's, or with none.
 
-#include "kernels/formats/readers.h"
+#include <bit>
+
+#include "kernels/formats/gguf_blocks.h"
 
 namespace symfuse::detail {
 namespace {
@@ -18,8 +20,22 @@ Layout check_mxfp8(Stack& stack) {
   return Coding{Codes::kE4m3, check_byte_scales(stack, 32), Factor::kE8m0};
 }
 
+/// GGUF's have no scale.
+void read_bare_codes(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
+  std::memcpy(stage.codes, matrix.data.at(output, inputs.first), inputs.count);
+  stage.scales.bits[0] = std::bit_cast<std::uint32_t>(1.F);
+}
+
+void write_bare_codes(std::byte* row, Range inputs, Stage& stage) {
+  std::memcpy(row + inputs.first, stage.codes, inputs.count);
+}
+
 }  // namespace
 
+constinit const Format kF8E4m3{.info = {"f8_e4m3", 1, 1},
+                               .check = check_gguf<Coding{Codes::kE4m3, kStageInputs, Factor::kFp32}>,
+                               .read = read_bare_codes,
+                               .write = write_bare_codes};
 constinit const Format kFp8{{"fp8"}, check_fp8, read_codes_and_scales, 8};
 constinit const Format kMxfp8{{"mxfp8"}, check_mxfp8, read_codes_and_scales, 8};
 

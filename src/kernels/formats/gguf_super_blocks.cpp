@@ -1,105 +1,93 @@
 // GGUF's types with blocks of 256. A block is a stage, and its groups have small scales under its fp16 one.
 
-#include "kernels/formats/readers.h"
+#include "kernels/formats/gguf_blocks.h"
 
 namespace symfuse::detail {
 namespace {
 
 /// GGUF subtracts its minima, and offsets are added.
-std::uint16_t negated_half(Bytes from) { return load_half(from) ^ 0x8000; }
-
-/// Adds `kBits` bits to each code, at `position`. Each run of `kRun` bytes holds those of as many runs of codes as fit.
-template <int kBits, int64_t kRun = 32>
-void add_bits(Stage& stage, Bytes bytes, int position) {
-  constexpr int kRunsPerByte = 8 / kBits;
-  for (int run = 0; run < kStageInputs / kRun; ++run) {
-    const Bytes from = bytes + run / kRunsPerByte * kRun;
-    std::uint8_t* __restrict const codes = stage.codes + run * kRun;
-    const int shift = run % kRunsPerByte * kBits;
-    for (int i = 0; i < kRun; ++i) codes[i] |= (from[i] >> shift & ((1 << kBits) - 1)) << position;
-  }
+void link_negated_half(std::uint16_t& half, auto* bytes) {
+  link_biased(half, 0x8000, bytes, [&] { link_half(half, bytes); });
 }
 
-void read_q2_k(Bytes block, int /*index*/, Stage& stage) {
+constexpr auto kQ2kBlock = [](auto* __restrict block, int /*index*/, Stage& stage) {
   for (int group = 0; group < 16; ++group) {
-    stage.scales.bits[group] = block[group] & 15;
-    stage.offsets.bits[group] = block[group] >> 4;
+    link<4>(stage.scales.bits[group], 0, block[group], 0);
+    link<4>(stage.offsets.bits[group], 0, block[group], 4);
   }
-  add_bits<2>(stage, block + 16, 0);
-  stage.scales.shared = load_half(block + 80);
-  stage.offsets.shared = negated_half(block + 82);
-}
+  link_runs<2>(stage.codes, 0, block + 16);
+  link_half(stage.scales.shared, block + 80);
+  link_negated_half(stage.offsets.shared, block + 82);
+};
 
-void read_q3_k(Bytes block, int /*index*/, Stage& stage) {
-  add_bits<1>(stage, block, 2);
-  add_bits<2>(stage, block + 32, 0);
-  const Bytes scales = block + 96;
-  for (int group = 0; group < 16; ++group) {
-    const int low = scales[group % 8] >> group / 8 * 4 & 15;
-    const int high = scales[8 + group % 4] >> group / 4 * 2 & 3;
-    stage.scales.bits[group] = static_cast<std::uint8_t>((high << 4 | low) - 32);
+constexpr auto kQ3kBlock = [](auto* __restrict block, int /*index*/, Stage& stage) {
+  link_runs<1>(stage.codes, 2, block);
+  link_runs<2>(stage.codes, 0, block + 32);
+  _Pragma("GCC unroll 16") for (int group = 0; group < 16; ++group) {
+    std::uint32_t& scale = stage.scales.bits[group];
+    link_biased(scale, 32, block, [&] {
+      link<4>(scale, 0, block[96 + group % 8], group / 8 * 4);
+      link<2>(scale, 4, block[104 + group % 4], group / 4 * 2);
+    });
   }
-  stage.scales.shared = load_half(block + 108);
-}
+  link_half(stage.scales.shared, block + 108);
+};
 
 /// The 16 bytes that Q4_K and Q5_K begin with: two fp16, and eight scales and minima of 6 bits.
-void read_scales_and_minima(Bytes block, Stage& stage) {
-  stage.scales.shared = load_half(block);
-  stage.offsets.shared = negated_half(block + 2);
-  const Bytes scales = block + 4;
-  const Bytes minima = block + 8;
-  const Bytes low_bits = block + 12;
-  for (int i = 0; i < 4; ++i) {
-    stage.scales.bits[i] = scales[i] & 63;
-    stage.offsets.bits[i] = minima[i] & 63;
-    stage.scales.bits[4 + i] = scales[i] >> 6 << 4 | (low_bits[i] & 15);
-    stage.offsets.bits[4 + i] = minima[i] >> 6 << 4 | low_bits[i] >> 4;
+void link_scales_and_minima(auto* __restrict block, Stage& stage) {
+  link_half(stage.scales.shared, block);
+  link_negated_half(stage.offsets.shared, block + 2);
+  const auto link_eight = [&](std::uint32_t* values, auto* own, int shift) {
+    for (int i = 0; i < 4; ++i) {
+      link<6>(values[i], 0, own[i], 0);
+      link<2>(values[4 + i], 4, own[i], 6);
+      link<4>(values[4 + i], 0, block[12 + i], shift);
+    }
+  };
+  link_eight(stage.scales.bits, block + 4, 0);
+  link_eight(stage.offsets.bits, block + 8, 4);
+}
+
+constexpr auto kQ4kBlock = [](auto* __restrict block, int /*index*/, Stage& stage) {
+  link_scales_and_minima(block, stage);
+  link_runs<4>(stage.codes, 0, block + 16);
+};
+
+constexpr auto kQ5kBlock = [](auto* __restrict block, int /*index*/, Stage& stage) {
+  link_scales_and_minima(block, stage);
+  link_runs<1>(stage.codes, 4, block + 16);
+  link_runs<4>(stage.codes, 0, block + 48);
+};
+
+constexpr auto kQ6kBlock = [](auto* __restrict block, int /*index*/, Stage& stage) {
+  link_runs<4, 64>(stage.codes, 0, block);
+  link_runs<2>(stage.codes, 4, block + 128);
+  link_factors<8, 16>(stage.scales, block + 192);
+  link_half(stage.scales.shared, block + 208);
+};
+
+constexpr auto kIq4XsBlock = [](auto* __restrict block, int /*index*/, Stage& stage) {
+  link_half(stage.scales.shared, block);
+  _Pragma("GCC unroll 8") for (int group = 0; group < 8; ++group) {
+    std::uint32_t& scale = stage.scales.bits[group];
+    link_biased(scale, 32, block, [&] {
+      link<2>(scale, 4, block[2 + group / 4], group % 4 * 2);
+      link<4>(scale, 0, block[4 + group / 2], group % 2 * 4);
+    });
   }
-}
-
-void read_q4_k(Bytes block, int /*index*/, Stage& stage) {
-  read_scales_and_minima(block, stage);
-  add_bits<4>(stage, block + 16, 0);
-}
-
-void read_q5_k(Bytes block, int /*index*/, Stage& stage) {
-  read_scales_and_minima(block, stage);
-  add_bits<1>(stage, block + 16, 4);
-  add_bits<4>(stage, block + 48, 0);
-}
-
-void read_q6_k(Bytes block, int /*index*/, Stage& stage) {
-  add_bits<4, 64>(stage, block, 0);
-  add_bits<2>(stage, block + 128, 4);
-  for (int group = 0; group < 16; ++group) stage.scales.bits[group] = block[192 + group];
-  stage.scales.shared = load_half(block + 208);
-}
-
-void read_iq4_xs(Bytes block, int /*index*/, Stage& stage) {
-  stage.scales.shared = load_half(block);
-  for (int group = 0; group < 8; ++group) {
-    const int high = load_half(block + 2) >> 2 * group & 3;
-    const int low = block[4 + group / 2] >> group % 2 * 4 & 15;
-    stage.scales.bits[group] = static_cast<std::uint8_t>((high << 4 | low) - 32);
-  }
-  add_bits<4, 16>(stage, block + 8, 0);
-}
-
-template <Coding kCoding, void (*kRead)(Bytes, int, Stage&)>
-constexpr Format super_blocks(std::string_view name, int64_t bytes) {
-  return {{name, 256, bytes}, check_gguf<kCoding>, read_gguf<kRead>};
-}
+  link_runs<4, 16>(stage.codes, 0, block + 8);
+};
 
 constexpr Factor kBytes = Factor::kScaledBytes;
 constexpr Factor kNibbles = Factor::kScaledNibbles;
 
 }  // namespace
 
-constinit const Format kQ2K = super_blocks<Coding{Codes::k2Bit, 16, kNibbles, kNibbles}, read_q2_k>("q2_k", 84);
-constinit const Format kQ3K = super_blocks<Coding{Codes::k3Bit, 16, kBytes}, read_q3_k>("q3_k", 110);
-constinit const Format kQ4K = super_blocks<Coding{Codes::k4Bit, 32, kBytes, kBytes}, read_q4_k>("q4_k", 144);
-constinit const Format kQ5K = super_blocks<Coding{Codes::k5Bit, 32, kBytes, kBytes}, read_q5_k>("q5_k", 176);
-constinit const Format kQ6K = super_blocks<Coding{Codes::k6Bit, 16, kBytes}, read_q6_k>("q6_k", 210);
-constinit const Format kIq4Xs = super_blocks<Coding{Codes::kIq4, 32, kBytes}, read_iq4_xs>("iq4_xs", 136);
+constinit const Format kQ2K = gguf_format<kQ2kBlock, 256, 84, Coding{Codes::k2Bit, 16, kNibbles, kNibbles}>("q2_k");
+constinit const Format kQ3K = gguf_format<kQ3kBlock, 256, 110, Coding{Codes::k3Bit, 16, kBytes}>("q3_k");
+constinit const Format kQ4K = gguf_format<kQ4kBlock, 256, 144, Coding{Codes::k4Bit, 32, kBytes, kBytes}>("q4_k");
+constinit const Format kQ5K = gguf_format<kQ5kBlock, 256, 176, Coding{Codes::k5Bit, 32, kBytes, kBytes}>("q5_k");
+constinit const Format kQ6K = gguf_format<kQ6kBlock, 256, 210, Coding{Codes::k6Bit, 16, kBytes}>("q6_k");
+constinit const Format kIq4Xs = gguf_format<kIq4XsBlock, 256, 136, Coding{Codes::kIq4, 32, kBytes}>("iq4_xs");
 
 }  // namespace symfuse::detail

@@ -9,8 +9,9 @@ namespace detail {
 namespace {
 
 constexpr std::array kNamedFormats = {
-    &kQ8_0,  &kQ4_0,  &kQ4_1,  &kQ5_0, &kQ5_1, &kIq4Nl, &kQ2K,  &kQ3K,        &kQ4K, &kQ5K,   &kQ6K,
-    &kIq4Xs, &kMxfp4, &kNvfp4, &kF32,  &kF16,  &kBf16,  &kInt4, &kInt8Groups, &kFp8, &kMxfp8,
+    &kQ8_0,  &kQ4_0,   &kQ4_1,  &kQ5_0,   &kQ5_1,  &kIq4Nl, &kQ2K,    &kQ3K,  &kQ4K,        &kQ5K,  &kQ6K,
+    &kIq4Xs, &kIq1S,   &kIq1M,  &kIq2Xxs, &kIq2Xs, &kIq2S,  &kIq3Xxs, &kIq3S, &kQ1_0,       &kQ2_0, &kTq1_0,
+    &kTq2_0, &kF8E4m3, &kMxfp4, &kNvfp4,  &kF32,   &kF16,   &kBf16,   &kInt4, &kInt8Groups, &kFp8,  &kMxfp8,
 };
 
 /// By `Quantization`.

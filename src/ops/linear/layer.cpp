@@ -113,6 +113,14 @@ void Linear::forward_together(std::span<const LinearOutput> outputs, const Const
   });
 }
 
+void Linear::unpack(const TensorView& out, std::int64_t first_row) const {
+  require(impl_ != nullptr, "this Linear has been moved from");
+  Group& group = Group::of(impl_->team);
+  group.job().check_usable();
+  impl_->weights.unpack(group.job().pool(), out, 0, first_row,
+                        slice_of(impl_->outputs, group.size(), group.rank()).first);
+}
+
 Dims Linear::shape() const {
   require(impl_ != nullptr, "this Linear has been moved from");
   return {impl_->outputs, impl_->weights.plan().inputs};

@@ -61,6 +61,11 @@ void GroupedMatmul::Impl::forward(const TensorView& out, const ConstTensorView& 
   multiply(out, buffers.blocks, {buffers.rows, rows.dtype()});
 }
 
+void GroupedMatmul::Impl::unpack(const TensorView& out, int64_t expert, int64_t first_row) const {
+  job_->check_usable();
+  weights_.unpack(job_->pool(), out, expert, first_row);
+}
+
 void GroupedMatmul::Impl::check_call(const TensorView& out, const ConstTensorView& rows,
                                      std::span<const int64_t> offsets) const {
   const StackPlan& plan = weights_.plan();
@@ -123,6 +128,11 @@ void GroupedMatmul::forward(const TensorView& out, const ConstTensorView& rows,
                             std::span<const int64_t> expert_offsets) const {
   require(impl_ != nullptr, "this GroupedMatmul has been moved from");
   impl_->forward(out, rows, expert_offsets);
+}
+
+void GroupedMatmul::unpack(const TensorView& out, int64_t expert, int64_t first_row) const {
+  require(impl_ != nullptr, "this GroupedMatmul has been moved from");
+  impl_->unpack(out, expert, first_row);
 }
 
 Dims GroupedMatmul::shape() const {

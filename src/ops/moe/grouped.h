@@ -14,6 +14,7 @@ class GroupedMatmul::Impl {
 
   void pack(std::int64_t first, const detail::Stack& stack);
   void forward(const TensorView& out, const ConstTensorView& rows, std::span<const std::int64_t> offsets) const;
+  void unpack(const TensorView& out, std::int64_t expert, std::int64_t first_row) const;
 
   const detail::Job& job() const { return *job_; }
   const detail::WeightKind& kind() const { return kind_; }
