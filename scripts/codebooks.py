@@ -2,18 +2,19 @@
 
 import textwrap
 from pathlib import Path
+from typing import Any
 
+import gguf
 import numpy as np
-from gguf import quants
 
 TARGET = Path(__file__).resolve().parents[1] / "src/kernels/formats/codebook_entries.h"
 TYPES = {
-    "kIq1Entries": quants.IQ1_S,
-    "kIq2XxsEntries": quants.IQ2_XXS,
-    "kIq2XsEntries": quants.IQ2_XS,
-    "kIq2SEntries": quants.IQ2_S,
-    "kIq3XxsEntries": quants.IQ3_XXS,
-    "kIq3SEntries": quants.IQ3_S,
+    "kIq1Entries": gguf.quants.IQ1_S,
+    "kIq2XxsEntries": gguf.quants.IQ2_XXS,
+    "kIq2XsEntries": gguf.quants.IQ2_XS,
+    "kIq2SEntries": gguf.quants.IQ2_S,
+    "kIq3XxsEntries": gguf.quants.IQ3_XXS,
+    "kIq3SEntries": gguf.quants.IQ3_S,
 }
 HEAD = """\
 #pragma once
@@ -30,9 +31,8 @@ namespace symfuse::detail {
 """
 
 
-def entries_of(kind: type[quants.IQ1_S]) -> list[int]:
+def entries_of(kind: Any) -> list[int]:
     kind.init_grid()
-    assert kind.grid is not None
     ranks = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
     return [int(entry) for entry in (ranks << np.arange(0, 16, 16 // ranks.shape[1])).sum(axis=1)]
 
