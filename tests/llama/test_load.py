@@ -64,8 +64,10 @@ def test_a_request_gets_the_same_log_probabilities_under_any_load(serve, build, 
     expected = log_probabilities(complete(serve("--parallel", 1, model=model, pes=1)))
     assert len(expected) == 12
 
+    # conda-forge's server aborts when the other slots leave no cells to restore a sliding window's checkpoint into.
+    checkpoints = ["--ctx-checkpoints", 0] if build is CONDA_BUILD and model.architecture == "gpt-oss" else []
     for cache in ("--kv-unified", "--no-kv-unified"):
-        server = serve("--parallel", 4, cache, "-b", 150, "-ub", 70, model=model)
+        server = serve("--parallel", 4, cache, "-b", 150, "-ub", 70, *checkpoints, model=model)
         assert log_probabilities(complete_under_load(server)) == expected
         assert log_probabilities(complete(server)) == expected  # From its slot, or the prompt cache.
         for seed in range(10, 14):
