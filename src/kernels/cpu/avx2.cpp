@@ -38,7 +38,7 @@ struct Avx2Int8 : Int8Product<Avx2, 4, 76> {
         "vpmaddwd %[signs], %[products], %[products]\n\t"
         "vpaddd %[products], %[sum], %[sum]"
         : [sum] "+x"(sum), [products] "=&x"(products)
-        : [a] "x"(a), [b] "x"(b), [signs] "x"(signs));
+        : [a] "x"(a), [b] "x"(b), [signs] "xm"(signs));
   }
 
   template <int kSums>
@@ -122,15 +122,7 @@ struct Avx2ShortDot : IntegerDot<Avx2, 6> {
 struct Avx2MediumDot : IntegerDot<Avx2, 6> {
   static constexpr bool takes(int middle) { return 0 < middle && middle <= 64; }
 
-  SYMFUSE_INLINE static void accumulate(U32& partial, U32 a, U32 codes) {
-    static constexpr U32 kOnes = U32{} + 0x00010001U;  // In memory, as no register is left.
-    U32 products;
-    asm("vpmaddubsw %[a], %[codes], %[products]\n\t"
-        "vpmaddwd %[ones], %[products], %[products]\n\t"
-        "vpaddd %[products], %[partial], %[partial]"
-        : [partial] "+x"(partial), [products] "=&x"(products)
-        : [a] "x"(a), [codes] "x"(codes), [ones] "xm"(kOnes));
-  }
+  SYMFUSE_INLINE static void accumulate(U32& partial, U32 a, U32 codes) { Avx2Int8::accumulate(partial, codes, a); }
 };
 
 /// Codes of 8 bits are widened to 16, the even ones of a step and then the odd ones. Moving signs to A, to use

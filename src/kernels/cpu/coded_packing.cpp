@@ -66,8 +66,7 @@ void CodedPanels::pack(const PanelPlace& place, const Matrix& matrix, Outputs ou
   for (int64_t column = 0; column < table_->panel_columns; column += 4) {
     const int64_t count = std::clamp<int64_t>(outputs.count - column, 0, 4);
     FourStages blank{};
-    for (int64_t i = 0; i < count && matrix.format->scale_of != nullptr; ++i)
-      blank[i] = matrix.blank_stage(outputs[column + i]);
+    for (int64_t i = 0; i < count; ++i) blank[i] = matrix.blank_stage(outputs[column + i]);
     std::byte* lines = place.panel;
     for (int64_t first = 0; first < depth_; first += kStageInputs, lines += stage_bytes()) {
       const Range inputs = Range{0, depth_}.part(first, kStageInputs);

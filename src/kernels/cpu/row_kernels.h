@@ -74,8 +74,7 @@ SYMFUSE_INLINE void quantize_whole_blocks(Int8Block* out, const std::byte* in, i
   for (int64_t block = 0; block < blocks; ++block) {
     I32 largest{};
     SYMFUSE_UNROLL for (int v = 0; v < kVectors; ++v) largest = max(largest, bits_as<I32>(read(block, v)) & 0x7fffffff);
-    out[block].scale =
-        int8_scale(bits_as<float>(fold_lanes<std::int32_t>(largest, [](auto a, auto b) { return max(a, b); })));
+    out[block].scale = int8_scale(bits_as<float>(largest_of_lanes(largest)));
   }
   for (int64_t block = 0; block < blocks; ++block) {
     const float scale = out[block].scale;
