@@ -15,19 +15,6 @@ target_link_libraries(bench_scaling PRIVATE bench_harness nlohmann_json::nlohman
 add_library(bench_python_floor MODULE python_floor.cpp)
 target_link_libraries(bench_python_floor PRIVATE symfuse::symfuse)
 
-option(SYMFUSE_BENCH_PEERS "Also build the benchmarks that need oneDNN, OpenBLAS, Open MPI and Highway" ON)
-if(NOT SYMFUSE_BENCH_PEERS)
-  return()
-endif()
-
-include(peers.cmake)
-
-add_library(bench_onednn STATIC onednn.cpp)
-target_link_libraries(bench_onednn PUBLIC bench_harness PRIVATE OpenMP::OpenMP_CXX peer_dnnl)
-
-add_executable(bench_moe moe.cpp)
-target_link_libraries(bench_moe PRIVATE bench_onednn)
-
 # scripts/bench.sh fetches and builds ggml. clang-tidy needs only its headers.
 set(ggml_headers ${PROJECT_SOURCE_DIR}/build-ggml-source/ggml/include)
 set(ggml_libraries ${PROJECT_SOURCE_DIR}/build-ggml/native/bin)
@@ -42,6 +29,19 @@ if(EXISTS ${ggml_headers})
   add_executable(bench_attention attention.cpp ggml_attention.cpp)
   target_link_libraries(bench_attention PRIVATE bench_ggml)
 endif()
+
+option(SYMFUSE_BENCH_PEERS "Also build the benchmarks that need oneDNN, OpenBLAS, Open MPI and Highway" ON)
+if(NOT SYMFUSE_BENCH_PEERS)
+  return()
+endif()
+
+include(peers.cmake)
+
+add_library(bench_onednn STATIC onednn.cpp)
+target_link_libraries(bench_onednn PUBLIC bench_harness PRIVATE OpenMP::OpenMP_CXX peer_dnnl)
+
+add_executable(bench_moe moe.cpp)
+target_link_libraries(bench_moe PRIVATE bench_onednn)
 
 add_library(bench_sweep STATIC sweep.cpp)
 target_link_libraries(bench_sweep PUBLIC bench_harness)

@@ -1,11 +1,12 @@
 // One MoE layer in each weight format, beside ggml, kt-kernel, our own int8 and bf16, and the memory's bandwidth.
 //
-//     bench_formats [FORMAT...] [TOKENS...] [quantized | float]
+//     bench_formats [FORMAT...] [TOKENS...] [quantized | float | unpack]
 //
-// The last word is for the activations. Of a kind that no word names, all the usual cases run.
+// The last word is for the activations, or asks for unpacking instead. Of a kind that no word names, all the usual cases run.
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <map>
 #include <optional>
 #include <stdexcept>
@@ -32,7 +33,7 @@ constexpr int64_t kManyTokens = 128;
 
 bool is_gguf(const std::string& word) {
   return std::ranges::any_of(symfuse::weight_formats(), [&](const symfuse::FormatInfo& format) {
-    return format.name == word && format.block_inputs > 1;
+    return format.name == word && (format.block_inputs > 1 || format.block_bytes == 1);
   });
 }
 
@@ -41,7 +42,7 @@ class Selection {
  public:
   explicit Selection(std::span<char* const> words) {
     for (const std::string word : words) {
-      if (word == "quantized" || word == "float") {
+      if (word == "quantized" || word == "float" || word == "unpack") {
         activations_ = word;
       } else if (is_gguf(word) || word == "fp8" || word == "int4" || word == "bf16") {
         formats_.push_back(word);
@@ -56,6 +57,7 @@ class Selection {
   }
 
   bool has_activations(const std::string& kind) const { return activations_.empty() || activations_ == kind; }
+  bool unpacks() const { return activations_ == "unpack"; }
   bool has_format(const std::string& name) const { return formats_.empty() || std::ranges::count(formats_, name) > 0; }
   std::vector<std::string> formats(const std::vector<std::string>& usual) const {
     return formats_.empty() ? usual : formats_;
@@ -122,10 +124,9 @@ class Suite {
   Suite(Team world, Selection selection) : world_(std::move(world)), selection_(std::move(selection)) {}
 
   void run() {
-    if (selection_.has_activations("quantized")) {
-      for (const std::string& format : selection_.formats({"q8_0", "q4_0", "q4_k", "q6_k", "mxfp4"})) {
-        if (is_gguf(format)) quantized_activations(format);
-      }
+    for (const std::string& format : selection_.formats({"q8_0", "q4_0", "q4_k", "q6_k", "mxfp4"})) {
+      if (is_gguf(format) && selection_.has_activations("quantized")) quantized_activations(format);
+      if (is_gguf(format) && selection_.unpacks()) unpacking(format);
     }
     if (!selection_.has_activations("float")) return;
     if (selection_.has_format("fp8")) float_activations("fp8 in 128 x 128 blocks", fp8_experts(kBf16Tokens));
@@ -166,6 +167,25 @@ class Suite {
       }
       contest.run(format + ", int8 activations", layer, comparisons);
     }
+  }
+
+  /// From memory to memory.
+  void unpacking(const std::string& format) {
+    const Experts experts = gguf_experts(kFp32Tokens, format);
+    const symfuse::ConstTensorView& blocks = experts.weights.gate_up.data;
+    const symfuse::GroupedMatmul packed(world_, experts.weights.gate_up, {.quantize_activations = true});
+    const int64_t bytes = blocks.size(0) * blocks.stride(0);
+    const Buffer out(bytes);
+    const auto unpack = [&] {
+      for (int64_t expert = 0; expert < blocks.size(0); ++expert)
+        packed.unpack({out.data<std::uint8_t>() + expert * blocks.stride(0), {blocks.size(1), blocks.size(2)}}, expert);
+      return 1e-9 * static_cast<double>(bytes);
+    };
+    const auto copy = [&] {
+      std::memcpy(out.data(), blocks.data(), bytes);
+      return 1e-9 * static_cast<double>(bytes);
+    };
+    measure(world_, {"unpacking " + format, "GB/s", {"symfuse", unpack}, {{{"one thread's memcpy", copy}}}});
   }
 
   void float_activations(const std::string& name, const Experts& experts) {

@@ -35,6 +35,7 @@ Rate = Callable[[Test], float]
 
 # PyTorch is held to the same instructions as symfuse and llama.cpp.
 TORCH_CAPS = {"avx2": {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}}
+TORCH_CAPS["avxvnni"] = TORCH_CAPS["avx2"] | {"ONEDNN_MAX_CPU_ISA": "AVX2_VNNI", "MKL_ENABLE_INSTRUCTIONS": "AVX2_E1"}
 
 Q8_0: Options = {"quantize": "q8_0", "layers": "all"}
 ROUNDED: Options = Q8_0 | {"quantize_activations": True}

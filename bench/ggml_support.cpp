@@ -11,6 +11,7 @@ namespace {
 
 std::string ggml_isa() {
   if (ggml_cpu_has_avx512_vnni() != 0) return "avx512";
+  if (ggml_cpu_has_avx_vnni() != 0) return "avxvnni";
   if (ggml_cpu_has_avx2() != 0) return "avx2";
   return ggml_cpu_has_neon() != 0 ? "neon" : "portable";
 }

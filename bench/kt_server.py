@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
-VARIANTS = {"avx2": "avx2", "avx512": "avx512_vnni", "avx512bf16": "avx512_bf16", "amx": "amx"}
+VARIANTS = {"avx2": "avx2", "avxvnni": "avx2", "avx512": "avx512_vnni", "avx512bf16": "avx512_bf16", "amx": "amx"}
 # Its caller spins while the workers compute, and has no core to spare here. Of 0, 5 and 19, this is the fastest.
 CALLER_NICENESS = 5
 

@@ -11,7 +11,8 @@ from llama_programs import PROGRAMS, ROOT, run, say
 from llama_wide import WIDE_MODELS, write_wide_model
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-FILES = [*WIDE_MODELS, "Q4_K_M", "Q8_0"]
+USUAL_FILES = ["grouped", "latent", "delta", "Q4_K_M", "Q8_0"]
+FILES = list(dict.fromkeys([*USUAL_FILES, *WIDE_MODELS, "IQ2_S", "IQ3_XXS"]))
 
 
 @contextmanager
@@ -24,7 +25,7 @@ def making(path: Path) -> Iterator[Path]:
 
 
 def need_model(folder: Path, name: str) -> Path:
-    """`name` is a wide model, or for Granite bf16 or a type of llama-quantize."""
+    """`name` is a wide model, or for Granite bf16, imatrix or a type of llama-quantize."""
     path = folder / f"{name}.gguf"
     if path.exists():
         return path
@@ -35,8 +36,12 @@ def need_model(folder: Path, name: str) -> Path:
             snapshot = importlib.import_module("huggingface_hub").snapshot_download(MODEL)
             converter = ROOT / "build-ggml-source/convert_hf_to_gguf.py"
             run([sys.executable, converter, snapshot, "--outtype", "bf16", "--outfile", unfinished])
+        elif name == "imatrix":
+            text = ["-f", need_text(folder), "-c", 512, "--from-chunk", 32, "--chunks", 8]  # Past the test's text.
+            run([PROGRAMS / "llama-imatrix", "-m", need_model(folder, "bf16"), *text, "-o", unfinished])
         else:
-            run([PROGRAMS / "llama-quantize", need_model(folder, "bf16"), unfinished, name])
+            importance = ["--imatrix", need_model(folder, "imatrix")] if name.startswith("IQ") else []
+            run([PROGRAMS / "llama-quantize", *importance, need_model(folder, "bf16"), unfinished, name])
     return path
 
 

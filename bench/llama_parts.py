@@ -11,6 +11,7 @@ from pathlib import Path
 
 from llama_contexts import CASES, Context, Entrant, race
 from llama_hosts import rpc_on, symfuse_on, two_hosts
+from llama_loading import seconds_to_copy, seconds_to_load
 from llama_models import making, need_model, need_text
 from llama_programs import CORES, OURS, STOCK, SYMFUSE, Side, on_cores, search
 from llama_rates import (
@@ -96,6 +97,15 @@ def loading(task: Task) -> Iterator[Comparison]:
     yield Comparison("peak memory", "MiB", peak, floor, " + ".join(f"{name} {mib:.1f}" for name, mib in sizes.items()))
 
 
+def weights(task: Task) -> Iterator[Comparison]:
+    """From the page cache, which a first round fills."""
+    timers = {side.name: partial(seconds_to_load, side, task.model) for side in (OURS, TWO_PES)}
+    timers["a copy to fresh memory"] = partial(seconds_to_copy, task.model)
+    _, *rounds = ([timer() for timer in timers.values()] for _ in range(1 + task.rounds))
+    *ours, copy = (Figures(name, list(each)) for name, each in zip(timers, zip(*rounds, strict=True), strict=True))
+    yield from (Comparison("loading the weights", "s", side, copy) for side in ours)
+
+
 def divergence(task: Task) -> Iterator[Comparison]:
     """llama-perplexity scores the second half of each chunk. Its results do not vary, so one round is enough."""
     if task.model.stem in WIDE_MODELS:
@@ -137,5 +147,5 @@ def hosts(task: Task) -> Iterator[Comparison]:
 
 
 PARTS: dict[str, Callable[[Task], Iterator[Comparison]]] = {
-    part.__name__: part for part in (speed, batched, loading, divergence, hosts)
+    part.__name__: part for part in (speed, batched, loading, weights, divergence, hosts)
 }

@@ -37,6 +37,7 @@ FEATURES = {
 CAPS = {
     "portable": set[str](),
     "avx2": {"AVX2"},
+    "avxvnni": {"AVX2", "AVX_VNNI"},
     "avx512": {"AVX2", "AVX512", "AVX512_VNNI"},
     "avx512bf16": {"AVX2", "AVX512", "AVX512_VNNI", "AVX512_BF16"},
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from llama_chart import Result, draw_chart
 from llama_contexts import entrant_for
-from llama_models import FILES, MODEL, need_model, need_text
+from llama_models import FILES, MODEL, USUAL_FILES, need_model, need_text
 from llama_parts import PARTS, Task
 from llama_programs import CORES, ROOT, RunError, check_instructions, machine_info, on_cores, say
 from llama_rates import PROMPT_TOKENS
@@ -31,7 +31,7 @@ def parse() -> argparse.Namespace:
         prog="scripts/bench.sh llama", description=__doc__, epilog="SYMFUSE_ISA caps the instructions of both sides."
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--files", nargs="+", choices=FILES, default=FILES, help="the models; all by default")
+    parser.add_argument("--files", nargs="+", choices=FILES, default=USUAL_FILES, help=f"the models ({' '.join(USUAL_FILES)})")
     parser.add_argument("--rounds", type=positive, default=3, help="samples of each side (3)")
     parser.add_argument("--chunks", type=positive, default=2, help="of 4,096 tokens, for the divergence (2)")
     parser.add_argument("--caches", nargs="+", choices=CACHES, default=CACHES, help="both by default")

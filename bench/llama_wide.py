@@ -1,5 +1,6 @@
 """Four layers of three real models at their true widths, with random weights: they have a speed, and no meaning."""
 
+import ctypes
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any
 
 import gguf
 import numpy as np
+
+from llama_programs import PROGRAMS
 
 HIDDEN, VOCABULARY, LAYERS = 2048, 4096, 4
 DISTINCT_EXPERTS = 8  # The others repeat them, at addresses of their own.
@@ -88,6 +91,9 @@ WIDE_MODELS = {
         + [grouped_attention(16, 2, 256, q_rows=8192) + QWEN35_EXPERTS],
     ),
 }
+# The grouped model again, with its experts in another type.
+FEW_BITS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+WIDE_MODELS |= {f"grouped-{kind}": WIDE_MODELS["grouped"] for kind in FEW_BITS}
 
 
 def random_q4_k(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -97,16 +103,27 @@ def random_q4_k(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarr
     return blocks.reshape(*shape[:-1], -1)
 
 
-def random_tensor(name: str, shape: tuple[int, ...]) -> tuple[np.ndarray, gguf.GGMLQuantizationType]:
+def random_blocks(random: np.random.Generator, shape: tuple[int, ...], kind: gguf.GGMLQuantizationType) -> np.ndarray:
+    """Drawn from a few thousand that ggml has quantized, which is slow."""
+    inputs, size = gguf.GGML_QUANT_SIZES[kind]
+    values = random.normal(0, shape[-1] ** -0.5, (2048, inputs)).astype(np.float32)
+    blocks, importance = np.empty((len(values), size), np.uint8), np.ones(inputs, np.float32)
+    sizes = map(ctypes.c_int64, (0, *values.shape))
+    ggml = ctypes.CDLL(PROGRAMS / "libggml-base.so")
+    ggml.ggml_quantize_chunk(int(kind), values.ctypes, blocks.ctypes, *sizes, importance.ctypes)
+    return random.choice(blocks, (*shape[:-1], shape[-1] // inputs)).reshape(*shape[:-1], -1)
+
+
+def random_tensor(name: str, shape: tuple[int, ...], experts: str) -> tuple[np.ndarray, gguf.GGMLQuantizationType]:
     random, types = np.random.default_rng(zlib.crc32(name.encode())), gguf.GGMLQuantizationType
     if "norm" in name or name.endswith("ssm_a"):
         return random.uniform(0.5, 1.5, shape).astype(np.float32) * (1 if "norm" in name else -0.1), types.F32
     if "token_embd" in name:  # It outweighs the layers, so that the tokens spread over the experts.
         return random.normal(0, 4, shape).astype(np.float16), types.F16
     if "_exps" in name:
-        return np.tile(
-            random_q4_k(random, (DISTINCT_EXPERTS, *shape[1:])), (shape[0] // DISTINCT_EXPERTS, 1, 1)
-        ), types.Q4_K
+        distinct, kind = (DISTINCT_EXPERTS, *shape[1:]), types[experts or "Q4_K"]
+        blocks = random_blocks(random, distinct, kind) if experts else random_q4_k(random, distinct)
+        return np.tile(blocks, (shape[0] // DISTINCT_EXPERTS, 1, 1)), kind
     kind = types.F32 if len(shape) == 1 or "gate_inp" in name or "conv1d" in name else types.Q8_0
     if kind == types.Q8_0 and shape[-1] % 256 == 0:
         return random_q4_k(random, shape), types.Q4_K
@@ -130,7 +147,7 @@ def write_wide_model(name: str, path: Path) -> None:
         shapes |= {f"blk.{index}.{stem}": shape for stem, shape in (layer.shapes | {"attn_norm": (HIDDEN,)}).items()}
     for stem, shape in shapes.items():
         tensor = stem if stem.endswith((".bias", "ssm_a")) else f"{stem}.weight"
-        data, kind = random_tensor(tensor, shape)
+        data, kind = random_tensor(tensor, shape, experts=name.partition("-")[2])
         writer.add_tensor(tensor, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

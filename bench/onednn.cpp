@@ -61,6 +61,7 @@ void configure_onednn(const symfuse::Team& world) {
   configure_openmp(world);
   if (world.isa() == "avx2") dnnl::set_max_cpu_isa(dnnl::cpu_isa::avx2);
   if (world.isa() == "avx512") dnnl::set_max_cpu_isa(dnnl::cpu_isa::avx512_core_vnni);
+  if (world.isa() == "avxvnni") dnnl::set_max_cpu_isa(dnnl::cpu_isa::avx2_vnni);
   if (world.isa() == "avx512bf16") dnnl::set_max_cpu_isa(dnnl::cpu_isa::avx512_core_bf16);
   if (world.isa() == "amx") dnnl::set_max_cpu_isa(dnnl::cpu_isa::avx512_core_amx);
   if (world.isa() == "portable") dnnl_set_max_cpu_isa(dnnl_cpu_isa_sse41);

@@ -14,9 +14,9 @@ constexpr int64_t kTurns = 500000;
                    : "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11")
 
 /// Returns the operations that it did.
-[[gnu::noinline, gnu::target("avx")]] int64_t multiply_zeros(std::string_view isa, bool in_pairs) {
+[[gnu::noinline, gnu::target("avx")]] int64_t multiply_zeros(bool is_wide, bool in_pairs) {
   __builtin_ia32_vzeroall();
-  if (isa == "avx2") {
+  if (!is_wide) {
     BENCH_TWELVE_TIMES("vfmadd231ps %%ymm14, %%ymm15, %%ymm\\sum");
   } else if (in_pairs) {
     BENCH_TWELVE_TIMES("vdpbf16ps %%zmm14, %%zmm15, %%zmm\\sum");
@@ -24,7 +24,7 @@ constexpr int64_t kTurns = 500000;
     BENCH_TWELVE_TIMES("vfmadd231ps %%zmm14, %%zmm15, %%zmm\\sum");
   }
   __builtin_ia32_vzeroupper();
-  return kTurns * 12 * (isa == "avx2" ? 16 : in_pairs ? 64 : 32);
+  return kTurns * 12 * (!is_wide ? 16 : in_pairs ? 64 : 32);
 }
 
 }  // namespace
@@ -37,7 +37,7 @@ Peers peak_rate([[maybe_unused]] const symfuse::Team& world, [[maybe_unused]] sy
     const auto run = [=] {
       int64_t operations = 0;
 #pragma omp parallel num_threads(world.threads()) reduction(+ : operations)
-      operations += multiply_zeros(world.isa(), in_pairs);
+      operations += multiply_zeros(world.isa().starts_with("avx512"), in_pairs);
       return 1e-9 * static_cast<double>(operations * world.size());
     };
     return {{"the cores' peak", run}};

@@ -133,7 +133,7 @@ def main() -> None:
         "broadcast 4096, and write no files",
     )
     arguments = parser.parse_args()
-    for word in {"scaling", "llama"} & set(arguments.suites):
+    for word in {"scaling", "llama", "types"} & set(arguments.suites):
         parser.error(f"{word} runs by itself, as the first word: scripts/bench.sh {word}")
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite: {', '.join(unknown)}")

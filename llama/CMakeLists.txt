@@ -1,8 +1,8 @@
 # The workers are part of the symfuse program, and need no llama.cpp.
 add_library(symfuse_llama_job STATIC job/arrays.cpp job/bound_plan.cpp job/cache_access.cpp job/caches.cpp
-            job/courier.cpp job/heartbeat.cpp job/mirrors.cpp job/model_shard.cpp job/node_kernels.cpp
-            job/private_rendezvous.cpp job/products.cpp job/recurrence.cpp job/program_settings.cpp job/weights.cpp
-            job/worker.cpp)
+            job/courier.cpp job/file_window.cpp job/heartbeat.cpp job/mirrors.cpp job/model_shard.cpp
+            job/node_kernels.cpp job/private_rendezvous.cpp job/products.cpp job/recurrence.cpp
+            job/program_settings.cpp job/weights.cpp job/worker.cpp)
 target_include_directories(symfuse_llama_job PUBLIC .)
 target_link_libraries(symfuse_llama_job PUBLIC symfuse::symfuse fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 
@@ -28,8 +28,8 @@ function(symfuse_add_ggml_backend target source version)
     list(JOIN version . version)
   endif()
   set(files attention_nodes.cpp buffer.cpp cache_files.cpp cache_layer.cpp cells.cpp claims.cpp compiler.cpp
-            recurrent_nodes.cpp ggml_kernels.cpp moe_block.cpp plan_builder.cpp registry.cpp resident.cpp runner.cpp
-            selection.cpp siblings.cpp token_axes.cpp)
+            recurrent_nodes.cpp ggml_kernels.cpp model_files.cpp moe_block.cpp packed_tensor.cpp plan_builder.cpp
+            registry.cpp resident.cpp runner.cpp selection.cpp siblings.cpp token_axes.cpp)
   list(TRANSFORM files PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/backend/)
   add_library(${target} MODULE ${files})
   target_include_directories(${target} SYSTEM PRIVATE ${source}/ggml/include ${source}/ggml/src)

@@ -4,12 +4,14 @@
 // - loads the back end, which only some of them would do by themselves, and no back end from the current folder;
 // - gives the user's environment back, for the processes that the program starts;
 // - starts the program's copies of itself, as in the server's router mode, through `symfuse llama` again;
-// - refuses the calls that would write, save or serve packed weights.
+// - keeps it from reading a model's whole file, on one thread, before the first tensor loads;
+// - refuses the calls that would write packed weights.
 
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <link.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -171,6 +173,13 @@ extern "C" {
   return error;
 }
 
+/// Only llama.cpp's loader maps a file in this way. The PEs read each tensor as they pack it, and the back end the rest.
+[[gnu::visibility("default")]] void* mmap(void* address, std::size_t bytes, int protection, int flags, int file,
+                                          off_t offset) noexcept {
+  if (has_loaded_back_ends && protection == PROT_READ && flags == (MAP_SHARED | MAP_POPULATE)) flags = MAP_SHARED;
+  return ::mmap64(address, bytes, protection, flags, file, offset);
+}
+
 /// A program that opens ggml only as it runs has yet to load the back ends, and may hide ggml from the global scope. It
 /// gets those that lie beside ggml.
 [[gnu::visibility("default")]] void ggml_backend_load_all() {
@@ -181,7 +190,6 @@ extern "C" {
 }
 
 [[gnu::visibility("default")]] void llama_opt_init() { refuse("train"); }
-[[gnu::visibility("default")]] void llama_model_save_to_file() { refuse("save"); }
 [[gnu::visibility("default")]] void ggml_backend_rpc_start_server() { refuse("serve"); }
 }
 

@@ -2,13 +2,14 @@
 # Installs the peers, builds the benchmarks and runs them. The arguments go to bench/run.py.
 # `scaling`, as the first word, needs no peer. The words after it go to bench/scaling.py.
 # `llama`, as the first word, compares llama.cpp with and without symfuse. The words after it go to bench/llama_run.py.
+# `types` times every GGUF type beside ggml, and rewrites the table in docs/formats.md.
 # `generation` compares Transformers on symfuse with stock llama.cpp. The words after it go to bench/generation.py.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
 
 use_peers() { cmake -S "$root" --preset bench -DSYMFUSE_BENCH_PEERS="$1" "${@:2}" --log-level=WARNING >/dev/null; }
-isa_is_capped() { [[ ${SYMFUSE_ISA-} =~ ^(portable|avx2|avx512|avx512bf16)$ ]]; }
+isa_is_capped() { [[ ${SYMFUSE_ISA-} =~ ^(portable|avx2|avxvnni|avx512|avx512bf16)$ ]]; }
 
 if [[ ${1-} == scaling ]]; then
   need_build_packages
@@ -18,11 +19,20 @@ if [[ ${1-} == scaling ]]; then
   exec python3 "$root/bench/scaling.py" "${@:2}"
 fi
 
+if [[ ${1-} == types ]]; then
+  need_build_packages
+  need_packages python3
+  for isa in native avx2 avxvnni avx512; do build_ggml $isa; done
+  use_peers OFF
+  build bench symfuse_cli bench_formats
+  exec python3 "$root/bench/format_table.py" "${@:2}"
+fi
+
 if [[ ${1-} == llama ]]; then
   need_build_packages
   need_packages python3-venv iproute2
   need_python "$root/bench/requirements.txt"
-  build_llama llama-bench llama-batched-bench llama-perplexity llama-quantize ggml-rpc-server
+  build_llama llama-bench llama-batched-bench llama-imatrix llama-perplexity llama-quantize ggml-rpc-server
   if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; else build_ggml native; fi
   build_llama_backend
   exec "$venv/bin/python" "$root/bench/llama_run.py" "${@:2}"
@@ -33,7 +43,7 @@ if [[ ${1-} == generation ]]; then
   need_packages python3-venv python3-dev
   need_python "$root/scripts/requirements.txt"
   need_python "$root/bench/requirements.txt"
-  build_llama llama-bench llama-batched-bench llama-perplexity llama-quantize ggml-rpc-server
+  build_llama llama-bench llama-batched-bench llama-imatrix llama-perplexity llama-quantize ggml-rpc-server
   if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; else build_ggml native; fi
   build python symfuse_python
   build_llama_backend

@@ -179,6 +179,7 @@ build_ggml() {
   case $1 in
     portable) ;;
     avx2) features=("${avx2[@]}") ;;
+    avxvnni) features=("${avx2[@]}" AVX_VNNI) ;;
     avx512) features=("${avx2[@]}" "${avx512[@]}") ;;
     avx512bf16) features=("${avx2[@]}" "${avx512[@]}" AVX512_BF16) ;;
     *) options=(-DGGML_NATIVE=ON) ;;

@@ -83,7 +83,7 @@ if(NOT SYMFUSE_SANITIZE)
   # Of the code that is compiled for one instruction set, nothing may be open for the linker to use elsewhere.
   add_test(NAME InstructionSetsShareNoCode
            COMMAND sh -c "nm -C \"$@\" > symbols.txt && ! grep ' [Ww] ' symbols.txt" sh
-                   "$<FILTER:$<TARGET_OBJECTS:symfuse_kernels>;$<TARGET_OBJECTS:symfuse_core>,INCLUDE,(avx2|avx512|avx512_bf16|amx|neon)\\.cpp>"
+                   "$<FILTER:$<TARGET_OBJECTS:symfuse_kernels>;$<TARGET_OBJECTS:symfuse_core>,INCLUDE,(avx2|avx_vnni|avx512|avx512_bf16|amx|neon)\\.cpp>"
            COMMAND_EXPAND_LISTS)
 
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -35,7 +35,7 @@ struct InitOptions {
   std::optional<bool> bind{};
   /// Which share of the cores this PE takes, modulo their number. By default its own number.
   std::optional<int> core_share{};
-  /// Caps the instruction set of the whole job: "portable", "avx2", "avx512", "avx512bf16", "amx" or "neon". AMX is
+  /// Caps the instruction set of the whole job: "portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx" or "neon". AMX is
   /// used only if every PE names it.
   std::optional<std::string> isa{};
   /// "auto" is shared memory within a host, and TLS between hosts. "ucx" is for RDMA, and is not encrypted. A job on

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstring>
 #include <deque>
-#include <fstream>
 #include <utility>
 
 #include <fmt/core.h>
@@ -18,19 +17,6 @@ namespace {
 
 constinit std::atomic<int> failed_buffers = 0;
 constinit std::atomic<bool> has_new_buffer = false;
-
-/// Whether llama.cpp hands over the file's own pages, and not a buffer that it has read them into.
-bool is_in_mapped_file(const std::byte* data) {
-  const auto address = reinterpret_cast<Address>(data);
-  std::ifstream maps("/proc/self/maps");
-  Address from = 0;
-  Address to = 0;
-  char dash = 0;
-  for (std::string rest; std::getline(maps >> std::hex >> from >> dash >> to, rest);) {
-    if (from <= address && address < to) return rest.starts_with(" r--s");
-  }
-  return false;
-}
 
 /// llama.cpp's names for a layer's keys and values.
 bool is_kv_cache(std::string_view name) { return name.starts_with("cache_k_l") || name.starts_with("cache_v_l"); }
@@ -116,8 +102,10 @@ class Buffer {
   static void get(const ggml_tensor& tensor, std::span<std::byte> data, std::size_t offset) {
     const Resident* const resident = Resident::of(&tensor);
     const Span part{address_of(tensor) + offset, std::ssize(data)};
-    if (resident != nullptr && resident->packed)
-      end_program(fmt::format("{} is read back, and is packed unless SYMFUSE_LLAMA_SKIP lists it", tensor.name));
+    if (resident != nullptr && resident->packed) {
+      const auto first = static_cast<int64_t>(part.first - resident->span().first);
+      return or_end_program(tensor, [&] { resident->packed->unpack(*Leader::Turn(), resident->tensor(), data, first); });
+    }
     if (resident != nullptr) or_end_program(tensor, [&] { resident->collect(*Leader::Turn(), part); });
     std::memcpy(data.data(), reinterpret_cast<const void*>(part.first), data.size());
   }
@@ -147,18 +135,18 @@ class Buffer {
   /// When the `first` tensor arrives all sizes are known, and llama.cpp has loaded the weights that it keeps itself.
   void check_room(Leader& leader, std::span<const std::byte> first) const {
     Reserve order = demand_;
+    order.is_in_file = model_files().find(first.data()).has_value();
     // Without mmap, llama.cpp's buffer for reading grows to the largest tensor.
-    if (!is_in_mapped_file(first.data())) order.on_leader += std::max<int64_t>(order.largest - std::ssize(first), 0);
+    if (!order.is_in_file) order.on_leader += std::max<int64_t>(order.largest - std::ssize(first), 0);
     leader.give(order);
   }
 
   static void pack(Leader& leader, Resident& resident, std::span<const std::byte> data) {
     if (resident.packed->count > 0 || std::ssize(data) != resident.span().bytes)
       throw std::runtime_error(fmt::format("{} must be written once, and whole", resident.tensor().name));
-    resident.packed->pack(leader, resident.tensor(), data.data());
-    // llama.cpp keeps its mapping of the file, whose pages would count against the process for as long as it lives.
-    // Only a shared mapping can give pages up without losing what is in them.
-    if (is_in_mapped_file(data.data())) Mapping::release({reinterpret_cast<Address>(data.data()), std::ssize(data)});
+    const std::optional<InFile> file = model_files().find(data.data());
+    resident.packed->pack(leader, resident.tensor(), data.data(), file);
+    if (file) model_files().note_packed({reinterpret_cast<Address>(data.data()), std::ssize(data)});
   }
 
   const Mapping memory_;

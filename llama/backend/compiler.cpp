@@ -39,11 +39,11 @@ int64_t tokens_to_share(const ggml_cgraph& graph, int pes) {
   return 0;
 }
 
-void check_reads_nothing_packed(const ggml_tensor& node) {
-  for (const ggml_tensor* const source : node.src) {
-    if (source == nullptr || packed(&base_of(*source)) == nullptr) continue;
-    end_program(fmt::format("this model applies {} to {}, which is packed unless SYMFUSE_LLAMA_SKIP lists it",
-                            ggml_op_desc(&node), base_of(*source).name));
+/// Our products take their matrix as it is packed. Any other use needs its bytes.
+void restore_what_is_read(Leader& leader, const ggml_tensor& node) {
+  if (is_idle(node)) return;
+  for (const ggml_tensor* const source : std::span(node.src).subspan(role_in_product(node) ? 1 : 0)) {
+    if (Resident* const resident = Resident::of(source)) resident->restore_bytes(leader);
   }
 }
 
@@ -52,6 +52,7 @@ class Compiler {
   Compiler(Leader& leader, const ggml_cgraph& graph, Face face) : leader_(leader), graph_(graph), face_(face) {}
 
   CompiledGraph run() {
+    for (const ggml_tensor* const node : nodes_of(graph_)) restore_what_is_read(leader_, *node);
     for (const CachedAttention& layer : caches_.attended) add_layer(layer);
     for (const RecurrentLayer& layer : recurrent_layers_) {
       for (const ggml_tensor* const node : layer.nodes) recurrent_steps_.emplace(node, &layer);
@@ -263,7 +264,6 @@ class Compiler {
 
   void add_for_ggml(int index) {
     const ggml_tensor& node = *graph_.nodes[index];
-    check_reads_nothing_packed(node);
     const ggml_tensor* const before =
         index > 0 && ggml_node_has_n_uses(&graph_, index - 1, 1) ? graph_.nodes[index - 1] : nullptr;
     if (!workers_run_nodes_ || needs_leader(node)) return builder_.add_node(node, Holder::kLeader, nullptr, before);

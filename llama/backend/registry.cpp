@@ -18,6 +18,7 @@
 
 #include "backend/claims.h"
 #include "backend/ggml_kernels.h"
+#include "backend/model_files.h"
 #include "backend/report.h"
 #include "backend/runner.h"
 #include "backend/siblings.h"
@@ -80,6 +81,7 @@ void finish_loading() {
   const std::string job = has_job ? describe_job(*Leader::Turn()) : "";
   fmt::print(stderr, "symfuse: {} of weights run on symfuse{}. {}.{}\n", in_mebibytes(model->taken_bytes), job,
              model->left, has_job ? describe_costs(*Leader::Turn(), *model) : "");
+  model_files().read_the_rest();
   if (has_job) lock_if_asked();
 }
 

@@ -12,11 +12,6 @@ namespace {
 /// Every PE reads a smaller matrix, such as a router of few experts, in less time than an exchange takes.
 constexpr int64_t kLeastCopyToSlice = 256 << 10;
 
-Layout layout_of(Role role) {
-  if (role == Role::kDense) return Layout::kDense;
-  return role == Role::kHeads ? Layout::kHeads : Layout::kExperts;
-}
-
 /// No graph writes it. llama.cpp does not mark an adapter's buffers as weights.
 bool is_constant(const ggml_tensor& tensor) {
   const std::string_view name = tensor.name;
@@ -25,25 +20,6 @@ bool is_constant(const ggml_tensor& tensor) {
 }
 
 }  // namespace
-
-void PackedTensor::pack(Leader& leader, const ggml_tensor& tensor, const std::byte* data) {
-  const int stacks = role == Role::kGateAndUp ? 2 : 1;
-  Pack order{};
-  order.layout = layout_of(role);
-  order.holder = holder;
-  order.matrices = tensor.ne[2];
-  order.outputs = tensor.ne[1] / stacks;
-  order.row_bytes = static_cast<int64_t>(tensor.nb[1]);
-  order.turn = layer_of(tensor);
-  format_of(tensor.type).value().copy(order.format.data(), order.format.size() - 1);
-  std::string_view(tensor.name).copy(order.name.data(), order.name.size() - 1);
-  for (int stack = 0; stack < stacks; ++stack) {
-    order.id = stack < count ? ids.at(stack) : leader.new_id();
-    leader.give(order, data + stack * order.outputs * order.row_bytes, static_cast<int64_t>(tensor.nb[2]));
-    ids.at(stack) = order.id;
-    count = std::max(count, stack + 1);
-  }
-}
 
 Resident::Resident(const ggml_tensor& tensor) : tensor_(tensor), span_(span_of(tensor)) {}
 
@@ -100,6 +76,15 @@ const PackedTensor& Resident::pack_copy(Leader& leader, Role role) {
   if (!is_copy_current_) copy_->pack(leader, tensor_, static_cast<const std::byte*>(tensor_.data));
   is_copy_current_ = true;
   return *copy_;
+}
+
+void Resident::restore_bytes(Leader& leader) {
+  if (!packed || is_restored_) return;
+  leader.give(Reserve{.sliced = 0, .on_leader = span_.bytes});
+  Mapping::open(span_);
+  packed->unpack(leader, tensor_, {static_cast<std::byte*>(tensor_.data), ggml_nbytes(&tensor_)}, 0);
+  note_change(span_);
+  is_restored_ = true;
 }
 
 void Resident::drop(Leader& leader) {

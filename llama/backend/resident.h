@@ -4,24 +4,12 @@
 
 #include <memory>
 
-#include "backend/selection.h"
-#include "job/leader.h"
+#include "backend/packed_tensor.h"
 
 namespace symfuse::llama {
 
 class CacheLayer;
 class Cells;
-
-/// A tensor's matrices, packed for our kernels.
-struct PackedTensor {
-  Role role;
-  Holder holder;
-  std::array<Id, 2> ids{};  ///< Of the gate and of up, if it has both.
-  int count = 0;            ///< 0 until it has been packed.
-
-  /// From the tensor's bytes in ggml's layout. Another call replaces the values.
-  void pack(Leader& leader, const ggml_tensor& tensor, const std::byte* data);
-};
 
 /// A tensor in one of our buffers that outlasts a graph: a weight, a cache or a state.
 class Resident {
@@ -51,10 +39,13 @@ class Resident {
   /// that up to date.
   const PackedTensor& pack_copy(Leader& leader, Role role);
 
+  /// For a packed matrix that a graph also reads in another way, as by looking up its rows. From now on it has both.
+  void restore_bytes(Leader& leader);
+
   /// Frees what the PEs hold of it, but for the mirrors.
   void drop(Leader& leader);
 
-  /// A matrix that was packed as it loaded. It has no bytes, and its address leads nowhere.
+  /// A matrix that was packed as it loaded. Its address leads nowhere, unless its bytes have been restored.
   std::optional<PackedTensor> packed;
   /// Of the KV cache that it belongs to, or null.
   Cells* cells = nullptr;
@@ -67,6 +58,7 @@ class Resident {
   Span unsent_;
   bool has_unsent_zeros_ = false;
   bool is_mirrored_ = false;
+  bool is_restored_ = false;
   std::optional<StateRows> split_;
   std::optional<PackedTensor> copy_;
   bool is_copy_current_ = false;

@@ -13,8 +13,8 @@
 namespace symfuse::llama {
 namespace {
 
-// A packed matrix can only be multiplied. Models also view, cast and index some tensors that they offer for a product,
-// so these lists name those that they only multiply. For any exception there is SYMFUSE_LLAMA_SKIP.
+// Models also view, cast and index some tensors that they offer for a product, and those need their bytes too. These
+// lists name the ones that are mostly just multiplied, and so are packed as they load.
 // clang-format off
 constexpr std::string_view kDenseNames[] = {
     "token_embd", "output", "shared_head_head", "eh_proj",
@@ -61,8 +61,6 @@ std::optional<Role> role_by_name(const ggml_tensor& tensor) {
 
 bool is_product(ggml_op use) { return use == GGML_OP_MUL_MAT || use == GGML_OP_MUL_MAT_ID; }
 
-constexpr const char* kNotMultiplied = "are not multiplied, as embeddings and norms";
-
 bool is_packed_for(const ggml_tensor& weight, ggml_op use) {
   const std::optional<Role> role = role_by_name(weight);
   return role && use == (role == Role::kDense ? GGML_OP_MUL_MAT : GGML_OP_MUL_MAT_ID);
@@ -70,7 +68,7 @@ bool is_packed_for(const ggml_tensor& weight, ggml_op use) {
 
 /// The layers' device also multiplies matrices that the lists do not name, by packed copies of them.
 std::string reason_to_leave(const ggml_tensor& weight, ggml_op use, Face face) {
-  if (!is_product(use)) return kNotMultiplied;
+  if (!is_product(use)) return "are not multiplied, as embeddings and norms";
   if (face == Face::kWeights && !is_packed_for(weight, use)) return "are routers and other special matrices";
   if (!format_of(weight.type)) return fmt::format("are {}, which symfuse lacks", ggml_type_name(weight.type));
   return is_skipped(stem_of(weight.name)) ? "are in SYMFUSE_LLAMA_SKIP" : "";
@@ -93,7 +91,7 @@ std::optional<Role> Offers::role_of(const ggml_tensor& tensor) {
     const auto found = verdicts_.find({tensor.name, use});
     return found != verdicts_.end() && found->second.reason.empty() && is_packed_for(tensor, use);
   };
-  if (take_lookup(tensor) || !(is_taken_for(GGML_OP_MUL_MAT) || is_taken_for(GGML_OP_MUL_MAT_ID))) return std::nullopt;
+  if (!is_taken_for(GGML_OP_MUL_MAT) && !is_taken_for(GGML_OP_MUL_MAT_ID)) return std::nullopt;
   return role_by_name(tensor);
 }
 
@@ -106,38 +104,13 @@ bool Offers::consider(const ggml_tensor& weight, ggml_op use, Face face) {
   const Verdict verdict{ggml_nbytes(&weight), reason_to_leave(weight, use, face)};
   const std::lock_guard lock(mutex_);
   if (weight.name[0] != '\0') verdicts_.insert_or_assign({weight.name, use}, verdict);
-  watch_for_lookups(weight, use);
   has_layers_ |= face == Face::kLayers;
   return verdict.reason.empty() || (face == Face::kLayers && !is_product(use));
-}
-
-/// llama.cpp always offers a head for a product, so only the model's other tensors show that it indexes the head.
-void Offers::watch_for_lookups(const ggml_tensor& weight, ggml_op use) {
-  const std::string_view name = weight.name;
-  if (name.empty()) return;
-  if (use == GGML_OP_MUL_MAT && (name == "output.weight" || name == "token_embd.weight")) {
-    head_ = name;
-    // A head that comes first, or after the last layer of another model, stands in for the embeddings, as in CodeShell.
-    if (previous_.empty() || previous_.starts_with("blk.")) looked_up_ = head_;
-  } else if (name == "decision.proj_option_lexical.weight") {  // Clef projects rows of its head with this.
-    looked_up_ = head_;
-    verdicts_.erase({head_, GGML_OP_MUL_MAT});
-  }
-  previous_ = name;
-}
-
-bool Offers::take_lookup(const ggml_tensor& weight) {
-  if (looked_up_.empty() || looked_up_ != weight.name) return false;
-  verdicts_.insert_or_assign({std::exchange(looked_up_, {}), GGML_OP_GET_ROWS},
-                             Verdict{ggml_nbytes(&weight), kNotMultiplied});
-  return true;
 }
 
 std::optional<Offers::Summary> Offers::summarize() {
   const std::lock_guard lock(mutex_);
   if (verdicts_.empty()) return std::nullopt;
-  previous_.clear();
-  looked_up_.clear();
   Summary summary;
   summary.has_layers = std::exchange(has_layers_, false);
   std::map<std::string, std::size_t> by_reason;

@@ -51,17 +51,9 @@ class Offers {
     std::string reason;  ///< Empty if it was taken.
   };
 
-  void watch_for_lookups(const ggml_tensor& weight, ggml_op use);
-  /// Whether the model looks up rows of this tensor, which it has offered for a product. It is true only once, since
-  /// a model that multiplies the tensor too has a second one of the same name for that.
-  bool take_lookup(const ggml_tensor& weight);
-
   std::mutex mutex_;
   std::map<std::pair<std::string, ggml_op>, Verdict> verdicts_;
   bool has_layers_ = false;
-  std::string previous_;   ///< The name in the last offer.
-  std::string head_;       ///< The name of the model's output head.
-  std::string looked_up_;  ///< That name again, if the model looks up rows of the head.
 };
 
 /// The process's only one.

@@ -23,4 +23,11 @@ void gather_in_place(const Team& team, void* data, int64_t unit, const std::func
                   {.counts = counts});
 }
 
+std::vector<int64_t> from_every_pe(const Team& team, std::uint64_t value) {
+  const auto own = static_cast<int64_t>(value);
+  std::vector<int64_t> all(team.size());
+  team.all_gather(all, {&own, {1}});
+  return all;
+}
+
 }  // namespace symfuse::llama

@@ -17,8 +17,8 @@ struct Runs {
   std::int64_t stride;
 };
 
-/// Carries slices from PE 0, which has all of something, to the workers, each of which gets its own slice in one
-/// piece. Only a few MiB are under way at a time.
+/// Carries slices from PE 0, which has all of something, to the workers that cannot read it themselves, each of
+/// which gets its own slice in one piece. Only a few MiB are under way at a time.
 class Courier {
  public:
   /// Where a PE's slice lies on PE 0. All PEs can tell its size, and only PE 0 its address.

@@ -12,13 +12,13 @@
 namespace symfuse::llama {
 namespace {
 
-Address page_of(Address address) { return address & -static_cast<Address>(::getpagesize()); }
-
 [[noreturn]] void fail_to_map(int64_t bytes) {
   throw std::system_error(errno, std::generic_category(), fmt::format("cannot map {} MiB", bytes >> 20));
 }
 
 }  // namespace
+
+Address page_of(Address address) { return address & -static_cast<Address>(::getpagesize()); }
 
 Mapping::Mapping(int64_t bytes, bool is_open)
     : data_(static_cast<std::byte*>(::mmap(nullptr, bytes, is_open ? PROT_READ | PROT_WRITE : PROT_NONE,

@@ -7,6 +7,9 @@
 
 namespace symfuse::llama {
 
+/// Where the page begins that holds `address`.
+Address page_of(Address address);
+
 /// Zeros that take memory only where they are written.
 class Mapping {
  public:

@@ -10,18 +10,13 @@
 
 #include <fmt/core.h>
 
+#include "job/arrays.h"
+
 namespace symfuse::llama {
 namespace {
 
 /// For what a PE allocates without a check: stacks, small buffers and padding.
 constexpr int64_t kHeadroom = 16 << 20;
-
-std::vector<int64_t> from_every_pe(const Team& world, std::uint64_t value) {
-  const auto own = static_cast<int64_t>(value);
-  std::vector<int64_t> all(world.size());
-  world.all_gather(all, {&own, {1}});
-  return all;
-}
 
 /// The same for processes of one machine and control group, even if they talk through the network.
 std::uint64_t name_of_memory() {
@@ -89,7 +84,8 @@ void ModelShard::execute(const Reserve& order) const {
     int64_t needed = 0;
     for (const int pe : sharing_memory_) {
       needed += order.sliced / world_.size() + order.whole + kHeadroom;
-      needed += pe == 0 ? order.on_leader : order.largest / world_.size();
+      const bool reads_file = order.is_in_file && weights_.is_neighbour(0) && weights_.is_neighbour(pe);
+      needed += pe == 0 ? order.on_leader : reads_file ? 0 : order.largest / world_.size();
     }
     const int64_t available = machine_info().available_bytes;
     if (needed <= available) return;

@@ -24,9 +24,8 @@ class ModelShard {
   void announce(Order& order);
 
   void execute(const Reserve& order) const;
-  void execute(const Pack& order, const std::byte* rows = nullptr, int64_t matrix_stride = 0) {
-    weights_.pack(order, rows, matrix_stride);
-  }
+  void execute(const Pack& order, const std::byte* rows = nullptr) { weights_.pack(order, rows, attachment_); }
+  void execute(const Unpack& order, std::byte* rows = nullptr) const { weights_.unpack(order, rows); }
   void execute(const Fuse& order, const Biases& biases = {}) { weights_.fuse(order, biases, attachment_); }
   void execute(const Drop& order);
   void execute(const Lock& order) const;

@@ -18,10 +18,11 @@ using Name = std::array<char, 64>;
 /// Checks that a buffer will fit the memory of every host. The sizes are bytes.
 struct Reserve {
   int64_t sliced;
-  int64_t largest = 0;    ///< Of the sliced tensors. A worker has its slice of one twice, while it packs that.
+  int64_t largest = 0;  ///< Of the sliced tensors. A worker that is sent its slice of one has that twice, for a while.
   int64_t whole = 0;      ///< What a PE may hold all of.
   int64_t on_leader = 0;  ///< What PE 0 needs beside that.
   bool is_for_weights = true;
+  bool is_in_file = false;  ///< PE 0's neighbours read their slices there.
 };
 
 enum class Layout {
@@ -30,7 +31,14 @@ enum class Layout {
   kHeads,    ///< Each PE has some of the matrices.
 };
 
-/// Makes a weight, or replaces it.
+/// A byte of a file on PE 0's host.
+struct FilePlace {
+  std::uint64_t device;
+  std::uint64_t inode;
+  int64_t offset;
+};
+
+/// Makes a weight, or replaces it. If its rows lie in a file, the path is attached.
 struct Pack {
   Id id;
   Layout layout;
@@ -38,9 +46,19 @@ struct Pack {
   int64_t matrices;
   int64_t outputs;
   int64_t row_bytes;
+  int64_t matrix_stride;
+  std::optional<FilePlace> file;
   int turn;  ///< For experts, as in `Placement::rotated`. The stacks of a layer have the same.
   std::array<char, 16> format;
   Name name;
+};
+
+/// Brings some rows of one of a weight's matrices to PE 0, in ggml's layout.
+struct Unpack {
+  Id id;
+  int64_t matrix;
+  RowRange rows;
+  int64_t row_bytes;
 };
 
 /// Makes a layer of stacks. It then goes by the id of `down`. Attached are the experts' factors for the gate, up and
@@ -126,7 +144,7 @@ struct Replay {
   int accesses;
 };
 
-using Order = std::variant<Reserve, Pack, Fuse, Drop, Lock, Tally, MakeCache, PutRows, GetRows, Mirror, CollectState,
+using Order = std::variant<Reserve, Pack, Unpack, Fuse, Drop, Lock, Tally, MakeCache, PutRows, GetRows, Mirror, CollectState,
                            Unmirror, Replay>;
 static_assert(std::is_trivially_copyable_v<Order>);
 

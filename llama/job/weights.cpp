@@ -1,5 +1,9 @@
 #include "job/weights.h"
 
+#include <algorithm>
+
+#include "job/arrays.h"
+
 namespace symfuse::llama {
 
 void together(const Team& team, std::string_view what, const std::function<void()>& step) {
@@ -20,32 +24,49 @@ std::vector<RowRange> Weights::slices_of(int64_t outputs, const Placement& place
   return all;
 }
 
-ConstTensorView Weights::receive(std::span<const RowRange> rows, const Runs& first_rows,
+ConstTensorView Weights::receive(std::span<const RowRange> rows, const Source& source,
                                  std::vector<std::byte>& storage) const {
-  const bool leads = world_.pe() == 0;
-  const auto [first, matrices, row_bytes, stride] = first_rows;
-  const Dims shape{matrices, rows[world_.pe()].count, row_bytes};
-  together(world_, "loading", [&] { storage.resize(leads ? 0 : shape[0] * shape[1] * shape[2]); });
-  const auto slice_of = [&, all = first_rows](int pe) {
-    return Runs{leads ? all.first + rows[pe].first * all.bytes : nullptr, all.count, rows[pe].count * all.bytes,
-                all.stride};
+  const Runs all = source.first_rows;
+  const auto slice_of = [&](int pe) {
+    return Runs{all.first != nullptr ? all.first + rows[pe].first * all.bytes : nullptr, all.count,
+                rows[pe].count * all.bytes, all.stride};
   };
-  courier_.hand_out(slice_of, storage);
-  if (leads) return {first, DType::kUInt8, shape, {stride, row_bytes, 1}};
-  return {storage.data(), DType::kUInt8, shape};
+  const Runs own = slice_of(world_.pe());
+  const std::vector<int64_t> is_sent = from_every_pe(world_, own.first == nullptr ? 1 : 0);
+  const bool sends = std::ranges::count(is_sent, 1) > 0;
+  const auto prepare = [&] {
+    if (own.first == nullptr) storage.resize(own.count * own.bytes);
+    if (source.window == nullptr) return;
+    const int64_t matrix_bytes = (rows.back().first + rows.back().count) * all.bytes;
+    source.window->read_ahead(sends && world_.pe() == 0 ? Runs{all.first, all.count, matrix_bytes, all.stride} : own);
+  };
+  together(world_, "loading", prepare);
+  courier_.hand_out([&](int pe) { return is_sent[pe] != 0 ? slice_of(pe) : Runs{}; }, storage);
+  const Dims shape{all.count, rows[world_.pe()].count, all.bytes};
+  if (own.first == nullptr) return {storage.data(), DType::kUInt8, shape};
+  return {own.first, DType::kUInt8, shape, {all.stride, all.bytes, 1}};
 }
 
-void Weights::pack(const Pack& order, const std::byte* rows, int64_t matrix_stride) {
-  const Runs first_rows{rows, order.matrices, order.row_bytes, matrix_stride};
-  order.layout == Layout::kDense ? pack_dense(order, first_rows) : pack_stack(order, first_rows);
+void Weights::pack(const Pack& order, const std::byte* rows, Attachment& attachment) {
+  std::unique_ptr<FileWindow> window;
+  if (order.file && is_neighbour(0)) {
+    const std::span path = attachment.take_bytes();
+    window = FileWindow::open({reinterpret_cast<const char*>(path.data()), path.size()}, *order.file,
+                              (order.matrices - 1) * order.matrix_stride + order.outputs * order.row_bytes);
+  }
+  const Source source{{window ? window->data() : rows, order.matrices, order.row_bytes, order.matrix_stride},
+                      window.get()};
+  order.layout == Layout::kDense ? pack_dense(order, source) : pack_stack(order, source);
+  if (window) window->close();
+  last_window_ = std::move(window);
 }
 
-void Weights::pack_dense(const Pack& order, const Runs& first_rows) {
+void Weights::pack_dense(const Pack& order, const Source& source) {
   std::vector<RowRange> rows(world_.size(), {0, order.holder == Holder::kAll ? order.outputs : 0});
   rows[0].count = order.outputs;
   if (order.holder == Holder::kSplit) rows = slices_of(order.outputs, Placement::sliced());
   std::vector<std::byte> storage;
-  const ConstTensorView own = receive(rows, first_rows, storage);
+  const ConstTensorView own = receive(rows, source, storage);
   const auto pack_for = [&](const Team& team) {
     const Weight matrix{.data = {own.data(), DType::kUInt8, {own.size(1), own.size(2)}}, .format = order.format.data()};
     const LinearConfig config{.quantize_activations = true, .name = order.name.data(), .outputs = order.outputs};
@@ -60,21 +81,22 @@ void Weights::pack_dense(const Pack& order, const Runs& first_rows) {
   });
 }
 
-void Weights::pack_stack(const Pack& order, const Runs& first_rows) {
+void Weights::pack_stack(const Pack& order, const Source& source) {
   Stack stack{.own = {},
               .parts = {},
               .outputs = order.outputs,
+              .has_whole_matrices = order.layout == Layout::kHeads,
               .placement = Placement::sliced().rotated(order.turn),
               .name = order.name.data()};
   std::vector<std::byte> storage;
   ConstTensorView own;
   if (order.layout == Layout::kExperts) {
     stack.parts = slices_of(order.outputs, stack.placement);
-    own = receive(stack.parts, first_rows, storage);
+    own = receive(stack.parts, source, storage);
   } else {
     for (int pe = 0; pe < world_.size(); ++pe) stack.parts.push_back(share_of(order.matrices, world_.size(), pe));
     const int64_t matrix_bytes = order.outputs * order.row_bytes;  // Each travels as one long row.
-    own = receive(stack.parts, {first_rows.first, 1, matrix_bytes, 0}, storage);
+    own = receive(stack.parts, {{source.first_rows.first, 1, matrix_bytes, 0}, source.window}, storage);
     own = {own.data(), DType::kUInt8, {own.size(1), order.outputs, order.row_bytes}};
   }
   together(world_, "packing", [&] {
@@ -82,6 +104,34 @@ void Weights::pack_stack(const Pack& order, const Runs& first_rows) {
     stack.own = GroupedMatmul(world_, {.data = own, .format = order.format.data()}, {.quantize_activations = true});
   });
   stacks_.insert_or_assign(order.id, std::move(stack));
+}
+
+void Weights::unpack(const Unpack& order, std::byte* rows) const {
+  const auto stack = stacks_.find(order.id);
+  const bool is_dense = stack == stacks_.end();
+  int64_t matrix = order.matrix;
+  RowRange held = world_.pe() == 0 ? order.rows : RowRange{};
+  if (is_dense) {
+    if (is_sliced(order.id)) held = local_rows(world_, dense(order.id).shape()[0], Placement::sliced());
+  } else if (const RowRange part = stack->second.parts[world_.pe()]; stack->second.has_whole_matrices) {
+    matrix -= part.first;
+    held = 0 <= matrix && matrix < part.count ? order.rows : RowRange{};
+  } else {
+    held = part;
+  }
+  const int64_t first = std::max(held.first, order.rows.first);
+  const int64_t count = std::min(held.first + held.count, order.rows.first + order.rows.count) - first;
+
+  std::vector<std::byte> storage;
+  together(world_, "unpacking", [&] {
+    if (rows == nullptr) rows = make_room(storage, order.rows.count * order.row_bytes);
+    if (count <= 0) return;
+    const TensorView own(rows + (first - order.rows.first) * order.row_bytes, DType::kUInt8, {count, order.row_bytes});
+    is_dense ? dense(order.id).unpack(own, first)
+             : stack->second.own->unpack(own, matrix, stack->second.has_whole_matrices ? first : first - held.first);
+  });
+  const std::vector<int64_t> counts = from_every_pe(world_, std::max<int64_t>(count, 0));
+  gather_in_place(world_, rows, order.row_bytes, [&](int pe) { return counts[pe]; });
 }
 
 void Weights::fuse(const Fuse& order, const Biases& biases, Attachment& attachment) {
@@ -95,7 +145,7 @@ void Weights::fuse(const Fuse& order, const Biases& biases, Attachment& attachme
     const ConstTensorView& whole = biases[index];
     const Runs first_rows{static_cast<const std::byte*>(whole.data()), stack.own->shape()[0], kFloat,
                           whole.stride(0) * kFloat};
-    const ConstTensorView own = receive(stack.parts, first_rows, storage[index]);
+    const ConstTensorView own = receive(stack.parts, {first_rows}, storage[index]);
     return PackedExperts::Projection{
         *stack.own,
         {own.data(), DType::kFloat32, {own.size(0), own.size(1)}, {own.stride(0) / kFloat, 1}},

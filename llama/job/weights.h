@@ -7,6 +7,7 @@
 
 #include "job/attachment.h"
 #include "job/courier.h"
+#include "job/file_window.h"
 #include "job/orders.h"
 
 namespace symfuse::llama {
@@ -25,6 +26,7 @@ class Weights {
     std::optional<GroupedMatmul> own;
     std::vector<RowRange> parts;  ///< By PE.
     int64_t outputs;
+    bool has_whole_matrices;
     Placement placement;  ///< Of experts.
     std::string name;
   };
@@ -35,7 +37,8 @@ class Weights {
   bool is_neighbour(int pe) const { return courier_.is_neighbour(pe); }
 
   /// The rows of each matrix follow each other.
-  void pack(const Pack& order, const std::byte* rows, int64_t matrix_stride);
+  void pack(const Pack& order, const std::byte* rows, Attachment& attachment);
+  void unpack(const Unpack& order, std::byte* rows) const;
   void fuse(const Fuse& order, const Biases& biases, Attachment& attachment);
   void drop(Id id);
   int64_t bytes() const;
@@ -46,16 +49,22 @@ class Weights {
   MoeLayer& layer(Id id) { return layers_.at(id); }
 
  private:
-  void pack_dense(const Pack& order, const Runs& first_rows);
-  void pack_stack(const Pack& order, const Runs& first_rows);
+  /// A stack that PE 0 has, and perhaps some workers too. The others have its sizes, and no address.
+  struct Source {
+    Runs first_rows;
+    FileWindow* window = nullptr;  ///< If that is where this PE has it.
+  };
+
+  void pack_dense(const Pack& order, const Source& source);
+  void pack_stack(const Pack& order, const Source& source);
   std::vector<RowRange> slices_of(int64_t outputs, const Placement& placement) const;
-  /// This PE's `rows` of a stack that PE 0 has, as bytes [matrices, rows, row_bytes]. A worker's lie in `storage`.
-  ConstTensorView receive(std::span<const RowRange> rows, const Runs& first_rows,
-                          std::vector<std::byte>& storage) const;
+  /// This PE's `rows` of it, as bytes [matrices, rows, row_bytes]. If they must be sent, they lie in `storage`.
+  ConstTensorView receive(std::span<const RowRange> rows, const Source& source, std::vector<std::byte>& storage) const;
 
   const Team world_;
   const Team alone_;
   const Courier courier_;
+  std::unique_ptr<FileWindow> last_window_;  ///< It closes while the next tensor is packed.
   std::map<Id, Linear> dense_;
   std::set<Id> sliced_;
   std::map<Id, Stack> stacks_;

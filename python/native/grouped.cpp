@@ -61,6 +61,14 @@ nb::object multiply(const GroupedHandle& self, nb::handle out, nb::handle rows, 
   return output.finish();
 }
 
+nb::object unpack_grouped(const GroupedHandle& self, nb::handle out, nb::handle expert, nb::handle first_row) {
+  const int64_t index = integer("expert", expert);
+  const int64_t first = integer("first_row", first_row);
+  Array output("out", out, Array::kOutput);
+  unlocked([&] { self.product.unpack(output.view(), index, first); });
+  return output.finish();
+}
+
 nb::tuple grouped_shape(const GroupedHandle& self) { return to_tuple(self.product.shape()); }
 int64_t grouped_bytes(const GroupedHandle& self) { return self.product.weight_bytes(); }
 
@@ -71,6 +79,7 @@ void bind_grouped(nb::module_& module) {
   define(module, "make_grouped", make_grouped);
   define(module, "load_grouped", load_grouped);
   define(module, "grouped_matmul", multiply);
+  define(module, "unpack_grouped", unpack_grouped);
   define(module, "grouped_shape", grouped_shape);
   define(module, "grouped_bytes", grouped_bytes);
 }

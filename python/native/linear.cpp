@@ -61,6 +61,13 @@ nb::tuple forward_together(const nb::list& layers, const nb::list& outs, nb::han
   return nb::tuple(results);
 }
 
+nb::object unpack_linear(const LinearHandle& self, nb::handle out, nb::handle first_row) {
+  const int64_t first = integer("first_row", first_row);
+  Array output("out", out, Array::kOutput);
+  unlocked([&] { self.layer.unpack(output.view(), first); });
+  return output.finish();
+}
+
 nb::tuple linear_shape(const LinearHandle& self) { return to_tuple(self.layer.shape()); }
 int64_t linear_bytes(const LinearHandle& self) { return self.layer.weight_bytes(); }
 
@@ -71,6 +78,7 @@ void bind_linear(nb::module_& module) {
   define(module, "make_linear", make_linear);
   define(module, "linear", forward);
   define(module, "linear_together", forward_together);
+  define(module, "unpack_linear", unpack_linear);
   define(module, "linear_shape", linear_shape);
   define(module, "linear_bytes", linear_bytes);
 }

@@ -69,6 +69,13 @@ class GroupedMatmul:
             return cast("ArrayT", traced().grouped_matmul(self, out, rows, expert_offsets, kind))
         return _core.grouped_matmul(self._native, out, rows, expert_offsets, kind)
 
+    def unpack(self, expert: int, *, out: ArrayT, first_row: int = 0) -> ArrayT:
+        """Gives back rows of an expert's matrix that came as a GGUF type, in that type and with the same values.
+
+        `out` is uint8 [rows, bytes of a row], and is returned.
+        """
+        return _core.unpack_grouped(self._native, out, expert, first_row)
+
     @property
     def shape(self) -> tuple[int, int, int]:
         """[experts, outputs, inputs]."""

@@ -94,6 +94,10 @@ class Linear:
             return cast("tuple[ArrayT, ...]", traced().linear(layers, outs, x, kind, same_tokens))
         return _core.linear_together([layer._native for layer in layers], outs, x, kind, same_tokens)
 
+    def unpack(self, *, out: ArrayT, first_row: int = 0) -> ArrayT:
+        """As `GroupedMatmul.unpack`, and not collective. The rows count in the whole matrix, and must be this PE's."""
+        return _core.unpack_linear(self._native, out, first_row)
+
     @property
     def shape(self) -> tuple[int, int]:
         """[outputs, inputs] of the whole matrix."""

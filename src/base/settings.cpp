@@ -30,7 +30,7 @@ constexpr Variable kWaitTimeout{"SYMFUSE_WAIT_TIMEOUT", "0",
 constexpr Variable kThreads{"SYMFUSE_THREADS", "one per core", "threads of each PE"};
 constexpr Variable kBind{"SYMFUSE_BIND", "1", "0 leaves threads where the scheduler puts them"};
 constexpr Variable kIsa{"SYMFUSE_ISA", "auto",
-                        "caps the instruction set: portable, avx2, avx512, avx512bf16, amx or neon"};
+                        "caps the instruction set: portable, avx2, avxvnni, avx512, avx512bf16, amx or neon"};
 constexpr Variable kTransport{"SYMFUSE_TRANSPORT", "auto", "ucx for RDMA, unencrypted; shm, tls or delayed for tests"};
 constexpr Variable kInterface{"SYMFUSE_INTERFACE", "the launcher's",
                               "the network between hosts: eth1, an address, or 10.0.0.0/24"};
@@ -137,7 +137,7 @@ Tuning read_tuning(const InitOptions& options) {
   tuning.bind = options.bind ? *options.bind : flag(kBind);
   tuning.core_share = options.core_share;
   require(tuning.core_share.value_or(0) >= 0, "core_share is {}, expected 0 or more", tuning.core_share.value_or(0));
-  tuning.isa = choice(options.isa, kIsa, {"auto", "portable", "avx2", "avx512", "avx512bf16", "amx", "neon"});
+  tuning.isa = choice(options.isa, kIsa, {"auto", "portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx", "neon"});
   tuning.transport = choice(options.transport, kTransport, {"auto", "shm", "tls", "ucx", "delayed"});
   tuning.interface = lookup(kInterface.name).value_or("");
   tuning.ports = port_range(kPorts);

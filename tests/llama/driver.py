@@ -77,8 +77,10 @@ class Driver:
         words = ["llama", "--pes", pes, *job, DRIVER, *write_tokens(self.folder, tokens), *flags, path]
         return self.symfuse.start(*words, env={"SYMFUSE_TRACE": "trace.json", **(env or {})}, **options)
 
-    def start_paused(self, model, *flags, **options):
-        process = self.start(model, "--pause", *flags, stdin=subprocess.PIPE, **options)
+    def start_paused(self, model, *flags, loaded=None, **options):
+        """After the prompt, or once that fraction of the model has `loaded`."""
+        pause = ["--pause"] if loaded is None else ["--pause-at", loaded]
+        process = self.start(model, *pause, *flags, stdin=subprocess.PIPE, **options)
         assert process.stdout.readline() == "paused\n", process.communicate(timeout=60)
         return process
 

@@ -16,6 +16,8 @@
 //   --contexts N    that many contexts work at once, each in a thread of its own
 //   --lora FILE
 //   --save FILE     writes the model to a file
+//   --read-weights  an eval callback reads the matrix of each product, in uneven parts, into a file of its name
+//   --pause-at X    prints "paused" and waits for a line, once that fraction of the model has loaded
 //   --no-mmap
 //   --mlock         without mmap
 //   --every-node    an eval callback asks for every node, so that the back ends get them one at a time
@@ -26,6 +28,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <filesystem>
 #include <fstream>
 #include <future>
 #include <iostream>
@@ -53,7 +56,9 @@ struct Options {
   bool cpu_moe = false;
   llama_load_mode load_mode = LLAMA_LOAD_MODE_MMAP;
   bool every_node = false;
+  bool reads_weights = false;
   bool pause = false;
+  float pause_at = 2;
   bool forever = false;
 };
 
@@ -105,6 +110,10 @@ Options parse(const std::vector<std::string>& words) {
       options.load_mode = LLAMA_LOAD_MODE_MLOCK;
     } else if (word == "--every-node") {
       options.every_node = true;
+    } else if (word == "--read-weights") {
+      options.reads_weights = true;
+    } else if (word == "--pause-at") {
+      options.pause_at = std::stof(words.at(++i));
     } else if (word == "--pause") {
       options.pause = true;
     } else if (word == "--forever") {
@@ -126,6 +135,22 @@ std::vector<llama_token> read_tokens() {
 
 void say(const char* word) { std::cout << word << '\n' << std::flush; }
 
+void wait_for_a_line() {
+  say("paused");
+  std::cin.ignore(1000, '\n');
+}
+
+bool read_weights(ggml_tensor* node, bool asks, void* /*data*/) {
+  const ggml_tensor* const matrix = node->src[0];
+  if (asks) return (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID) && matrix->op == GGML_OP_NONE;
+  if (std::filesystem::exists(matrix->name)) return true;
+  std::string bytes(ggml_nbytes(matrix), 0);
+  for (std::size_t first = 0, size = 1; first < bytes.size(); first += size, size = 3 * size + 2)
+    ggml_backend_tensor_get(matrix, &bytes[first], first, std::min(size, bytes.size() - first));
+  std::ofstream(matrix->name, std::ios::binary) << bytes;
+  return true;
+}
+
 llama_context_ptr make_context(llama_model* model, llama_adapter_lora* lora, const Options& options) {
   llama_context_params settings = llama_context_default_params();
   settings.n_ctx = settings.n_batch = 1024;
@@ -136,6 +161,7 @@ llama_context_ptr make_context(llama_model* model, llama_adapter_lora* lora, con
   settings.offload_kqv = !options.cpu_cache;
   if (!options.flash || options.cache == GGML_TYPE_F32) settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
   if (options.every_node) settings.cb_eval = [](ggml_tensor* /*node*/, bool /*asks*/, void* /*data*/) { return true; };
+  if (options.reads_weights) settings.cb_eval = read_weights;
   llama_context_ptr context(llama_init_from_model(model, settings));
   require(context != nullptr, "cannot make a context");
   float scale = 1;
@@ -166,10 +192,7 @@ void evaluate(llama_context* context, std::span<const llama_token> tokens, const
   std::ofstream out(path, std::ios::binary);
   llama_memory_clear(llama_get_memory(context), true);
   decode(context, tokens.first(options.prompt), 0, out);
-  if (options.pause) {
-    say("paused");
-    std::cin.ignore(1000, '\n');
-  }
+  if (options.pause) wait_for_a_line();
   for (std::size_t i = options.prompt; i < tokens.size(); ++i)
     decode(context, tokens.subspan(i, 1), i, out, options.drafts);
 }
@@ -182,6 +205,14 @@ void run_model(std::size_t index, std::span<const llama_token> tokens, const Opt
   if (!options.devices) settings.devices = &no_device;
   const llama_model_tensor_buft_override experts_on_cpu[] = {{"_exps", ggml_backend_cpu_buffer_type()}, {}};
   if (options.cpu_moe) settings.tensor_buft_overrides = experts_on_cpu;
+  float pause_at = options.pause_at;
+  settings.progress_callback_user_data = &pause_at;
+  settings.progress_callback = [](float done, void* limit) {
+    if (done < *static_cast<float*>(limit)) return true;
+    *static_cast<float*>(limit) = 2;
+    wait_for_a_line();
+    return true;
+  };
   const llama_model_ptr model(llama_model_load_from_file(options.models[index].c_str(), settings));
   require(model != nullptr, "cannot load the model");
   if (!options.save.empty()) llama_model_save_to_file(model.get(), options.save.c_str());

@@ -2,6 +2,8 @@
 
 import os
 import re
+import select
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +96,48 @@ def test_the_pages_of_the_file_are_given_up_once_they_are_packed(driver):
     assert 0.8 < memory_for_large_model(driver, "VmRSS", pes=1)[0] < 1.6
 
 
+@on_one_pe_and_two
+def test_the_progress_is_that_of_reading_and_packing(driver, tmp_path, pes):
+    model = of_size(layers=4, width=1024, count=64)
+    write_hollow_model(model, path := tmp_path / "hollow.gguf")
+
+    def measure(loaded):
+        process = driver.start_paused(path, loaded=loaded, pes=pes)
+        pids = [process.pid, *workers_of(process, pes - 1)]
+        sizes = [sum(memory_of(pid, field) for pid in pids) for field in ("RssAnon", "RssFile")]
+        driver.finish(process)
+        return np.array(sizes) / size_of(model, model.shapes())
+
+    start, middle, end = map(measure, [0, 0.5, 1])
+    assert middle[0] - start[0] == pytest.approx(0.55, abs=0.15)
+    assert end[0] - start[0] == pytest.approx(1.1, abs=0.15)
+    assert start[1] < end[1] + 0.1  # Nothing has been read ahead of the display.
+
+
+@pytest.mark.parametrize(("flags", "has_copy"), [([], False), (["--no-mmap"], True)], ids=["mapped", "read"])
+def test_a_worker_on_the_same_host_takes_its_rows_from_the_file(driver, tmp_path, flags, has_copy):
+    """A copy of its half of a tensor would take 68 MiB, beside the packed ones."""
+    write_hollow_model(of_size(layers=1, width=8192, count=64), path := tmp_path / "hollow.gguf")
+    process = driver.start_paused(path, *flags, "--pause", loaded=0, pes=2)
+    (worker,) = workers_of(process, 1)
+    print(file=process.stdin, flush=True)
+    sizes = []
+    while not select.select([process.stdout], [], [], 0.001)[0]:
+        sizes.append(memory_of(worker, "RssAnon"))
+    assert (max(sizes) - memory_of(worker, "RssAnon") > 20 << 20) == has_copy
+    driver.finish(process)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True], ids=["removed", "replaced"])
+def test_a_file_may_lose_its_name_while_it_loads(driver, stock, tmp_path, is_replaced):
+    path = Path(shutil.copy(stock.path(LARGE), tmp_path / "a model.gguf"))
+    process = driver.start_paused(path, loaded=0.3, pes=2)
+    path.unlink()
+    if is_replaced:
+        write_hollow_model(LARGE, path)
+    assert_same_bits(driver.finish(process).logits, driver(LARGE).logits)
+
+
 def test_neither_of_two_pes_holds_the_whole_model(driver):
     assert memory_for_large_model(driver, "RssAnon", pes=2) == pytest.approx([0.6, 0.6], abs=0.25)
 
@@ -111,10 +155,10 @@ def test_mlock_locks_the_weights_on_every_pe(driver, flags):
 
 @on_one_pe_and_two
 def test_too_little_memory_is_an_error_that_gives_the_size(driver, tmp_path, pes):
-    """The experts take 6 TiB. With mmap, llama.cpp would read the whole file before it asks for memory."""
+    """The experts take 6 TiB."""
     model = of_size(layers=30, width=2**20, count=256)
     write_hollow_model(model, path := tmp_path / "hollow.gguf")
-    process = driver.start(path, "--no-mmap", pes=pes)
+    process = driver.start(path, pes=pes)
     _, err = process.communicate(timeout=60)
     path.unlink()
     assert process.returncode == 1, err

@@ -9,22 +9,19 @@ import gguf
 import numpy as np
 import pytest
 
-from .driver import PASSES, memory_of, start_up_lines
+from .driver import PASSES, each_of, memory_of, start_up_lines
 from .model_files import size_of, write_hollow_model, write_model
-from .models import CLEF, CODESHELL, LLAMA, QWEN3MOE, of_size
+from .models import CLEF, CODESHELL, EXPERT_STEMS, FLOATS, LARGE, LLAMA, MERGED_GATE_AND_UP, QWEN3MOE, of_size
 from .server import PINNED_BUILD, Server
 from .tolerance import assert_within_rounding
 
 
 @pytest.mark.parametrize("pes", [1, 2])
-def test_a_model_may_take_its_embeddings_from_its_head(driver, stock, pes):
-    run = driver(CODESHELL, pes=pes)
+@pytest.mark.parametrize("flags", [[], ["--no-devices"]], ids=["layers", "weights alone"])
+def test_a_model_may_take_its_embeddings_from_its_head(driver, stock, pes, flags):
+    run = driver(CODESHELL, *flags, pes=pes)
     assert_within_rounding(run.logits, stock, CODESHELL)
     assert run.trace.calls("linear")["output.weight"] == PASSES
-
-
-def test_such_a_model_may_follow_another(driver, stock):
-    assert driver(CODESHELL, stock.path(LLAMA)).trace.calls("linear")["output.weight"] == PASSES
 
 
 @pytest.mark.full
@@ -64,12 +61,23 @@ def test_so_is_an_rpc_server(symfuse):
     assert "would serve weights that symfuse has packed" in err
 
 
-def test_saving_is_refused_before_it_starts(driver, tmp_path):
-    process = driver.start(LLAMA, "--save", "out.gguf")
-    _, err = process.communicate(timeout=60)
-    assert process.returncode == 1
-    assert "would save weights that symfuse has packed" in err
-    assert not (tmp_path / "out.gguf").exists()
+def tensors_in(path):
+    return {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize("pes", [1, 3])
+def test_a_saved_model_has_the_tensors_that_were_loaded(driver, stock, pes):
+    driver(LARGE, "--save", "out.gguf", pes=pes)
+    assert tensors_in(driver.folder / "out.gguf") == tensors_in(stock.path(LARGE))
+
+
+@pytest.mark.parametrize(("pes", "transport"), [(1, "shm"), (3, "shm"), (2, "tls")])
+@each_of({"gate and up in one": MERGED_GATE_AND_UP, "floats": FLOATS, "large": LARGE})
+def test_any_part_of_a_weight_can_be_read_back(driver, stock, model, pes, transport):
+    driver(model, "--read-weights", pes=pes, env={"SYMFUSE_TRANSPORT": transport})
+    expected = tensors_in(stock.path(model))
+    for name in model.named("attn_output", "ffn_gate_up_exps", *EXPERT_STEMS, model.head):
+        assert (driver.folder / name).read_bytes() == expected[name], name
 
 
 @pytest.mark.parametrize(
@@ -99,7 +107,7 @@ def with_free_memory(folder, size):
 
 @pytest.mark.parametrize("transport", ["shm", pytest.param("tls", marks=pytest.mark.full)])
 def test_a_model_that_barely_fits_is_refused_with_a_size_that_suffices(start_server, stock, tmp_path, transport):
-    """816 MiB of experts in three tensors. The worker's half of one is more than the 60 MiB to spare."""
+    """816 MiB of experts in three tensors. Only over a network does the worker need room for its half of one."""
     model = of_size(layers=1, width=16384, count=64)
     write_hollow_model(model, path := tmp_path / "hollow.gguf")
 
@@ -108,14 +116,14 @@ def test_a_model_that_barely_fits_is_refused_with_a_size_that_suffices(start_ser
         return start_server("--model", path, "--ctx-size", 256, "--no-warmup", pes=2, **options)
 
     def peak(server):
-        """PE 0's own peak would count the file's pages, which the system can drop."""
+        """The peak of a PE that reads the file would count its pages, which the system can drop."""
         (worker,) = server.wait_until_ready().find_workers().workers
-        size = memory_of(server.process.pid, "RssAnon") + memory_of(worker, "VmHWM")
+        size = memory_of(server.process.pid, "RssAnon") + memory_of(worker, "VmHWM" if transport == "tls" else "RssAnon")
         assert start_up_lines(server.output())
         server.stop()
         return size
 
-    refused = start(path, size_of(model, model.shapes()) + (60 << 20))
+    refused = start(path, size_of(model, model.shapes()) + (10 << 20))
     assert refused.wait_for_end(20) != 0
     (needed,) = re.findall(r"out of memory: the weights need (\d+) MiB on this host", refused.output())
     needed = int(needed) << 20

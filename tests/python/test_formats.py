@@ -316,3 +316,14 @@ def test_a_layer_quantizes_its_floats_and_leaves_the_rest(teams: Teams, quantize
     for team in teams:
         moe = symfuse.MoeLayer(team, gate_up, down.weight, num_experts=3, quantize=quantize)
         assert_near(moe(x, ids, weights), expected, layer_tolerance("float32", 77))
+
+
+def test_gguf_blocks_come_back_from_a_packed_weight(teams: Teams) -> None:
+    blocks = gguf.quantize(np.random.default_rng(0).standard_normal((2, 150, 288), np.float32), gguf_type("q5_1"))
+    for team in teams:
+        grouped = symfuse.GroupedMatmul(team, symfuse.Weight(blocks, format="q5_1"))
+        np.testing.assert_array_equal(grouped.unpack(1, out=np.zeros_like(blocks[1, 3:]), first_row=3), blocks[1, 3:])
+        layer = symfuse.Linear(team, symfuse.Weight(blocks[0], format="q5_1"), quantize_activations=True)
+        np.testing.assert_array_equal(layer.unpack(out=torch.zeros(blocks[0].shape, dtype=torch.uint8)), blocks[0])
+        with pytest.raises(ValueError, match="expert is 2, and there are 2"):
+            grouped.unpack(2, out=np.zeros_like(blocks[0]))

@@ -22,12 +22,15 @@ struct Avx512 : Vectors<16> {
     return bits_as<U16>(_mm512_maskz_cvtps_ph(kAll, value, _MM_FROUND_TO_NEAREST_INT));
   }
 
-#ifdef __AVX512F__  // GCC would widen each half by itself.
+#ifdef __AVX512F__  // GCC would widen each half by itself, and rotate with two shifts.
   SYMFUSE_INLINE static U32 extend(U16 value) {
     return bits_as<U32>(_mm512_maskz_cvtepu16_epi32(kAll, bits_as<__m256i>(value)));
   }
   SYMFUSE_INLINE static I32 from_int8(I8 value) {
     return bits_as<I32>(_mm512_maskz_cvtepi8_epi32(kAll, bits_as<__m128i>(value)));
+  }
+  SYMFUSE_INLINE static U32 rotate(U32 value, unsigned bits) {
+    return bits_as<U32>(_mm512_maskz_rolv_epi32(kAll, bits_as<__m512i>(value), bits_as<__m512i>(splat<U32>(bits))));
   }
 #endif
 
@@ -35,6 +38,22 @@ struct Avx512 : Vectors<16> {
     const auto words = bits_as<Vector<std::uint32_t, 4>>(table);
     const U32 all_quarters = __builtin_shufflevector(words, words, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3);
     return bits_as<U32>(_mm512_shuffle_epi8(bits_as<__m512i>(all_quarters), bits_as<__m512i>(indices)));
+  }
+
+  using Halves = Vector<std::uint16_t, 32>;
+
+  /// Each 16 bits of `indices` pick one of `kSize` entries by their low bits. An instruction chooses among 64.
+  template <int kSize>
+  SYMFUSE_INLINE static Halves look_up_halves(const std::uint16_t* table, Halves indices) {
+    if constexpr (kSize == 64) {
+      return bits_as<Halves>(
+          _mm512_permutex2var_epi16(load<__m512i>(table), bits_as<__m512i>(indices), load<__m512i>(table + 32)));
+    } else {
+      const auto is_upper = _mm512_test_epi16_mask(bits_as<__m512i>(indices), _mm512_set1_epi16(kSize / 2));
+      return bits_as<Halves>(
+          _mm512_mask_blend_epi16(is_upper, bits_as<__m512i>(look_up_halves<kSize / 2>(table, indices)),
+                                  bits_as<__m512i>(look_up_halves<kSize / 2>(table + kSize / 2, indices))));
+    }
   }
 };
 

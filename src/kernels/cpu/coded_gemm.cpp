@@ -10,10 +10,14 @@
 namespace symfuse::detail {
 namespace {
 
-constexpr int64_t kStageBlocks = kStageInputs / kBlockInputs;
+/// For each column of a stage.
+constexpr int64_t factor_bytes(Factor type, int64_t groups) {
+  const int64_t bits = bits_of(type) * groups;
+  return (is_shared(type) ? 2 : 0) + (bits_of(type) >= 16 ? bits / 8 : round_up(bits, 32) / 8);
+}
 
 /// A lies as [stage][tile][block][row], so that tiles read it from front to back.
-int64_t stage_bytes_of_a(const CodedKernel& kernel, int64_t rows) { return kStageBlocks * rows * kernel.packed_bytes; }
+int64_t stage_bytes_of_a(const CodedKernel& kernel, int64_t rows) { return rows * kStageBlocks * kernel.packed_bytes; }
 int64_t tile_rows_for(const CodedKernel& kernel, int64_t rows) {
   return rows <= kernel.direct_rows ? rows : kernel.rows;
 }
@@ -59,6 +63,25 @@ class StageReader {
 
 }  // namespace
 
+CodedPanels::CodedPanels(const KernelTable& table, Coding coding, int64_t depth, bool quantize_activations,
+                         const Caches& caches)
+    : table_(&table),
+      coding_(coding),
+      encoding_(quantize_activations && table.coded_int8->by_codes[static_cast<int>(coding.codes)].pack != nullptr
+                    ? Encoding::kInt8Blocks
+                    : Encoding::kFloats),
+      depth_(depth),
+      groups_(kStageInputs / coding.group),
+      offsets_at_(table.panel_columns * factor_bytes(coding.scales, groups_)),
+      codes_at_(offsets_at_ + table.panel_columns * (has_marks() ? 4 : factor_bytes(coding.offsets, groups_))),
+      block_bytes_(int64_t{table.panel_columns} * bits_in_block(kind_of(coding.codes)) / 8),
+      expanded_bytes_(std::clamp(caches.l1 / 2, kMostExpandedBytes / 2, kMostExpandedBytes)),
+      pass_bytes_(caches.l2 / 2) {}
+
+int64_t CodedPanels::panel_bytes() const {
+  return ceil_div(depth_, kStageInputs) * codes_at_ + ceil_div(depth_, kBlockInputs) * block_bytes_;
+}
+
 void CodedPanels::decode_factors(const std::byte* stage, float* scales, float* offsets) const {
   FactorArgs factors{stage, groups_, std::max(1, coding_.group / kBlockInputs),
                      static_cast<float>(kind_of(coding_.codes).middle), scales};
@@ -74,7 +97,7 @@ bool CodedPanels::is_finite(const std::byte* panel) const {
   const std::span factors = std::span(room).first(coding_.offsets == Factor::kNone ? scales : 2 * scales);
   for (int64_t first = 0; first < depth_; first += kStageInputs, panel += stage_bytes()) {
     decode_factors(panel, factors.data(), factors.data() + scales);
-    if (!are_finite(std::as_bytes(factors), DType::kFloat32)) return false;
+    if (!are_finite(std::as_bytes(factors), DType::kFloat32) || (has_marks() && marks_of(panel).nan != 0)) return false;
   }
   return true;
 }
@@ -161,10 +184,10 @@ class CodedPanels::Product {
 
   /// A bit for each block of a stage that is known to have only normal codes.
   unsigned normal_blocks(const std::byte* stage) const {
-    if (kernel_.direct_if_normal[rows_ - 1].run == nullptr) return 0;
-    std::byte marks{};
-    for (int64_t panel = 0; panel < panels_at_once_; ++panel) marks |= stage[panel * panel_bytes_ + b_.offsets_at_];
-    return std::to_integer<unsigned>(~marks);
+    if (!b_.has_marks()) return 0;
+    std::uint8_t tiny = 0;
+    for (int64_t panel = 0; panel < panels_at_once_; ++panel) tiny |= b_.marks_of(stage + panel * panel_bytes_).tiny;
+    return tiny ^ 255U;
   }
 
   void multiply_directly(const std::byte* a, const std::byte* stage, int64_t blocks, std::byte* sums) {

@@ -199,8 +199,8 @@ constexpr CodedKernel coded_kernel() {
       constexpr int kMost = kColumnStep / (Isa::kPanelVectors * Isa::kLanes);
       constexpr int kPanels = kWanted < 1 ? 1 : kWanted < kMost ? kWanted : kMost;
       kernel.direct[kRows - 1] = {BlockProduct<Isa, Dot, Decoder, kRows, kPanels>::run, kPanels};
-      if constexpr (std::is_same_v<Decoder, detail::Decoder<Isa, Codes::kE4m3>>) {
-        using Normal = detail::Decoder<Isa, Codes::kE4m3, CodeRange::kNormal>;
+      if constexpr (Decoder::kAreFloats) {
+        using Normal = typename Decoder::Normal;
         kernel.direct_if_normal[kRows - 1] = {BlockProduct<Isa, Dot, Normal, kRows, kPanels>::run, kPanels};
       }
     }

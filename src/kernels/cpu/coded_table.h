@@ -16,8 +16,8 @@
 // - Trits have a line whose bytes are fractions, with the codes of the first five steps as their digits in base 3. Each
 //   of the other steps follows as [column], in a byte of four times 2 bits.
 // - Kernels *translate* those two into a plane of 4 bits, a line at a time.
-// - e4m3 codes have their nibbles swapped. In the place of offsets they have a line whose first byte marks the blocks
-//   with a zero or a subnormal. In real weights that is one block in twenty, and the others decode faster.
+// - Codes that are floats have their nibbles swapped. In the place of offsets they have a line that begins with their
+//   `FloatMarks`.
 // - Factors of a byte or a nibble fill a lane in the order of their groups, behind the shared fp16 if there is one.
 //   Wider ones lie as [group][column].
 
@@ -25,12 +25,20 @@
 #include <cstdint>
 
 #include "kernels/formats/coding.h"
+#include "kernels/formats/move.h"
 
 namespace symfuse::detail {
 
 using std::int64_t;
 
 inline constexpr int kBlockSteps = kBlockInputs / 4;
+
+/// A bit for each block of a stage.
+struct FloatMarks {
+  /// It has a zero or a subnormal. In real weights that is one block in twenty, and the others decode faster.
+  std::uint8_t tiny;
+  std::uint8_t nan;  ///< Kernels do not look for those, so packing refuses them.
+};
 
 /// Decoded factors lie as [panel][block, or half of one][column]. This is how many a column of a panel has room for.
 inline constexpr int kStageFactors = kStageInputs / kSmallestGroup;
@@ -84,7 +92,7 @@ struct CodedKernel {
   /// A few rows are bound by memory, and decode in registers.
   int direct_rows;
   CodedTile direct[kMaxRows];            ///< By rows - 1.
-  CodedTile direct_if_normal[kMaxRows];  ///< For unmarked blocks of e4m3.
+  CodedTile direct_if_normal[kMaxRows];  ///< For blocks of floats that have no tiny one.
 
   /// More rows share the decoding: `expand` puts some blocks of a panel into the cache, for the tiles to read.
   void (*expand)(std::byte* expanded, const std::byte* codes, int64_t blocks);
@@ -114,5 +122,42 @@ struct FactorKernels {
   DecodeFactors scales[kKindsOfFactors];
   DecodeFactors offsets[kKindsOfFactors];
 };
+
+/// Up to 32 bits of every column of a stage, as they lie in a panel.
+struct Piece {
+  enum class Kind : std::uint8_t {
+    kLine,
+    kSplitLine,  ///< In the order for float products.
+    kHalves,
+    kBytes,
+    kIndices,  ///< Two of a codebook, which the word has in its halves.
+  };
+
+  Kind kind;
+  int offset;
+  int index_bits = 0;
+  int stride = 0;  ///< Of the indices, from four columns to the next.
+};
+
+/// Rows move 16 bytes at a time. The last such *quad* ends with the row, and so may overlap the one before.
+inline constexpr int kQuadBytes = 16;
+inline constexpr int kMostQuads = (sizeof(Stage) + kQuadBytes - 1) / kQuadBytes;
+
+/// Between one stage of a panel and a row for each of its columns. The side that is read is never written.
+struct StageArgs {
+  std::byte* rows;
+  int64_t row_stride;
+  int row_bytes;
+  std::byte* stage;
+  const Piece* pieces;
+  int piece_count;
+  bool is_short;  ///< It has fewer than eight blocks.
+  const WiredWord* wiring;  ///< Of each piece, from the words of the rows' quads, or the other way round.
+  /// Meanwhile it prefetches a run of each side, which is as long as this one.
+  std::uintptr_t later_rows;
+  std::uintptr_t later_stage;
+};
+
+using MoveStage = void (*)(const StageArgs& args);
 
 }  // namespace symfuse::detail

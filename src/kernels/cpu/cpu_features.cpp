@@ -23,7 +23,7 @@ constexpr int kTileData = 18;
 struct Features {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
 
-  explicit Features(unsigned leaf) { __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx); }
+  explicit Features(unsigned leaf, unsigned subleaf = 0) { __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx); }
 };
 
 bool has_amx() {
@@ -43,6 +43,7 @@ std::vector<const KernelTable*> runnable_kernels() {
     return tables;
   }
   tables.push_back(&kAvx2Kernels);
+  if ((Features(7, 1).eax & bit_AVXVNNI) != 0) tables.push_back(&avx_vnni_kernels());
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512vnni")) {
     return tables;

@@ -21,33 +21,6 @@ SYMFUSE_INLINE typename Isa::F32 signed_byte(typename Isa::U32 lanes, int index)
   return __builtin_convertvector(bits_as<typename Isa::I32>(lanes << (24 - 8 * index)) >> 24, typename Isa::F32);
 }
 
-/// Puts the bytes of each four lanes into the order that planes have for float products.
-template <class Isa, int... kHalf>
-SYMFUSE_INLINE typename Isa::U32 split_lanes(typename Isa::U32 lanes) {
-  if constexpr (sizeof...(kHalf) < 2 * Isa::kLanes) {
-    return split_lanes<Isa, kHalf..., sizeof...(kHalf)>(lanes);
-  } else {
-    const auto halves = bits_as<Vector<std::uint16_t, 2 * Isa::kLanes>>(lanes);
-    return bits_as<typename Isa::U32>(
-        __builtin_shufflevector(halves, halves, (kHalf / 8 * 8 + kHalf % 4 * 2 + kHalf % 8 / 4)...));
-  }
-}
-
-/// Interleaves one half of each 16 bytes of `even` with the same half of `odd`.
-template <class Isa, int... kByte>
-SYMFUSE_INLINE typename Isa::U32 interleave(typename Isa::U32 even, typename Isa::U32 odd, int half) {
-  constexpr int kBytes = 4 * Isa::kLanes;
-  if constexpr (sizeof...(kByte) < kBytes) {
-    return interleave<Isa, kByte..., sizeof...(kByte)>(even, odd, half);
-  } else {
-    const auto a = bits_as<typename Isa::Bytes>(even);
-    const auto b = bits_as<typename Isa::Bytes>(odd);
-    return bits_as<typename Isa::U32>(
-        half == 0 ? __builtin_shufflevector(a, b, (kByte / 16 * 16 + kByte % 16 / 2 + kByte % 2 * kBytes)...)
-                  : __builtin_shufflevector(a, b, (kByte / 16 * 16 + kByte % 16 / 2 + kByte % 2 * kBytes + 8)...));
-  }
-}
-
 /// The two bytes of 16 values in bf16.
 struct Bf16Table {
   std::uint8_t low[16];
@@ -83,9 +56,13 @@ struct Decoder {
   static constexpr int kMiddle = kKind.middle;
   static constexpr float kUnit = kKind.table.unit;
   static constexpr GroupSizes kGroups = kKind.groups;
+  /// If so, `Normal` is faster for a block whose codes are all normal.
+  static constexpr bool kAreFloats = kKind.storage == CodeKind::Storage::kFloats;
+  using Normal = Decoder<Isa, kCodes, CodeRange::kNormal>;
 
   /// If so, the others read a block of `Planes`, which `translate` fills just ahead of them.
-  static constexpr bool kIsTranslated = kKind.storage != CodeKind::Storage::kPlanes;
+  static constexpr bool kIsTranslated = 
+      kKind.storage == CodeKind::Storage::kTrits || kKind.storage == CodeKind::Storage::kCodebook;
   using Planes = U32[kBits][Isa::kPanelVectors];
 
   /// Returns the block to read `step` from. Steps come in their order.
@@ -97,7 +74,7 @@ struct Decoder {
       if (step % 2 == 1) return reinterpret_cast<const std::byte*>(planes);
       SYMFUSE_UNROLL for (int v = 0; v < Isa::kPanelVectors; ++v) {
         const U32 line = Translator::line(block, step / 2, v);
-        planes[step / 2][v] = kForFloats ? split_lanes<Isa>(line) : line;
+        planes[step / 2][v] = kForFloats ? split_halves(line) : line;
       }
       return reinterpret_cast<const std::byte*>(planes);
     }
@@ -116,8 +93,8 @@ struct Decoder {
   }
 
   SYMFUSE_INLINE static F32 floats(const std::byte* block, int step, int part, int vector) {
-    if constexpr (kBits > 4 && kCodes != Codes::kE4m3) {
-      return signed_byte<Isa>(interleave<Isa>(U32{}, signed_bytes(block, step, vector), part / 2), part % 2 * 2 + 1);
+    if constexpr (kBits > 4 && !kAreFloats) {
+      return signed_byte<Isa>(interleave<std::uint8_t>(U32{}, signed_bytes(block, step, vector), part / 2), part % 2 * 2 + 1);
     } else {
       const U32 both = pairs(block, step, part / 2, vector);
       return bits_as<F32>(part % 2 == 0 ? both << 16 : both & 0xffff0000U);
@@ -125,13 +102,13 @@ struct Decoder {
   }
 
   SYMFUSE_INLINE static U32 pairs(const std::byte* block, int step, int half, int vector) {
-    if constexpr (kCodes == Codes::kE4m3) {
+    if constexpr (kAreFloats) {
       return e4m3_pairs(codes(block, step, vector), half);
     } else if constexpr (kBits <= 4) {
       static constexpr Bf16Table kValues = bf16_table(
           [](int code) { return bf16_bits(kUnit * static_cast<float>(kHasTable ? kTable[code] : code - kMiddle)); });
       const U32 indices = codes(block, step, vector);
-      return interleave<Isa>(look_up(kValues.low, indices), look_up(kValues.high, indices), half);
+      return interleave<std::uint8_t>(look_up(kValues.low, indices), look_up(kValues.high, indices), half);
     } else {
       return bits_as<U32>(floats(block, step, 2 * half, vector)) >> 16 |
              bits_as<U32>(floats(block, step, 2 * half + 1, vector));
@@ -175,7 +152,7 @@ struct Decoder {
       low ^= look_up(kCorrections.low, fractions);
       high ^= look_up(kCorrections.high, fractions);
     }
-    return interleave<Isa>(low, high, half);
+    return interleave<std::uint8_t>(low, high, half);
   }
 };
 
@@ -202,11 +179,12 @@ SYMFUSE_INLINE typename Isa::F32 own_factor(const std::byte* stored, int group, 
     const I32 exponent = field(8);  // 0 stands for a subnormal, and one past infinity is NaN.
     return bits_as<F32>(max(exponent << 23, splat<I32>(1 << 22)) - (exponent == 255));
   }
-  if constexpr (kType == Factor::kE4m3) {
+  if constexpr (kType == Factor::kE4m3 || kType == Factor::kUe4m3) {
     const I32 magnitude = field(8) & 127;
     const I32 subnormal = bits_as<I32>(__builtin_convertvector(magnitude, F32) * 0x1p-9F);
     const I32 finite = magnitude < 8 ? subnormal : (magnitude + (120 << 3)) << 20;
-    return bits_as<F32>(finite | (magnitude == 127) | (field(8) & 128) << 24);
+    const I32 value = finite | (magnitude == 127);
+    return bits_as<F32>(kType == Factor::kE4m3 ? value | (field(8) & 128) << 24 : value & (field(8) != 127));
   }
 }
 
@@ -253,7 +231,7 @@ template <class Isa>
 constexpr FactorKernels factor_kernels() {
   using enum Factor;
   FactorKernels kernels{};
-  add_decoders<Isa, Role::kScale, kFp32, kFp16, kBf16, kE8m0, kE4m3, kScaledBytes, kScaledNibbles, kOddNibbles>(
+  add_decoders<Isa, Role::kScale, kFp32, kFp16, kBf16, kE8m0, kE4m3, kUe4m3, kScaledBytes, kScaledNibbles, kOddNibbles>(
       kernels.scales);
   add_decoders<Isa, Role::kOffset, kFp16, kScaledBytes, kScaledNibbles, kZeroPoints>(kernels.offsets);
   return kernels;

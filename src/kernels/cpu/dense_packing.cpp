@@ -197,7 +197,7 @@ void DensePanels::pack(const PanelPlace& place, const Matrix& matrix, Outputs ou
   if (gemm.a_offset != 0) cancel_offset(place.start, {place.panel, place.panel + panel_bytes_}, width, gemm.a_offset);
 }
 
-void DensePanels::unpack(const std::byte* panel, Range columns, const Format& /*format*/, RowPlaces rows) const {
+void DensePanels::unpack(const std::byte* panel, Range columns, RowPlaces rows) const {
   const int64_t group_bytes = kernel(type_).group * size_of(type_);
   const auto gather = group_bytes == 4 ? gather_column<4> : gather_column<2>;
   for (int64_t i = 0; i < columns.count; ++i)

@@ -6,8 +6,8 @@
 namespace symfuse::detail {
 namespace {
 
-/// Each of x86-64's includes those before it.
-constexpr std::array<std::string_view, 6> kIsas = {"portable", "avx2", "avx512", "avx512bf16", "amx", "neon"};
+/// As a cap, each of x86-64's allows those before it.
+constexpr std::array<std::string_view, 7> kIsas = {"portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx", "neon"};
 
 IsaSet bit_of(std::string_view isa) { return IsaSet{1} << (std::ranges::find(kIsas, isa) - kIsas.begin()); }
 
@@ -36,6 +36,18 @@ const KernelTable& select_kernels(IsaSet isas) {
 #if defined(__x86_64__)
 
 constexpr int kBf16Index = static_cast<int>(DType::kBFloat16);
+
+const KernelTable& avx_vnni_kernels() {
+  static const KernelTable table = [] {
+    KernelTable kernels = kAvx2Kernels;
+    kernels.isa = "avxvnni";
+    kernels.int8_gemm = kAvxVnniInt8Gemm;
+    kernels.coded_int8 = &kAvxVnniCoded;
+    kernels.attention = &kAvxVnniAttention;
+    return kernels;
+  }();
+  return table;
+}
 
 const KernelTable& avx512_bf16_kernels() {
   static const KernelTable table = [] {

@@ -26,7 +26,8 @@ IsaSet usable_isas(std::string_view cap);
 const KernelTable& select_kernels(IsaSet isas);
 inline const KernelTable& select_kernels(std::string_view cap) { return select_kernels(usable_isas(cap)); }
 
-// On x86-64: AVX-512's table, with the kernels of these extensions in it.
+// On x86-64: AVX2's or AVX-512's table, with the kernels of these extensions in it.
+const KernelTable& avx_vnni_kernels();
 const KernelTable& avx512_bf16_kernels();
 const KernelTable& amx_kernels();
 

@@ -136,6 +136,8 @@ struct KernelTable {
   GemmKernel int8_gemm;
   const CodedKernels* coded_int8;  ///< For rows in int8 blocks.
   FactorKernels factors;
+  MoveStage pack_stage;
+  MoveStage unpack_stage;
   Dequantize dequantize;
   Dequantize dequantize_round11;  ///< Rounds to 11 significant bits between the two scales.
   ScaleAndShift scale_and_shift;
@@ -153,8 +155,13 @@ extern const KernelTable kNeonKernels;
 
 extern const AttentionKernels kPortableAttention;
 extern const AttentionKernels kAvx2Attention;
+extern const AttentionKernels kAvxVnniAttention;
 extern const AttentionKernels kAvx512Attention;
 extern const AttentionKernels kNeonAttention;
+
+// What AVX-VNNI puts in the place of AVX2's kernels.
+extern const GemmKernel kAvxVnniInt8Gemm;
+extern const CodedKernels kAvxVnniCoded;
 
 // What AVX512-BF16 and AMX put in the place of AVX-512's kernels.
 extern const GemmKernel kAvx512Bf16Gemm;

@@ -7,6 +7,7 @@
 #include "kernels/cpu/micro_kernel.h"
 #include "kernels/cpu/recurrent_kernel.h"
 #include "kernels/cpu/reduce_kernels.h"
+#include "kernels/cpu/stage_mover.h"
 
 namespace symfuse::detail {
 namespace {
@@ -38,6 +39,8 @@ constexpr KernelTable kernel_table(const char* name, const AttentionKernels& att
           .int8_gemm = gemm_kernel<Isa, Int8>(Int8::pack_row),
           .coded_int8 = &kCodedKernels<Isa, Dots...>,
           .factors = factor_kernels<Isa>(),
+          .pack_stage = StageMover<Isa>::pack,
+          .unpack_stage = StageMover<Isa>::unpack,
           .dequantize = dequantize<Isa, false>,
           .dequantize_round11 = dequantize<Isa, true>,
           .scale_and_shift = scale_and_shift<Isa>,

@@ -59,6 +59,7 @@ void PackedWeights::reserve(const KernelTable& table, const ThreadPool& pool, co
   table_ = &table;
   plan_ = plan;
   panels_ = panels_for(table, plan, pool.caches());
+  packer_.reset();
   encoding_ = std::visit([](const auto& panels) { return panels.encoding(); }, panels_);
   sizes_ = sizes_for(table, plan);
   if (!memory_) memory_ = std::make_shared<Pages>();
@@ -75,41 +76,54 @@ void PackedWeights::reserve(const KernelTable& table, const ThreadPool& pool, co
   }
 }
 
-void PackedWeights::pack(ThreadPool& pool, int64_t index, const Matrix& matrix, int64_t first, int64_t step) {
-  if (plan_.kind.ordered) {
-    is_reordered_[index] = !matrix.order.empty();
-    std::ranges::copy(matrix.order, array<std::int32_t>(sizes_.order, index, 0));
+void PackedWeights::pack(ThreadPool& pool, int64_t index, const Stack& stack) {
+  if (plan_.outputs == 0 || stack.experts() == 0) return;
+  std::vector<Matrix> matrices(stack.experts());
+  for (int64_t i = 0; i < stack.experts(); ++i) matrices[i] = stack.matrix(i);
+  pack(pool, index, matrices, stack.read());
+}
+
+void PackedWeights::pack(ThreadPool& pool, int64_t index, std::span<const Matrix> matrices, Outputs outputs) {
+  for (int64_t i = 0; plan_.kind.ordered && i < std::ssize(matrices); ++i) {
+    is_reordered_[index + i] = !matrices[i].order.empty();
+    std::ranges::copy(matrices[i].order, array<std::int32_t>(sizes_.order, index + i, 0));
   }
-  const bool is_gguf = matrix.format != nullptr && matrix.format->info.block_bytes > 0 && matrix.scales.data == nullptr;
-  gguf_format_ = is_gguf ? matrix.format : nullptr;
+  gguf_format_ = matrices[0].is_gguf() ? matrices[0].format : nullptr;
+  if (const auto* coded = std::get_if<CodedPanels>(&panels_); coded != nullptr && !packer_)
+    packer_ = std::make_shared<const CodedPacker>(*coded, matrices[0]);
   const int64_t width = table_->panel_columns;
-  const auto pack_panel = [&](int64_t column, std::byte* scratch) {
-    Interruptible::poll();
-    const Outputs outputs{first + column * step, step, Range{0, plan_.outputs}.part(column, width).count};
-    const auto copy = [&](float* to, const Grid& from) {
-      for (int64_t i = 0; to != nullptr && i < outputs.count; ++i)
-        to[i] = from.data != nullptr ? from.real(outputs[i]) : 1;
-    };
-    copy(scales(index, column), matrix.output_scales);
-    copy(bias(index, column), matrix.bias);
-    const PanelPlace place{panel(index, column), start(index, column), scales(index, column)};
-    std::visit([&](const auto& panels) { panels.pack(place, matrix, outputs, scratch); }, panels_);
-    if (matrix.name.empty()) return;
-    // Looking at the packed form is quick, and only a suspect panel is read again to find the value.
-    const std::span own_scales(place.scales, place.scales != nullptr ? outputs.count : 0);
-    if (!are_finite(std::as_bytes(own_scales), DType::kFloat32) ||
-        !std::visit([&](const auto& panels) { return panels.is_finite(place.panel); }, panels_))
-      check_finite(matrix, plan_.kind.layout, outputs);
-    check_bias(matrix.name, matrix.bias, outputs);
-  };
-  pool.parallel_ranges(sizes_.columns / width, 1, [&](Range panels, std::byte* scratch) {
-    for (int64_t each = panels.first; each < panels.end(); ++each) pack_panel(each * width, scratch);
+  const int64_t panels = sizes_.columns / width;
+  pool.parallel_ranges(std::ssize(matrices) * panels, 1, [&](Range some, std::byte* scratch) {
+    for (int64_t each = some.first; each < some.end(); ++each) {
+      Interruptible::poll();
+      const int64_t column = each % panels * width;
+      const Outputs own{outputs[column], outputs.step, Range{0, plan_.outputs}.part(column, width).count};
+      pack_panel(index + each / panels, column, matrices[each / panels], own, scratch);
+    }
   });
 }
 
-void PackedWeights::pack(ThreadPool& pool, int64_t index, const Stack& stack) {
-  for (int64_t i = 0; i < stack.experts() && plan_.outputs > 0; ++i)
-    pack(pool, index + i, stack.matrix(i), stack.read().first, stack.read().step);
+void PackedWeights::pack_panel(int64_t index, int64_t column, const Matrix& matrix, Outputs outputs,
+                               std::byte* scratch) const {
+  const auto copy = [&](float* to, const Grid& from) {
+    for (int64_t i = 0; to != nullptr && i < outputs.count; ++i)
+      to[i] = from.data != nullptr ? from.real(outputs[i]) : 1;
+  };
+  copy(scales(index, column), matrix.output_scales);
+  copy(bias(index, column), matrix.bias);
+  const PanelPlace place{panel(index, column), start(index, column), scales(index, column)};
+  if (packer_) {
+    packer_->pack(place.panel, matrix, outputs, scratch);
+  } else {
+    std::get<DensePanels>(panels_).pack(place, matrix, outputs, scratch);
+  }
+  if (matrix.name.empty()) return;
+  // Looking at the packed form is quick, and only a suspect panel is read again to find the value.
+  const std::span own_scales(place.scales, place.scales != nullptr ? outputs.count : 0);
+  if (!are_finite(std::as_bytes(own_scales), DType::kFloat32) ||
+      !std::visit([&](const auto& panels) { return panels.is_finite(place.panel); }, panels_))
+    check_finite(matrix, plan_.kind.layout, outputs);
+  check_bias(matrix.name, matrix.bias, outputs);
 }
 
 void PackedWeights::unpack(ThreadPool& pool, const TensorView& out, int64_t index, int64_t first,
@@ -123,9 +137,8 @@ void PackedWeights::unpack(ThreadPool& pool, const TensorView& out, int64_t inde
           own_first);
   require(gguf_format_ != nullptr,
           "only a weight that came as a GGUF type, and that packing has not quantized, can be unpacked");
-  const FormatInfo& info = gguf_format_->info;
   check_dtype("out", out, DType::kUInt8);
-  check_shape("out", out, {count, plan_.inputs / info.block_inputs * info.block_bytes});
+  check_shape("out", out, {count, gguf_format_->bytes_of({0, plan_.inputs}).count});
   check_device("out", out, {});
   check_rows_contiguous("out", out);
   check_apart({{"out", out}}, {});
@@ -133,14 +146,16 @@ void PackedWeights::unpack(ThreadPool& pool, const TensorView& out, int64_t inde
   const Range wanted{first - own_first, count};
   const int64_t width = table_->panel_columns;
   const int64_t first_panel = wanted.first / width;
-  pool.parallel_ranges(ceil_div(wanted.end(), width) - first_panel, 1, [&](Range panels, std::byte* /*scratch*/) {
+  pool.parallel_ranges(ceil_div(wanted.end(), width) - first_panel, 1, [&](Range panels, std::byte* scratch) {
     for (int64_t each = first_panel + panels.first; each < first_panel + panels.end(); ++each) {
       const Range own = wanted.within({each * width, width});
       const RowPlaces rows{row_of(out, own.first - wanted.first), out.stride(0)};
-      const auto unpack_panel = [&](const auto& layout) {
-        layout.unpack(panel(index, each * width), {own.first % width, own.count}, *gguf_format_, rows);
-      };
-      std::visit(unpack_panel, panels_);
+      const Range columns{own.first % width, own.count};
+      if (packer_) {
+        packer_->unpack(panel(index, each * width), columns, rows, scratch);
+      } else {
+        std::get<DensePanels>(panels_).unpack(panel(index, each * width), columns, rows);
+      }
     }
   });
 }

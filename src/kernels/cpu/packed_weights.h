@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/pages.h"
-#include "kernels/cpu/panels.h"
+#include "kernels/cpu/coded_packer.h"
 
 namespace symfuse::detail {
 
@@ -31,8 +31,10 @@ class PackedWeights {
   /// Makes room, in the memory of what it held before if that is large enough. No page is touched yet.
   void reserve(const KernelTable& table, const ThreadPool& pool, const StackPlan& plan);
 
-  /// Fills matrix `index` with every `step`-th output of `matrix` from `first` on. It is of the plan's kind.
-  void pack(ThreadPool& pool, int64_t index, const Matrix& matrix, int64_t first = 0, int64_t step = 1);
+  /// Fills matrix `index` with `matrix`. It is of the plan's kind, and all have one format.
+  void pack(ThreadPool& pool, int64_t index, const Matrix& matrix) {
+    pack(pool, index, {&matrix, 1}, {0, 1, plan_.outputs});
+  }
   /// Fills the matrices from `index` on with what `stack` reads.
   void pack(ThreadPool& pool, int64_t index, const Stack& stack);
 
@@ -98,6 +100,10 @@ class PackedWeights {
   static Panels panels_for(const KernelTable& table, const StackPlan& plan, const Caches& caches);
   static Sizes sizes_for(const KernelTable& table, const StackPlan& plan);
 
+  /// Fills the matrices from `index` on, all in one loop, with these `outputs` of each.
+  void pack(ThreadPool& pool, int64_t index, std::span<const Matrix> matrices, Outputs outputs);
+  void pack_panel(int64_t index, int64_t column, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
+
   template <class T>
   T* array(Range bytes, int64_t index, int64_t first) const {
     if (bytes.count == 0) return nullptr;
@@ -110,6 +116,7 @@ class PackedWeights {
   StackPlan plan_{};
   const Format* gguf_format_ = nullptr;  ///< If the matrices came in its blocks.
   Panels panels_;
+  std::shared_ptr<const CodedPacker> packer_;  ///< For coded panels, from the first matrix on.
   Encoding encoding_ = Encoding::kFloats;
   Sizes sizes_{};
   std::vector<Range> parts_;

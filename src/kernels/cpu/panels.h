@@ -1,9 +1,8 @@
 #pragma once
 
 // The two ways in which a matrix is packed and multiplied. Both cut its outputs into panels of
-// `KernelTable::panel_columns` columns, and have the same members.
+// `KernelTable::panel_columns` columns, and multiply through the same members.
 
-#include <array>
 #include <span>
 
 #include "base/thread_pool.h"
@@ -114,8 +113,8 @@ class DensePanels {
   /// It overwrites whatever was there. `scratch` is a thread pool's.
   void pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
 
-  /// The reverse, for some of a panel's `columns` whose matrix had GGUF's `format`.
-  void unpack(const std::byte* panel, Range columns, const Format& format, RowPlaces rows) const;
+  /// The reverse, for some of a panel's `columns`.
+  void unpack(const std::byte* panel, Range columns, RowPlaces rows) const;
 
   /// Whether a packed panel's values are finite. Where products would come close to overflowing, it may say no.
   bool is_finite(const std::byte* panel) const;
@@ -139,7 +138,7 @@ class DensePanels {
   int64_t pass_elements_ = 0;
 };
 
-/// coded_table.h has the layout.
+/// coded_table.h has the layout, and a `CodedPacker` fills it.
 class CodedPanels {
  public:
   static constexpr int64_t kStartBytes = 0;
@@ -151,8 +150,6 @@ class CodedPanels {
   int64_t panel_bytes() const;
   int64_t column_step() const;
 
-  void pack(const PanelPlace& place, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
-  void unpack(const std::byte* panel, Range columns, const Format& format, RowPlaces rows) const;
   bool is_finite(const std::byte* panel) const;
 
   int64_t packed_bytes(int64_t rows, DType type) const;
@@ -162,14 +159,14 @@ class CodedPanels {
 
  private:
   class Product;
+  friend class CodedPacker;
 
   const CodedKernel& kernel(DType rows) const;
-  /// Into four columns of a stage, or out of them if it is const.
-  template <class Byte>
-  void move_stage(Byte* stage, int64_t column, std::array<Stage, 4>& stages, int64_t inputs) const;
+  bool has_marks() const { return kind_of(coding_.codes).storage == CodeKind::Storage::kFloats; }
+  FloatMarks marks_of(const std::byte* stage) const { return *reinterpret_cast<const FloatMarks*>(stage + offsets_at_); }
   /// Writes the factors of a stage of one panel as floats: for each block, or half of one, a line of the panel's width.
   void decode_factors(const std::byte* stage, float* scales, float* offsets) const;
-  int64_t stage_bytes() const { return codes_at_ + kStageInputs / kBlockInputs * block_bytes_; }
+  int64_t stage_bytes() const { return codes_at_ + kStageBlocks * block_bytes_; }
 
   const KernelTable* table_;
   Coding coding_;

@@ -144,6 +144,9 @@ struct Vectors {
   SYMFUSE_INLINE static F32 from_fp16(U16 half) { return widen_fp16<F32>(extend(half)); }
   SYMFUSE_INLINE static U16 to_fp16(F32 value) { return truncate(narrow_to_fp16<U32>(value)); }
 
+  /// To the left, by 0 to 31.
+  SYMFUSE_INLINE static U32 rotate(U32 value, unsigned bits) { return value << bits | value >> (-bits & 31); }
+
   /// Loads each lane from `place(lane)`.
   template <class Place>
   SYMFUSE_INLINE static U32 assemble(Place place) {

@@ -5,7 +5,7 @@
 
 #include <type_traits>
 
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/shuffles.h"
 
 namespace symfuse::detail {
 namespace {
@@ -15,10 +15,20 @@ SYMFUSE_INLINE typename Isa::U32 load_line(const std::byte* lines, int line, int
   return load<typename Isa::U32>(lines + (line * Isa::kPanelVectors + vector) * 4 * Isa::kLanes);
 }
 
+/// Spreads eight indices, with which a quad ends, so that each begins in its own 16 bits.
+template <int kBits>
+constexpr int byte_of_index(int byte) {
+  return byte / 16 * 16 + (16 - kBits + byte % 16 / 2 * kBits / 8 + byte % 2) % 16;
+}
+
 template <class Isa, Codes kCodes>
 class CodebookTranslator {
  public:
   using U32 = typename Isa::U32;
+
+  static constexpr Codebook kBook = kind_of(kCodes).book;
+  /// The books with signs are small enough to look up 32 indices at once, where there is an instruction for it.
+  static constexpr bool kIsInRegisters = kBook.has_signs && requires { typename Isa::Halves; };
 
   SYMFUSE_INLINE static U32 line(const std::byte* block, int line, int vector) {
     U32 codes = look_up(block, line * kEntries / 4, vector);
@@ -28,15 +38,30 @@ class CodebookTranslator {
   }
 
  private:
-  static constexpr Codebook kBook = kind_of(kCodes).book;
   static constexpr int kEntries = kBlockInputs / kBook.inputs;
+  static constexpr int kColumns = Isa::kPanelVectors * Isa::kLanes;
+  static constexpr int kIndicesAt = kBook.has_signs ? 4 * kColumns : 0;
+
+  /// Each quad gets the indices of two entries for its four columns. The compiler keeps the result for the other one.
+  SYMFUSE_INLINE static U32 look_up(const std::byte* block, int entry, int vector) requires(kIsInRegisters) {
+    using Halves = typename Isa::Halves;
+    constexpr int kBits = kBook.index_bits;
+    // A quad's bytes end with the last of its indices, and so stay within the block.
+    const std::byte* const first = block + kIndicesAt + (entry / 2 + 1) * kBits - 16;
+    const U32 quads = load_quads<Isa::kLanes>(
+        [=](int quad) { return first + (vector * Isa::kLanes / 4 + quad) * kEntries * kBits / 2; });
+    const U32 words = shuffle<std::uint8_t, byte_of_index<kBits>>(quads, quads);
+    const Halves indices = bits_as<Halves>(words) >> (lane_numbers<Halves>() * kBits & 7);
+    const Halves found = Isa::template look_up_halves<1 << kBits>(kBook.halves, indices);
+    return bits_as<U32>(interleave<std::uint16_t>(found, found >> 16 / kBook.inputs, entry % 2)) &
+           (kBook.inputs == 8 ? 0x33333333U : 0x0f0f0f0fU);
+  }
 
   /// Lane by lane: on Zen 3, a gather takes 1.7 times as long. Loads are the limit, so one brings four indices.
-  SYMFUSE_INLINE static U32 look_up(const std::byte* block, int entry, int vector) {
+  SYMFUSE_INLINE static U32 look_up(const std::byte* block, int entry, int vector) requires(!kIsInRegisters) {
     using Word = std::conditional_t<kBook.index_bits == 8, std::uint32_t, std::uint64_t>;
-    constexpr int kColumns = Isa::kPanelVectors * Isa::kLanes;
     constexpr int kLastWord = kColumns * kEntries * kBook.index_bits / 8 - sizeof(Word);
-    const std::byte* const indices = block + (kBook.has_signs ? 4 * kColumns : 0);
+    const std::byte* const indices = block + kIndicesAt;
     return Isa::assemble([=](int lane) __attribute__((always_inline)) {
       const int first_bit = ((vector * Isa::kLanes + lane) / 4 * kEntries + entry) * 4 * kBook.index_bits;
       const int byte = min(first_bit / 8, kLastWord);

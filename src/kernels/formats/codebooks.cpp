@@ -22,13 +22,21 @@ constexpr Book<kSize> spread(const std::uint16_t (&entries)[kGiven]) {
   return book;
 }
 
+template <int kInputs, std::size_t kSize>
+constexpr ShortBook<kSize> short_book(const std::uint16_t (&entries)[kSize]) {
+  ShortBook<kSize> book{spread<kInputs, kSize>(entries), {}};
+  for (std::size_t index = 0; index < kSize; ++index)
+    book.halves[index] = book.entries[index] | book.entries[index] >> 16 << 16 / kInputs;
+  return book;
+}
+
 }  // namespace
 
 constinit const Book<4096> kIq1Book = spread<8, 4096>(kIq1Entries);
-constinit const Book<256> kIq2XxsBook = spread<8, 256>(kIq2XxsEntries);
-constinit const Book<512> kIq2XsBook = spread<8, 512>(kIq2XsEntries);
-constinit const Book<1024> kIq2SBook = spread<8, 1024>(kIq2SEntries);
-constinit const Book<256> kIq3XxsBook = spread<4, 256>(kIq3XxsEntries);
-constinit const Book<512> kIq3SBook = spread<4, 512>(kIq3SEntries);
+constinit const ShortBook<256> kIq2XxsBook = short_book<8>(kIq2XxsEntries);
+constinit const ShortBook<512> kIq2XsBook = short_book<8>(kIq2XsEntries);
+constinit const ShortBook<1024> kIq2SBook = short_book<8>(kIq2SEntries);
+constinit const ShortBook<256> kIq3XxsBook = short_book<4>(kIq3XxsEntries);
+constinit const ShortBook<512> kIq3SBook = short_book<4>(kIq3SEntries);
 
 }  // namespace symfuse::detail

@@ -11,6 +11,7 @@
 #include "base/function_ref.h"
 #include "base/tensors.h"
 #include "kernels/formats/coding.h"
+#include "kernels/formats/wiring.h"
 #include "symfuse/limits.h"
 #include "symfuse/weight.h"
 
@@ -72,6 +73,9 @@ struct Matrix {
   /// "gate_up[3]". A matrix without one is no weight but an operand, whose values may be anything.
   std::string name{};
 
+  /// Whether its rows are a GGUF type's blocks, and whether its format's `wiring` describes them.
+  bool is_gguf() const;
+  bool is_wired() const;
   /// For a `Coding`: what each stage of `output` is read into.
   Stage blank_stage(int64_t output) const;
 };
@@ -153,14 +157,21 @@ struct Format {
   FormatInfo info;
   /// Checks what is particular to the format.
   Layout (*check)(Stack& stack);
-  /// For a `Coding`: fills a blank stage with `inputs` of `output`, which begin at a multiple of `kStageInputs`.
+  /// For a `Coding` that is not wired: fills a blank stage with `inputs` of `output`, which begin at a multiple of
+  /// `kStageInputs`.
   void (*read)(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) = nullptr;
   /// Of a code, where scales lie apart from the codes.
   int bits = 0;
   /// The scale of a whole output, where reading needs it first. A blank stage has it, and is otherwise zero.
   float (*scale_of)(const Matrix& matrix, int64_t output) = nullptr;
-  /// For GGUF's blocks: the reverse of `read`, into a whole `row`. It may change the stage.
-  void (*write)(std::byte* row, Range inputs, Stage& stage) = nullptr;
+  /// For GGUF's blocks: the way from a stage's worth of them to a `Stage`, or else the reverse of `read`.
+  Wiring (*wiring)() = nullptr;
+  void (*write)(std::byte* blocks, const Stage& stage) = nullptr;
+
+  /// Where the blocks of these inputs lie in a row.
+  Range bytes_of(Range inputs) const {
+    return {inputs.first / info.block_inputs * info.block_bytes, inputs.count / info.block_inputs * info.block_bytes};
+  }
 };
 
 /// What reads `weight`. It throws if there is no such format.

@@ -21,21 +21,18 @@ Layout check_mxfp8(Stack& stack) {
 }
 
 /// GGUF's have no scale.
-void read_bare_codes(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
-  std::memcpy(stage.codes, matrix.data.at(output, inputs.first), inputs.count);
-  stage.scales.bits[0] = std::bit_cast<std::uint32_t>(1.F);
-}
-
-void write_bare_codes(std::byte* row, Range inputs, Stage& stage) {
-  std::memcpy(row + inputs.first, stage.codes, inputs.count);
+Wiring wire_bare_codes() {
+  Wiring wiring;
+  wiring.link(stage_bits::code(0), 0, 8 * kStageInputs);
+  wiring.flip(kScales[0], std::bit_cast<std::uint32_t>(1.F));
+  return wiring;
 }
 
 }  // namespace
 
 constinit const Format kF8E4m3{.info = {"f8_e4m3", 1, 1},
                                .check = check_gguf<Coding{Codes::kE4m3, kStageInputs, Factor::kFp32}>,
-                               .read = read_bare_codes,
-                               .write = write_bare_codes};
+                               .wiring = wire_bare_codes};
 constinit const Format kFp8{{"fp8"}, check_fp8, read_codes_and_scales, 8};
 constinit const Format kMxfp8{{"mxfp8"}, check_mxfp8, read_codes_and_scales, 8};
 

@@ -5,113 +5,94 @@
 namespace symfuse::detail {
 namespace {
 
-constexpr int64_t kBlocksInStage = kStageInputs / kBlockInputs;
+using stage_bits::index;
+using stage_bits::sign;
+
+void link_low_bytes(const Block& block, Range entries, int byte) {
+  for (int i = 0; i < entries.count; ++i) block.link(index(static_cast<int>(entries.first) + i), byte + i, 0, 8);
+}
 
 /// Some types store seven signs of each eight, since an even number are negative.
-void add_eighth_signs(Stage& stage) {
-  for (std::uint8_t& signs :
-       std::span<std::uint8_t, kStageInputs / 8>(stage.codes + Stage::kSignsAt, kStageInputs / 8)) {
-    std::uint8_t parity = signs ^ signs << 4;
-    parity ^= parity << 2;
-    signs |= (parity ^ parity << 1) & 128;
+void link_seven_signs(const Block& block, int first_input, int byte, int shift) {
+  block.link(sign(first_input), byte, shift, 7);
+  for (int i = 0; i < 7; ++i) block.link(sign(first_input + 7), byte, shift + i, 1);
+}
+
+/// The word in which the XXS types have the signs and the scale of a group.
+void link_signs_and_scale(const Block& block, int group, int byte) {
+  for (int i = 0; i < 4; ++i) link_seven_signs(block, 32 * group + 8 * i, byte, 7 * i);
+  block.link(block.scale(group), byte, 28, 4);
+}
+
+/// A group has 16 bits: three more of each index, the scale, and the bit that all four indices end with.
+void link_iq1_s(const Block& block) {
+  block.link_half(kScales.shared, 0);
+  link_low_bytes(block, {0, 32}, 2);
+  for (int group = 0; group < 8; ++group) {
+    const int byte = 34 + 2 * group;
+    for (int i = 0; i < 4; ++i) {
+      block.link(index(4 * group + i) + 8, byte, 3 * i, 3);
+      block.link(index(4 * group + i) + 11, byte, 15, 1);
+    }
+    block.link(block.scale(group), byte, 12, 3);
   }
 }
 
-/// The word in which the XXS types have the signs and the scale of 32 inputs.
-void link_signs_and_scale(auto* bytes, int64_t block, Stage& stage) {
-  std::uint32_t word = 0;
-  std::uint8_t* const signs = stage.codes + Stage::kSignsAt + 4 * block;
-  constexpr bool kReads = kIsRead<std::remove_pointer_t<decltype(bytes)>>;
-  if constexpr (kReads) link_bytes(&word, bytes, sizeof word);
-  std::conditional_t<kReads, const std::uint32_t, std::uint32_t>& stored = word;
-  _Pragma("GCC unroll 4") for (int i = 0; i < 4; ++i) link<7>(signs[i], 0, stored, 7 * i);
-  link<4>(stage.scales.bits[block], 0, stored, 28);
-  if constexpr (!kReads) link_bytes(&word, bytes, sizeof word);
+/// It ends with four times 16 bits, each with four scales and a nibble of the fp16.
+void link_iq1_m(const Block& block) {
+  link_low_bytes(block, {0, 32}, 0);
+  for (int entry = 0; entry < 32; ++entry) block.link(index(entry) + 8, 32, 4 * entry, 4);
+  for (int group = 0; group < 16; ++group) block.link(block.scale(group), 48 + group / 4 * 2, group % 4 * 3, 3);
+  for (int i = 0; i < 4; ++i) block.link(kScales.shared + 4 * i, 48 + 2 * i, 12, 4);
 }
 
-/// A word for 32 inputs has 3 high bits of each index, the scale, and the bit that all four indices end with.
-constexpr auto kIq1SBlock = [](auto* __restrict data, int /*index*/, Stage& stage) {
-  link_half(stage.scales.shared, data);
-  link_bytes(stage.codes, data + 2, 32);
-  for (int64_t block = 0; block < kBlocksInStage; ++block) {
-    auto* const word = data + 34 + 2 * block;
-    std::uint8_t* const high = stage.codes + Stage::kHighBitsAt + 2 * block;
-    link<3>(high[0], 0, word[0], 0);
-    link<3>(high[0], 4, word[0], 3);
-    link<2>(high[1], 0, word[0], 6);
-    link<1>(high[1], 2, word[1], 0);
-    link<3>(high[1], 4, word[1], 1);
-    link<3>(stage.scales.bits[block], 0, word[1], 4);
-    _Pragma("GCC unroll 4") for (int i = 0; i < 4; ++i) link<1>(high[i / 2], i % 2 * 4 + 3, word[1], 7);
+void link_iq2_xxs(const Block& block) {
+  block.link_half(kScales.shared, 0);
+  for (int group = 0; group < 8; ++group) {
+    link_low_bytes(block, {int64_t{4} * group, 4}, 2 + 8 * group);
+    link_signs_and_scale(block, group, 6 + 8 * group);
   }
-};
+}
 
-/// Each of its last four words has four scales, and a nibble of the fp16.
-constexpr auto kIq1MBlock = [](auto* __restrict data, int /*index*/, Stage& stage) {
-  link_bytes(stage.codes, data, 32);
-  link_bytes(stage.codes + Stage::kHighBitsAt, data + 32, 16);
-  for (int64_t index = 0; index < 4; ++index) {
-    auto* const word = data + 48 + 2 * index;
-    std::uint32_t* const scales = stage.scales.bits + 4 * index;
-    link<3>(scales[0], 0, word[0], 0);
-    link<3>(scales[1], 0, word[0], 3);
-    link<2>(scales[2], 0, word[0], 6);
-    link<1>(scales[2], 2, word[1], 0);
-    link<3>(scales[3], 0, word[1], 1);
-    link<4>(stage.scales.shared, static_cast<int>(4 * index), word[1], 4);
+void link_iq2_xs(const Block& block) {
+  block.link_half(kScales.shared, 0);
+  for (int entry = 0; entry < 32; ++entry) {
+    block.link(index(entry), 2 + 2 * entry, 0, 9);
+    link_seven_signs(block, 8 * entry, 2 + 2 * entry, 9);
   }
-};
+  block.link_scales(4, 16, 66);
+}
 
-constexpr auto kIq2XxsBlock = []<class Byte>(Byte* __restrict data, int /*index*/, Stage& stage) {
-  link_half(stage.scales.shared, data);
-  for (int64_t block = 0; block < kBlocksInStage; ++block) {
-    link_bytes(stage.codes + 4 * block, data + 2 + 8 * block, 4);
-    link_signs_and_scale(data + 6 + 8 * block, block, stage);
-  }
-  if (kIsRead<Byte>) add_eighth_signs(stage);
-};
+/// IQ2_S and IQ3_S.
+template <int kEntries, int kGroups, int kSignsAt>
+void link_with_all_signs(const Block& block) {
+  constexpr int kHighBits = 64 / kEntries;
+  block.link_half(kScales.shared, 0);
+  link_low_bytes(block, {0, kEntries}, 2);
+  for (int entry = 0; entry < kEntries; ++entry) block.link(index(entry) + 8, 66, entry * kHighBits, kHighBits);
+  block.link(sign(0), kSignsAt, 0, kStageInputs);
+  block.link_scales(4, kGroups, 42 + kEntries);
+}
 
-constexpr auto kIq2XsBlock = []<class Byte>(Byte* __restrict data, int /*index*/, Stage& stage) {
-  link_half(stage.scales.shared, data);
-  _Pragma("GCC unroll 32") for (int i = 0; i < 32; ++i) {
-    link<8>(stage.codes[i], 0, data[2 + 2 * i], 0);
-    link<1>(stage.codes[Stage::kHighBitsAt + i / 8], i % 8, data[3 + 2 * i], 0);
-    link<7>(stage.codes[Stage::kSignsAt + i], 0, data[3 + 2 * i], 1);
-  }
-  link_factors<4, 16>(stage.scales, data + 66);
-  if (kIsRead<Byte>) add_eighth_signs(stage);
-};
+void link_iq3_xxs(const Block& block) {
+  block.link_half(kScales.shared, 0);
+  link_low_bytes(block, {0, 64}, 2);
+  for (int group = 0; group < 8; ++group) link_signs_and_scale(block, group, 66 + 4 * group);
+}
 
-/// The S types have all that a stage has, as it has it.
-template <int64_t kEntries, int kGroups>
-constexpr auto kIqSBlock = [](auto* __restrict data, int /*index*/, Stage& stage) {
-  link_half(stage.scales.shared, data);
-  link_bytes(stage.codes, data + 2, kEntries);
-  link_bytes(stage.codes + Stage::kHighBitsAt, data + 66, 8);
-  link_bytes(stage.codes + Stage::kSignsAt, data + (kEntries == 32 ? 34 : 74), 32);
-  link_factors<4, kGroups>(stage.scales, data + 42 + kEntries);
-};
-
-constexpr auto kIq3XxsBlock = []<class Byte>(Byte* __restrict data, int /*index*/, Stage& stage) {
-  link_half(stage.scales.shared, data);
-  link_bytes(stage.codes, data + 2, 64);
-  for (int64_t block = 0; block < kBlocksInStage; ++block) link_signs_and_scale(data + 66 + 4 * block, block, stage);
-  if (kIsRead<Byte>) add_eighth_signs(stage);
-};
-
-template <const auto& kLayout, int64_t kBlockBytes, Codes kCodes, int kGroup>
+template <LinkBlock kLink, int kBlockBytes, Codes kCodes, int kGroup>
 constexpr Format with_codebook(std::string_view name) {
-  return gguf_format<kLayout, kStageInputs, kBlockBytes, Coding{kCodes, kGroup, Factor::kOddNibbles}>(name);
+  return gguf_format<kLink, kStageInputs, kBlockBytes, Coding{kCodes, kGroup, Factor::kOddNibbles}>(name);
 }
 
 }  // namespace
 
-constinit const Format kIq1S = with_codebook<kIq1SBlock, 50, Codes::kIq1, 32>("iq1_s");
-constinit const Format kIq1M = with_codebook<kIq1MBlock, 56, Codes::kIq1, 16>("iq1_m");
-constinit const Format kIq2Xxs = with_codebook<kIq2XxsBlock, 66, Codes::kIq2Xxs, 32>("iq2_xxs");
-constinit const Format kIq2Xs = with_codebook<kIq2XsBlock, 74, Codes::kIq2Xs, 16>("iq2_xs");
-constinit const Format kIq2S = with_codebook<kIqSBlock<32, 16>, 82, Codes::kIq2S, 16>("iq2_s");
-constinit const Format kIq3Xxs = with_codebook<kIq3XxsBlock, 98, Codes::kIq3Xxs, 32>("iq3_xxs");
-constinit const Format kIq3S = with_codebook<kIqSBlock<64, 8>, 110, Codes::kIq3S, 32>("iq3_s");
+constinit const Format kIq1S = with_codebook<link_iq1_s, 50, Codes::kIq1, 32>("iq1_s");
+constinit const Format kIq1M = with_codebook<link_iq1_m, 56, Codes::kIq1, 16>("iq1_m");
+constinit const Format kIq2Xxs = with_codebook<link_iq2_xxs, 66, Codes::kIq2Xxs, 32>("iq2_xxs");
+constinit const Format kIq2Xs = with_codebook<link_iq2_xs, 74, Codes::kIq2Xs, 16>("iq2_xs");
+constinit const Format kIq2S = with_codebook<link_with_all_signs<32, 16, 34>, 82, Codes::kIq2S, 16>("iq2_s");
+constinit const Format kIq3Xxs = with_codebook<link_iq3_xxs, 98, Codes::kIq3Xxs, 32>("iq3_xxs");
+constinit const Format kIq3S = with_codebook<link_with_all_signs<64, 8, 74>, 110, Codes::kIq3S, 32>("iq3_s");
 
 }  // namespace symfuse::detail

@@ -6,46 +6,51 @@
 namespace symfuse::detail {
 namespace {
 
-template <int kBits, int kInputs>
-constexpr auto kBlockInOrder = [](auto* block, int index, Stage& stage) {
-  link_half(stage.scales.bits[index], block);
-  link_in_order<kBits, kInputs>(stage.codes + int64_t{index} * kInputs, 0, block + 2);
-};
-
-constexpr auto kTq2Block = [](auto* block, int /*index*/, Stage& stage) {
-  link_runs<2>(stage.codes, 0, block);
-  link_half(stage.scales.bits[0], block + 64);
-};
-
-/// Each of `kRun` bytes has one trit of each of `kTrits` runs of codes.
-template <int kRun, int kTrits, class Byte>
-void link_fractions(std::uint8_t* __restrict codes, Byte* __restrict bytes) {
-  for (int i = 0; i < kRun; ++i) {
-    if constexpr (kIsRead<Byte>) {
-      spread_trits<kTrits>(codes + i, kRun, bytes[i]);
-    } else {
-      bytes[i] = fraction_of<kTrits>(codes + i, kRun);
-    }
-  }
+template <int kBits>
+void link_block_in_order(const Block& block) {
+  block.link_half(block.scale(0), 0);
+  block.link_in_order(kBits, 0, 2);
 }
 
-constexpr auto kTq1Block = [](auto* block, int /*index*/, Stage& stage) {
-  link_fractions<32, 5>(stage.codes, block);
-  link_fractions<16, 5>(stage.codes + 160, block + 32);
-  link_fractions<4, 4>(stage.codes + 240, block + 48);
-  link_half(stage.scales.bits[0], block + 52);
-};
+void link_tq2_0(const Block& block) {
+  block.link_runs(2, 0, 0);
+  block.link_half(block.scale(0), 64);
+}
 
-template <const auto& kLayout, int kInputs, int64_t kBlockBytes, Codes kCodes>
+template <LinkBlock kLink, int kInputs, int kBlockBytes, Codes kCodes>
 constexpr Format few_levels(std::string_view name) {
-  return gguf_format<kLayout, kInputs, kBlockBytes, Coding{kCodes, kInputs, Factor::kFp16}>(name);
+  return gguf_format<kLink, kInputs, kBlockBytes, Coding{kCodes, kInputs, Factor::kFp16}>(name);
+}
+
+// TQ1_0's trits are no runs of bits, so it has no wiring.
+
+constexpr int64_t kTq1Bytes = 54;
+
+void read_tq1_0(const Matrix& matrix, int64_t output, Range inputs, Stage& stage) {
+  const auto* block =
+      reinterpret_cast<const std::uint8_t*>(matrix.data.at(output, inputs.first / kStageInputs * kTq1Bytes));
+  spread_trits<32, 5>(stage.codes, block);
+  spread_trits<16, 5>(stage.codes + 160, block + 32);
+  spread_trits<4, 4>(stage.codes + 240, block + 48);
+  std::memcpy(stage.scales.bits, block + 52, 2);
+}
+
+void write_tq1_0(std::byte* blocks, const Stage& stage) {
+  auto* const block = reinterpret_cast<std::uint8_t*>(blocks);
+  fold_trits<32, 5>(block, stage.codes);
+  fold_trits<16, 5>(block + 32, stage.codes + 160);
+  fold_trits<4, 4>(block + 48, stage.codes + 240);
+  std::memcpy(block + 52, stage.scales.bits, 2);
 }
 
 }  // namespace
 
-constinit const Format kQ1_0 = few_levels<kBlockInOrder<1, 128>, 128, 18, Codes::kSigns>("q1_0");
-constinit const Format kQ2_0 = few_levels<kBlockInOrder<2, 64>, 64, 18, Codes::kLow2Bit>("q2_0");
-constinit const Format kTq1_0 = few_levels<kTq1Block, 256, 54, Codes::kTrits>("tq1_0");
-constinit const Format kTq2_0 = few_levels<kTq2Block, 256, 66, Codes::kLow2Bit>("tq2_0");
+constinit const Format kQ1_0 = few_levels<link_block_in_order<1>, 128, 18, Codes::kSigns>("q1_0");
+constinit const Format kQ2_0 = few_levels<link_block_in_order<2>, 64, 18, Codes::kLow2Bit>("q2_0");
+constinit const Format kTq2_0 = few_levels<link_tq2_0, 256, 66, Codes::kLow2Bit>("tq2_0");
+constinit const Format kTq1_0{.info = {"tq1_0", kStageInputs, kTq1Bytes},
+                              .check = check_gguf<Coding{Codes::kTrits, kStageInputs, Factor::kFp16}>,
+                              .read = read_tq1_0,
+                              .write = write_tq1_0};
 
 }  // namespace symfuse::detail

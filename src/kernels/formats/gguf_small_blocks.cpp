@@ -1,37 +1,30 @@
 // GGUF's types with blocks of 32: an fp16 scale, for some an fp16 offset, and the codes.
 
-#include <algorithm>
-
 #include "kernels/formats/gguf_blocks.h"
 
 namespace symfuse::detail {
 namespace {
 
 template <int kBits, bool kHasOffset>
-constexpr auto kSmallBlock = []<class Byte>(Byte* block, int index, Stage& stage) {
-  link_half(stage.scales.bits[index], block);
-  if (kHasOffset) link_half(stage.offsets.bits[index], block + 2);
-  auto* const rest = block + (kHasOffset ? 4 : 2);
-  std::uint8_t* const codes = stage.codes + int64_t{32} * index;
-  if constexpr (kBits == 8) {
-    const auto flip_signs = [=] {
-      std::transform(codes, codes + 32, codes, [](std::uint8_t code) { return code ^ 128; });
-    };
-    if (!kIsRead<Byte>) flip_signs();
-    link_bytes(codes, rest, 32);
-    if (kIsRead<Byte>) flip_signs();
-  } else {
-    if (kBits == 5) link_in_order<1, 32>(codes, 4, rest);
-    link_runs<4, 16, 32>(codes, 0, rest + (kBits == 5 ? 4 : 0));
+void link_small_block(const Block& block) {
+  constexpr int kRest = kHasOffset ? 4 : 2;
+  block.link_half(block.scale(0), 0);
+  if (kHasOffset) block.link_half(block.offset(0), 2);
+  if (kBits == 8) {
+    block.link_in_order(8, 0, kRest);
+    for (int i = 0; i < 32; ++i) block.wiring.flip(block.code(i) + 7);  // Its codes are signed.
+    return;
   }
-};
+  if (kBits == 5) block.link_in_order(1, 4, kRest);
+  block.link_runs(4, 0, kRest + (kBits == 5 ? 4 : 0), 16);
+}
 
-template <Codes kCodes, Factor kOffsets = Factor::kNone>
+template <Codes kCodes, Factor kOffsetType = Factor::kNone>
 constexpr Format small_blocks(std::string_view name) {
   constexpr int kBits = kind_of(kCodes).bits;
-  constexpr bool kHasOffset = kOffsets != Factor::kNone;
-  return gguf_format<kSmallBlock<kBits, kHasOffset>, 32, 4 * kBits + (kHasOffset ? 4 : 2),
-                     Coding{kCodes, 32, Factor::kFp16, kOffsets}>(name);
+  constexpr bool kHasOffset = kOffsetType != Factor::kNone;
+  return gguf_format<link_small_block<kBits, kHasOffset>, 32, 4 * kBits + (kHasOffset ? 4 : 2),
+                     Coding{kCodes, 32, Factor::kFp16, kOffsetType}>(name);
 }
 
 }  // namespace

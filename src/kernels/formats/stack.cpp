@@ -48,6 +48,9 @@ Grid grid_of(const ConstTensorView& view, int first_axis) {
   return {static_cast<const std::byte*>(view.data()), view.dtype(), stride(first_axis), stride(first_axis + 1)};
 }
 
+bool Matrix::is_gguf() const { return format != nullptr && format->info.block_bytes > 0 && scales.data == nullptr; }
+bool Matrix::is_wired() const { return is_gguf() && format->wiring != nullptr; }
+
 Stage Matrix::blank_stage(int64_t output) const {
   Stage stage{};
   if (format->scale_of != nullptr) stage.scales.bits[0] = std::bit_cast<std::uint32_t>(format->scale_of(*this, output));

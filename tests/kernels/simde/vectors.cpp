@@ -39,6 +39,27 @@ simde__m512i dpwssd_epi32(simde__m512i sum, simde__m512i a, simde__m512i b) {
   return std::bit_cast<simde__m512i>(sums);
 }
 
+using Words = std::array<std::uint16_t, 32>;
+
+simde__m512i mask_blend_epi16(simde__mmask32 mask, simde__m512i a, simde__m512i b) {
+  return simde_mm512_mask_blend_epi16(mask, a, b);
+}
+
+simde__m512i permutex2var_epi16(simde__m512i low, simde__m512i indices, simde__m512i high) {
+  const auto table = std::bit_cast<std::array<std::uint16_t, 64>>(Halves<Words>{std::bit_cast<Words>(low), std::bit_cast<Words>(high)});
+  auto words = std::bit_cast<Words>(indices);
+  for (std::uint16_t& word : words) word = table[word % 64];
+  return std::bit_cast<simde__m512i>(words);
+}
+
+simde__mmask32 test_epi16_mask(simde__m512i a, simde__m512i b) {
+  const auto left = std::bit_cast<Words>(a);
+  const auto right = std::bit_cast<Words>(b);
+  simde__mmask32 mask = 0;
+  for (int i = 0; i < 32; ++i) mask |= ((left[i] & right[i]) != 0 ? 1U : 0U) << i;
+  return mask;
+}
+
 simde__m512 dpbf16_ps(simde__m512 sum, simde__m512i a, simde__m512i b) {
   const auto left = std::bit_cast<std::array<std::uint32_t, 16>>(a);
   const auto right = std::bit_cast<std::array<std::uint32_t, 16>>(b);

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/arithmetic.h"
+#include "kernels/cpu/isa.h"
 
 namespace symfuse::detail {
 namespace {
@@ -30,7 +31,7 @@ const TopkKernels& topk_kernels([[maybe_unused]] const KernelTable& table, [[may
   // A shorter row would leave 512 bits partly empty. The keys of a longer one outgrow the L1 cache, and Zen 4 streams
   // them faster with 256.
   const bool suits_avx512 = count > 32 && count <= 4096;
-  if (&table == &kAvx2Kernels) return kAvx2TopkKernels;
+  if (&table == &kAvx2Kernels || &table == &avx_vnni_kernels()) return kAvx2TopkKernels;
   if (&table != &kPortableKernels) return suits_avx512 ? kAvx512TopkKernels : kAvx2TopkKernels;
 #endif
   return kPortableTopkKernels;
