@@ -8,18 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from llama_models import need_text
-from llama_programs import CORES, Side, search
+from llama_programs import CORES, Side, log_of_short_run, search
 
 PIECE = 8 << 20
 
 
 def seconds_to_load(side: Side, model: Path) -> float:
     """By llama.cpp's log: from when the buffers have been made until the context is begun."""
-    flags = ["-f", need_text(model.parent), "-c", 16, "-b", 16, "--chunks", 1, "-lv", 4, "-fit", "off"]
-    log = side.run("llama-perplexity", model, *flags).log
     stamp = r"(\d+)\.(\d\d)\.(\d{3})\.(\d{3}) [A-Z] "
-    rest = search(rf"(?s).*\n({stamp}[^\n]*model buffer size.*)", log)[1]
+    rest = search(rf"(?s).*\n({stamp}[^\n]*model buffer size.*)", log_of_short_run(side, model))[1]
     start, end, *_ = (60 * int(m) + float(f"{s}.{ms}{us}") for m, s, ms, us in re.findall(stamp, rest))
     return end - start
 

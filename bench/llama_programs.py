@@ -129,7 +129,12 @@ def machine_info() -> dict[str, Any]:
     return machine
 
 
-def check_instructions(model: Path, text: Path, isa: str) -> str:
+def log_of_short_run(side: Side, model: Path) -> str:
+    flags = ["-p", "Any few words will do. " * 20, "-c", 16, "-b", 16, "--chunks", 1, "-fit", "off", "-lv", 4]
+    return side.run("llama-perplexity", model, *flags).log
+
+
+def check_instructions(model: Path, isa: str) -> str:
     """Returns the features that llama.cpp reports. On both sides they must be this CPU's, or those of the cap."""
     for program in ("llama-bench", "llama-batched-bench", "llama-perplexity", "ggml-rpc-server"):
         library = Path(search(r"libggml-cpu\S* => (.+) \(", run(["ldd", PROGRAMS / program]).out)[1])
@@ -138,7 +143,7 @@ def check_instructions(model: Path, text: Path, isa: str) -> str:
     native = {FEATURES[flag] for flag in Path("/proc/cpuinfo").read_text().split() if flag in FEATURES}
     expected = CAPS.get(CAP, native)
     for side in (STOCK, OURS):
-        log = side.run("llama-perplexity", model, "-f", text, "-c", 16, "-b", 16, "--chunks", 1, "-lv", 4).log
+        log = log_of_short_run(side, model)
         reported = re.findall(r"(\w+) = 1 ", search(r"system_info:.*CPU : (.*)", log)[1])
         if set(reported) & set(FEATURES.values()) != expected:
             raise RunError(f"as {side.name}, llama.cpp uses {reported}, where it should use {sorted(expected)}")

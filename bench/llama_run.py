@@ -8,7 +8,7 @@ from typing import Any
 
 from llama_chart import Result, draw_chart
 from llama_contexts import entrant_for
-from llama_models import FILES, MODEL, USUAL_FILES, need_model, need_text
+from llama_models import FILES, MODEL, USUAL_FILES, need_model
 from llama_parts import PARTS, Task
 from llama_programs import CORES, ROOT, RunError, check_instructions, machine_info, on_cores, say
 from llama_rates import PROMPT_TOKENS
@@ -114,7 +114,7 @@ def measure(arguments: argparse.Namespace) -> None:
     machine = machine_info()
     report = Report(arguments.out, machine)
     models = [need_model(folder, name) for name in arguments.files]
-    features = check_instructions(models[0], need_text(folder), machine["isa"])
+    features = check_instructions(models[0], machine["isa"])
 
     print(f"On 2 cores of {machine['cpu']}. symfuse uses {machine['isa']}, and llama.cpp {features}.")
     header("part", "file", "case", "ours", "theirs", "ours / theirs (range)", "note")

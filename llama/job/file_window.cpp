@@ -12,8 +12,8 @@
 namespace symfuse::llama {
 namespace {
 
-/// While the system works on one piece, no other thread of the process can map memory.
-constexpr int64_t kPieceBytes = 4 << 20;
+/// A huge page. With the advice to use those, the system reads a whole one as soon as it is asked for a byte.
+constexpr int64_t kPieceBytes = 2 << 20;
 
 template <class Visit>
 void for_each_piece(Span whole, Visit visit) {
@@ -38,7 +38,7 @@ std::unique_ptr<FileWindow> FileWindow::open(const std::string& path, const File
       is_same ? ::mmap(nullptr, before + bytes, PROT_READ, MAP_SHARED, file, place.offset - before) : MAP_FAILED;
   ::close(file);
   if (first == MAP_FAILED) return nullptr;
-  ::madvise(first, before + bytes, MADV_HUGEPAGE);  // The disk then gets long requests, and the cache large pages.
+  ::madvise(first, before + bytes, MADV_HUGEPAGE);
   return std::unique_ptr<FileWindow>(
       new FileWindow({reinterpret_cast<Address>(first), before + bytes}, static_cast<std::byte*>(first) + before));
 }
@@ -47,7 +47,7 @@ void FileWindow::read_ahead(Runs runs) {
   reader_ = std::thread([this, runs] {
     for (int64_t run = 0; run < runs.count; ++run) {
       for_each_piece({reinterpret_cast<Address>(runs.first + run * runs.stride), runs.bytes}, [&](Span piece) {
-        if (!is_closed_.test()) read_pages(piece);
+        if (!is_closed_.test()) read_pages({piece.first, 1});
       });
     }
     is_closed_.wait(false);
@@ -65,6 +65,7 @@ FileWindow::~FileWindow() {
   reader_.joinable() ? reader_.join() : unmap();
 }
 
+/// In pieces, since no other thread of the process can map memory meanwhile.
 void FileWindow::unmap() const {
   for_each_piece(mapping_, Mapping::release);
   ::munmap(reinterpret_cast<void*>(mapping_.first), mapping_.bytes);

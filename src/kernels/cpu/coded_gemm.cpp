@@ -92,14 +92,26 @@ void CodedPanels::decode_factors(const std::byte* stage, float* scales, float* o
 }
 
 bool CodedPanels::is_finite(const std::byte* panel) const {
+  for (int64_t first = 0; first < depth_; first += kStageInputs, panel += stage_bytes()) {
+    if (!has_finite_factors(panel) || (has_marks() && marks_of(panel).nan != 0)) return false;
+  }
+  return true;
+}
+
+bool CodedPanels::has_finite_factors(const std::byte* stage) const {
+  // No small integer takes a finite fp16 anywhere near overflow, so such factors need no decoding.
+  const auto halves_in = [&](Factor type) { return is_shared(type) ? 1 : type == Factor::kFp16 ? groups_ : 0; };
+  const auto are_finite_at = [&](int64_t offset, int64_t halves) {
+    return are_finite({stage + offset, stage + offset + 2 * halves * table_->panel_columns}, DType::kFloat16);
+  };
+  if (halves_in(coding_.scales) > 0)
+    return are_finite_at(0, halves_in(coding_.scales)) && are_finite_at(offsets_at_, halves_in(coding_.offsets));
+
   std::array<float, kStageFactors * kColumnStep * 2> room;
   const int64_t scales = int64_t{table_->panel_columns} * std::max<int64_t>(groups_, kStageBlocks);
   const std::span factors = std::span(room).first(coding_.offsets == Factor::kNone ? scales : 2 * scales);
-  for (int64_t first = 0; first < depth_; first += kStageInputs, panel += stage_bytes()) {
-    decode_factors(panel, factors.data(), factors.data() + scales);
-    if (!are_finite(std::as_bytes(factors), DType::kFloat32) || (has_marks() && marks_of(panel).nan != 0)) return false;
-  }
-  return true;
+  decode_factors(stage, factors.data(), factors.data() + scales);
+  return are_finite(std::as_bytes(factors), DType::kFloat32);
 }
 
 class CodedPanels::Product {
