@@ -45,11 +45,15 @@ struct Avx512 : Vectors<16> {
   /// Each 16 bits of `indices` pick one of `kSize` entries by their low bits. An instruction chooses among 64.
   template <int kSize>
   SYMFUSE_INLINE static Halves look_up_halves(const std::uint16_t* table, Halves indices) {
-    if constexpr (kSize == 64) {
-      return bits_as<Halves>(
-          _mm512_permutex2var_epi16(load<__m512i>(table), bits_as<__m512i>(indices), load<__m512i>(table + 32)));
+    const auto is_upper = _mm512_test_epi16_mask(bits_as<__m512i>(indices), _mm512_set1_epi16(kSize / 2));
+    if constexpr (kSize == 128) {
+      // The lanes that the first leaves out keep their indices for the second.
+      const auto among_64 = [](const std::uint16_t* entries, __m512i lanes, auto which) __attribute__((always_inline)) {
+        return _mm512_mask2_permutex2var_epi16(load<__m512i>(entries), lanes, which, load<__m512i>(entries + 32));
+      };
+      const __m512i some = among_64(table, bits_as<__m512i>(indices), _knot_mask32(is_upper));
+      return bits_as<Halves>(among_64(table + 64, some, is_upper));
     } else {
-      const auto is_upper = _mm512_test_epi16_mask(bits_as<__m512i>(indices), _mm512_set1_epi16(kSize / 2));
       return bits_as<Halves>(
           _mm512_mask_blend_epi16(is_upper, bits_as<__m512i>(look_up_halves<kSize / 2>(table, indices)),
                                   bits_as<__m512i>(look_up_halves<kSize / 2>(table + kSize / 2, indices))));

@@ -14,6 +14,15 @@ Wiring wire_quads(int bytes) {
   return wiring;
 }
 
+/// Prefetching skips the pages of a file that are not mapped yet, and a panel has more rows than the processor would
+/// follow by itself. So they are read from front to back first, which costs little if they are in the cache.
+void read_into_cache(RowPlaces rows, int64_t count, int64_t bytes) {
+  for (int64_t row = 0; row < count; ++row) {
+    const volatile std::byte* const first = rows[row];
+    for (int64_t byte = 0; byte < bytes; byte += kCacheLine) [[maybe_unused]] const std::byte value = first[byte];
+  }
+}
+
 }  // namespace
 
 void CodedPacker::Program::set(Wiring given, int64_t count) {
@@ -48,7 +57,7 @@ StageArgs CodedPacker::args_for(const std::byte* panel, int64_t stage, const Pro
           .later_stage = as_number(place) + panels_.stage_bytes()};
 }
 
-/// A panel has more rows than the processor would follow by itself. So each stage fetches a share of the next panel's.
+/// Each stage prefetches a share of the next panel's rows.
 void CodedPacker::use_own_rows(StageArgs& args, int64_t stage, RowPlaces rows) const {
   args.rows = rows.first + stage * row_bytes_;
   args.row_stride = rows.stride;
@@ -64,6 +73,7 @@ void CodedPacker::pack(std::byte* panel, const Matrix& matrix, Outputs outputs, 
     StageArgs args = args_for(panel, stage, packing_, scratch);
     if (is_wired_ && outputs.count == columns_ && inputs.count == kStageInputs) {
       const RowPlaces rows{const_cast<std::byte*>(matrix.data.at(outputs[0])), outputs.step * matrix.data.row_stride};
+      if (stage == 0) read_into_cache(rows, columns_, format_.bytes_of({0, panels_.depth_}).count);
       use_own_rows(args, stage, rows);
     } else {
       read_stages(stages, matrix, outputs, inputs, blanks);

@@ -153,7 +153,7 @@ struct StageArgs {
   int piece_count;
   bool is_short;  ///< It has fewer than eight blocks.
   const WiredWord* wiring;  ///< Of each piece, from the words of the rows' quads, or the other way round.
-  /// Meanwhile it prefetches a run of each side, which is as long as this one.
+  /// Meanwhile it prefetches as many bytes as the rows have, from here on. Unpacking does so for both sides.
   std::uintptr_t later_rows;
   std::uintptr_t later_stage;
 };

@@ -17,15 +17,6 @@ void check_bias(std::string_view name, const Grid& bias, Outputs outputs) {
     require(!std::isnan(bias.real(outputs[i])), "the bias of {} is nan at [{}]", name, outputs[i]);
 }
 
-/// Packing a panel prefetches the next one's rows, which does nothing for pages of a file that are not mapped yet. The
-/// system maps 64 KiB around a byte that is read.
-void map_rows(const Matrix& matrix, Outputs outputs) {
-  if (!matrix.is_wired() || outputs.count == 0 || matrix.inputs == 0) return;
-  const int64_t step = std::max<int64_t>(1, 32 * kKiB / matrix.format->bytes_of({0, matrix.inputs}).count);
-  for (int64_t row = outputs.count - 1; row >= 0; row -= step)
-    [[maybe_unused]] const std::byte first = *static_cast<const volatile std::byte*>(matrix.data.at(outputs[row]));
-}
-
 }  // namespace
 
 PackedWeights::Panels PackedWeights::panels_for(const KernelTable& table, const StackPlan& plan, const Caches& caches) {
@@ -102,15 +93,14 @@ void PackedWeights::pack(ThreadPool& pool, int64_t index, std::span<const Matrix
     packer_ = std::make_shared<const CodedPacker>(*coded, matrices[0]);
   const int64_t width = table_->panel_columns;
   const int64_t panels = sizes_.columns / width;
-  const auto outputs_of = [&](int64_t panel) {
-    const Range own = Range{0, plan_.outputs}.part(panel % panels * width, width);
-    return Outputs{outputs[own.first], outputs.step, own.count};
-  };
-  pool.parallel_ranges(std::ssize(matrices) * panels, 1, [&](Range some, std::byte* scratch) {
+  // Threads that met in a new huge page would both clear it.
+  const int64_t longest = ceil_div(4 * kHugePage, std::max<int64_t>(sizes_.panel_bytes, 1));
+  pool.parallel_runs(std::ssize(matrices) * panels, longest, [&](Range some, std::byte* scratch) {
     for (int64_t each = some.first; each < some.end(); ++each) {
       Interruptible::poll();
-      if (each + 1 < some.end()) map_rows(matrices[(each + 1) / panels], outputs_of(each + 1));
-      pack_panel(index + each / panels, each % panels * width, matrices[each / panels], outputs_of(each), scratch);
+      const int64_t column = each % panels * width;
+      const Outputs own{outputs[column], outputs.step, Range{0, plan_.outputs}.part(column, width).count};
+      pack_panel(index + each / panels, column, matrices[each / panels], own, scratch);
     }
   });
 }

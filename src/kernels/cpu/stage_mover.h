@@ -14,7 +14,10 @@ class StageMover {
   static void pack(const StageArgs& given) {
     const StageArgs args = given;
     Line words[4 * kMostQuads];
+    std::uintptr_t later_rows = args.later_rows;
+    const std::uintptr_t end = later_rows + kVectors * kLanes * args.row_bytes;
     for_each_quad(args, [&](int quad, int v, const std::byte* rows) __attribute__((always_inline)) {
+      fetch(later_rows, kLanes * kQuadBytes / 128);
       U32 four[4];
       SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) four[i] =
           load_quads<kLanes>([=](int each) { return rows + (4 * each + i) * args.row_stride; });
@@ -22,6 +25,7 @@ class StageMover {
       SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) words[4 * quad + i][v] = four[i];
     });
     for (int i = 0; i < args.piece_count; ++i) {
+      if (later_rows < end) fetch(later_rows, kVectors * kLanes / 32);
       Line line;
       rewire(line, words, args.wiring[i]);
       store_piece(args.stage + args.pieces[i].offset, args.pieces[i], line);
@@ -35,7 +39,11 @@ class StageMover {
     // A short stage lacks some, and what its rows get from them is not used.
     if (args.is_short) std::memset(pieces + args.piece_count, 0, sizeof pieces - args.piece_count * sizeof(Line));
     Line words[4];
+    std::uintptr_t later_rows = args.later_rows;
+    std::uintptr_t later_stage = args.later_stage;
     for_each_quad(args, [&](int quad, int v, std::byte* rows) __attribute__((always_inline)) {
+      fetch(later_rows, kLanes * kQuadBytes / 64);
+      fetch(later_stage, kLanes * kQuadBytes / 64);
       if (v == 0) {
         SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) rewire(words[i], pieces, args.wiring[4 * quad + i]);
       }
@@ -52,19 +60,16 @@ class StageMover {
   using U64 = Vector<std::uint64_t, kLanes / 2>;
   using Line = U32[kVectors];
 
+  SYMFUSE_INLINE static void fetch(std::uintptr_t& address, int lines) {
+    for (; lines > 0; --lines, address += 64) __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
+
   /// Calls `visit(quad, vector, its place in the vector's first row)`.
   template <class Visit>
   SYMFUSE_INLINE static void for_each_quad(const StageArgs& args, Visit visit) {
-    std::uintptr_t fetched = 0;
     for (int quad = 0; quad * kQuadBytes < args.row_bytes; ++quad) {
       std::byte* rows = args.rows + min(quad * kQuadBytes, args.row_bytes - kQuadBytes);
-      for (int v = 0; v < kVectors; ++v, rows += kLanes * args.row_stride) {
-        SYMFUSE_UNROLL for (int line = 0; line < kLanes * kQuadBytes / 64; ++line, fetched += 64) {
-          __builtin_prefetch(reinterpret_cast<const void*>(args.later_rows + fetched), 0, 2);
-          __builtin_prefetch(reinterpret_cast<const void*>(args.later_stage + fetched), 0, 2);
-        }
-        visit(quad, v, rows);
-      }
+      for (int v = 0; v < kVectors; ++v, rows += kLanes * args.row_stride) visit(quad, v, rows);
     }
   }
 

@@ -15,6 +15,12 @@ SYMFUSE_INLINE typename Isa::U32 load_line(const std::byte* lines, int line, int
   return load<typename Isa::U32>(lines + (line * Isa::kPanelVectors + vector) * 4 * Isa::kLanes);
 }
 
+/// Picks four quads from 128 bytes. They lie `kStride` bytes apart, and the last ends with them.
+template <int kStride>
+constexpr int half_of_quad(int half) {
+  return 56 - (3 - half / 8) * kStride / 2 + half % 8;
+}
+
 /// Spreads eight indices, with which a quad ends, so that each begins in its own 16 bits.
 template <int kBits>
 constexpr int byte_of_index(int byte) {
@@ -27,8 +33,8 @@ class CodebookTranslator {
   using U32 = typename Isa::U32;
 
   static constexpr Codebook kBook = kind_of(kCodes).book;
-  /// The books with signs are small enough to look up 32 indices at once, where there is an instruction for it.
-  static constexpr bool kIsInRegisters = kBook.has_signs && requires { typename Isa::Halves; };
+  /// A small book is faster to look up 32 indices at a time, where there is an instruction for that.
+  static constexpr bool kIsInRegisters = kBook.index_bits <= 9 && requires { typename Isa::Halves; };
 
   SYMFUSE_INLINE static U32 line(const std::byte* block, int line, int vector) {
     U32 codes = look_up(block, line * kEntries / 4, vector);
@@ -46,10 +52,10 @@ class CodebookTranslator {
   SYMFUSE_INLINE static U32 look_up(const std::byte* block, int entry, int vector) requires(kIsInRegisters) {
     using Halves = typename Isa::Halves;
     constexpr int kBits = kBook.index_bits;
-    // A quad's bytes end with the last of its indices, and so stay within the block.
-    const std::byte* const first = block + kIndicesAt + (entry / 2 + 1) * kBits - 16;
-    const U32 quads = load_quads<Isa::kLanes>(
-        [=](int quad) { return first + (vector * Isa::kLanes / 4 + quad) * kEntries * kBits / 2; });
+    constexpr int kStride = kEntries * kBits / 2;
+    // The loads end with the last of the indices, and so stay within the block.
+    const std::byte* const end = block + kIndicesAt + (4 * vector + 3) * kStride + (entry / 2 + 1) * kBits;
+    const U32 quads = shuffle<std::uint16_t, half_of_quad<kStride>>(load<U32>(end - 128), load<U32>(end - 64));
     const U32 words = shuffle<std::uint8_t, byte_of_index<kBits>>(quads, quads);
     const Halves indices = bits_as<Halves>(words) >> (lane_numbers<Halves>() * kBits & 7);
     const Halves found = Isa::template look_up_halves<1 << kBits>(kBook.halves, indices);

@@ -35,7 +35,7 @@ constexpr ShortBook<kSize> short_book(const std::uint16_t (&entries)[kSize]) {
 constinit const Book<4096> kIq1Book = spread<8, 4096>(kIq1Entries);
 constinit const ShortBook<256> kIq2XxsBook = short_book<8>(kIq2XxsEntries);
 constinit const ShortBook<512> kIq2XsBook = short_book<8>(kIq2XsEntries);
-constinit const ShortBook<1024> kIq2SBook = short_book<8>(kIq2SEntries);
+constinit const Book<1024> kIq2SBook = spread<8, 1024>(kIq2SEntries);
 constinit const ShortBook<256> kIq3XxsBook = short_book<4>(kIq3XxsEntries);
 constinit const ShortBook<512> kIq3SBook = short_book<4>(kIq3SEntries);
 

@@ -54,12 +54,12 @@ struct Codebook {
   int inputs = 0;
   int index_bits = 0;
   bool has_signs = false;  ///< Each input has a bit besides, which becomes the highest of its code.
-  const std::uint16_t* halves = nullptr;
+  const std::uint16_t* halves = nullptr;  ///< If it has up to 512 entries.
 };
 
 extern const ShortBook<256> kIq2XxsBook, kIq3XxsBook;
 extern const ShortBook<512> kIq2XsBook, kIq3SBook;
-extern const ShortBook<1024> kIq2SBook;
+extern const Book<1024> kIq2SBook;
 extern const Book<4096> kIq1Book;  ///< The highest bit of an index takes away the eighth, where the others add it.
 
 /// Of the groups that a kind of codes comes in. Kernels are compiled only for those.
@@ -116,7 +116,7 @@ inline constexpr CodeKind kCodeKinds[] = {
     {4, 16, GroupSizes::kEither, kIq1Values, {kIq1Book.entries, 8, 12}},
     {4, 64, GroupSizes::kBlocks, kIq2Values, {kIq2XxsBook.entries, 8, 8, true, kIq2XxsBook.halves}},
     {4, 64, GroupSizes::kHalfBlocks, kIq2Values, {kIq2XsBook.entries, 8, 9, true, kIq2XsBook.halves}},
-    {4, 64, GroupSizes::kHalfBlocks, kIq2Values, {kIq2SBook.entries, 8, 10, true, kIq2SBook.halves}},
+    {4, 64, GroupSizes::kHalfBlocks, kIq2Values, {kIq2SBook.entries, 8, 10, true}},
     {4, 64, GroupSizes::kBlocks, kIq3XxsValues, {kIq3XxsBook.entries, 4, 8, true, kIq3XxsBook.halves}},
     {4, 16, GroupSizes::kBlocks, kIq3SValues, {kIq3SBook.entries, 4, 9, true, kIq3SBook.halves}},
 };

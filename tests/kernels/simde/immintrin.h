@@ -28,7 +28,7 @@ simde__m512i mask_blend_epi16(simde__mmask32 mask, simde__m512i a, simde__m512i 
 simde__m512 cvtph_ps(simde__mmask16 all, simde__m256i value);
 simde__m256i cvtps_ph(simde__mmask16 all, simde__m512 value, int nearest);
 simde__m512i dpwssd_epi32(simde__m512i sum, simde__m512i a, simde__m512i b);
-simde__m512i permutex2var_epi16(simde__m512i low, simde__m512i indices, simde__m512i high);
+simde__m512i mask2_permutex2var_epi16(simde__m512i low, simde__m512i indices, simde__mmask32 mask, simde__m512i high);
 simde__mmask32 test_epi16_mask(simde__m512i a, simde__m512i b);
 simde__m512 dpbf16_ps(simde__m512 sum, simde__m512i a, simde__m512i b);
 
@@ -45,7 +45,8 @@ simde__m512 dpbf16_ps(simde__m512 sum, simde__m512i a, simde__m512i b);
 #define _mm512_dpbusd_epi32 emulated::dpbusd_epi32
 #define _mm512_shuffle_epi8 emulated::shuffle_epi8
 #define _mm512_mask_blend_epi16 emulated::mask_blend_epi16
-#define _mm512_permutex2var_epi16 emulated::permutex2var_epi16
+#define _knot_mask32(mask) (~(mask))
+#define _mm512_mask2_permutex2var_epi16 emulated::mask2_permutex2var_epi16
 #define _mm512_test_epi16_mask emulated::test_epi16_mask
 #define _mm512_maskz_cvtph_ps emulated::cvtph_ps
 #define _mm512_maskz_cvtps_ph emulated::cvtps_ph
