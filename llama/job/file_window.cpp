@@ -44,6 +44,7 @@ std::unique_ptr<FileWindow> FileWindow::open(const std::string& path, const File
 }
 
 void FileWindow::read_ahead(Runs runs) {
+  if (mapping_.bytes <= 2 * kPieceBytes) return;  // The first touch reads that much.
   reader_ = std::thread([this, runs] {
     for (int64_t run = 0; run < runs.count; ++run) {
       for_each_piece({reinterpret_cast<Address>(runs.first + run * runs.stride), runs.bytes}, [&](Span piece) {
