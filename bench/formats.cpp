@@ -1,8 +1,8 @@
 // One MoE layer in each weight format, beside ggml, kt-kernel, our own int8 and bf16, and the memory's bandwidth.
 //
-//     bench_formats [FORMAT...] [TOKENS...] [quantized | float | unpack]
+//     bench_formats [FORMAT...] [TOKENS...] [ggml] [quantized | float | unpack]
 //
-// The last word is for the activations, or asks for unpacking instead. Of a kind that no word names, all the usual cases run.
+// `ggml` leaves the other peers out. The last word is for the activations, or asks for unpacking instead. Of a kind that no word names, all the usual cases run.
 
 #include <algorithm>
 #include <cmath>
@@ -44,6 +44,8 @@ class Selection {
     for (const std::string word : words) {
       if (word == "quantized" || word == "float" || word == "unpack") {
         activations_ = word;
+      } else if (word == "ggml") {
+        has_all_peers_ = false;
       } else if (is_gguf(word) || word == "fp8" || word == "int4" || word == "bf16") {
         formats_.push_back(word);
       } else if (word.find_first_not_of("0123456789") == std::string::npos &&
@@ -51,12 +53,13 @@ class Selection {
         tokens_.push_back(std::stoi(word));
       } else {
         throw std::invalid_argument(
-            word + " is none of: a quantized GGUF type, fp8, int4, bf16, a number of tokens, quantized, float");
+            word + " is none of: a quantized GGUF type, fp8, int4, bf16, a number of tokens, ggml, quantized, float, unpack");
       }
     }
   }
 
   bool has_activations(const std::string& kind) const { return activations_.empty() || activations_ == kind; }
+  bool has_all_peers() const { return has_all_peers_; }
   bool unpacks() const { return activations_ == "unpack"; }
   bool has_format(const std::string& name) const { return formats_.empty() || std::ranges::count(formats_, name) > 0; }
   std::vector<std::string> formats(const std::vector<std::string>& usual) const {
@@ -66,6 +69,7 @@ class Selection {
 
  private:
   std::string activations_;
+  bool has_all_peers_ = true;
   std::vector<std::string> formats_;
   std::vector<int64_t> tokens_;
 };
@@ -77,7 +81,7 @@ class Contest {
       : world_(world),
         batch_(world, shape, tokens),
         bytes_per_call_(batch_.active_experts()[0] * bytes_per_expert),
-        calls_(tokens >= kManyTokens ? 1 : static_cast<int>(kSampleBytes / bytes_per_call_) + 1) {}
+        calls_(tokens >= kManyTokens ? 1 : static_cast<int>(kSampleWeights / shape.weights_per_expert() / batch_.active_experts()[0]) + 1) {}
 
   const Batch& batch() const { return batch_; }
   int calls() const { return calls_; }
@@ -90,16 +94,17 @@ class Contest {
     return contender(name, [&layer](const Batch& batch) { batch.forward(layer); });
   }
 
-  /// With one token, the time to read the checkpoint's bytes is one more comparison.
-  void run(const std::string& weights, MoeLayer& layer, std::vector<Peers> comparisons) const {
+  /// The time to read the checkpoint's bytes, which bounds that of one token.
+  Peers reading() const { return streaming_reads(world_, calls_ * bytes_per_call_, calls_); }
+
+  void run(const std::string& weights, MoeLayer& layer, const std::vector<Peers>& comparisons) const {
     const int64_t tokens = batch_.x().size(0);
-    if (tokens == 1) comparisons.push_back(streaming_reads(world_, calls_ * bytes_per_call_, calls_));
     measure(world_, {"MoE, " + weights + ", " + std::to_string(tokens) + (tokens == 1 ? " token" : " tokens"), "us",
                      contender("symfuse", layer), comparisons});
   }
 
  private:
-  static constexpr int64_t kSampleBytes = int64_t{2} << 30;  // So long that waking the threads does not show.
+  static constexpr int64_t kSampleWeights = int64_t{2} << 30;  // So long that waking the threads does not show.
 
   Team world_;
   Batch batch_;
@@ -146,7 +151,7 @@ class Suite {
     const std::vector<int64_t> batches = selection_.tokens({1, 8, 32, 512});
     std::optional<KtLayer> kt;
     if (const int64_t most = std::ranges::max(batches);
-        most >= KtLayer::kFewestTokens && KtLayer::can_run(world_, format)) {
+        selection_.has_all_peers() && most >= KtLayer::kFewestTokens && KtLayer::can_run(world_, format)) {
       kt.emplace(world_, kFp32Tokens, experts, most);
     }
     for (const int64_t tokens : batches) {
@@ -162,7 +167,8 @@ class Suite {
         require_close("kt-kernel in " + format, contest.batch(), kt->start_batch(contest.batch()));
         comparisons.push_back({kt->with_new_routes(contest.batch(), contest.calls())});
       }
-      if (tokens >= kManyTokens) {
+      if (selection_.has_all_peers() && tokens == 1) comparisons.push_back(contest.reading());
+      if (selection_.has_all_peers() && tokens >= kManyTokens) {
         comparisons.push_back({contest.contender("our int8", plain_layer(kFp32Tokens, DType::kInt8))});
       }
       contest.run(format + ", int8 activations", layer, comparisons);
@@ -192,8 +198,9 @@ class Suite {
     MoeLayer layer = make_layer(world_, kBf16Tokens, experts);
     for (const int64_t tokens : selection_.tokens({1, 512})) {
       const Contest contest(world_, kBf16Tokens, tokens, experts.bytes_each);
-      contest.run(name + ", bf16 activations", layer,
-                  {{contest.contender("our bf16", plain_layer(kBf16Tokens, DType::kBFloat16))}});
+      std::vector<Peers> comparisons{{contest.contender("our bf16", plain_layer(kBf16Tokens, DType::kBFloat16))}};
+      if (tokens == 1) comparisons.push_back(contest.reading());
+      contest.run(name + ", bf16 activations", layer, comparisons);
     }
   }
 

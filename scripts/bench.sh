@@ -22,7 +22,7 @@ fi
 if [[ ${1-} == types ]]; then
   need_build_packages
   need_packages python3
-  for isa in native avx2 avxvnni avx512; do build_ggml $isa; done
+  for isa in native avx2 avxvnni; do build_ggml $isa; done
   use_peers OFF
   build bench symfuse_cli bench_formats
   exec python3 "$root/bench/format_table.py" "${@:2}"

@@ -8,7 +8,7 @@ namespace symfuse::detail {
 namespace {
 
 struct Avx512Int16 : Int16Product<Avx512> {
-  static constexpr int kMostDirectQueries = 8;
+  static constexpr int kMostDirectQueries = 16;
 
   SYMFUSE_INLINE static void accumulate(Sum& sum, Sum a, Sum b) {
     sum = bits_as<Sum>(_mm512_dpwssd_epi32(bits_as<__m512i>(sum), bits_as<__m512i>(a), bits_as<__m512i>(b)));

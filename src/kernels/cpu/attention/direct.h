@@ -45,14 +45,23 @@ void multiply_keys(const DirectArgs& shared) {
     const Scales<kLanes> scales(args.measures + key);
     Sum sums[kRows] = {};
     const auto multiply = [&](int64_t first_step, const Sum(&square)[kLanes]) __attribute__((always_inline)) {
-      const std::byte* queries[kRows];
-      SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) queries[row] =
-          opaque(args.a + row * args.a_stride + 4 * first_step);
-      SYMFUSE_UNROLL for (int step = 0; step < kLanes; ++step) {
-        if (step % (16 / kLanes * kFetchedAtOnce) == 0) fetch_ahead(ahead);
-        SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
-          accumulate_word<Product>(sums[row], queries[row] + 4 * step, square[step]);
+      const std::byte* next = args.a + 4 * first_step;
+      // The square fills half of the registers, so the sums of many rows take turns in the others.
+      constexpr int kAtOnce = kRows < 8 ? kRows : 8;
+      _Pragma("GCC unroll 1") for (int first = 0; first < kRows; first += kAtOnce) {
+        const std::byte* queries[kAtOnce];
+        Sum own[kAtOnce];
+        SYMFUSE_UNROLL for (int row = 0; row < kAtOnce; ++row, next += args.a_stride) {
+          queries[row] = opaque(next);
+          own[row] = sums[first + row];
         }
+        SYMFUSE_UNROLL for (int step = 0; step < kLanes; ++step) {
+          if (step % (16 / kLanes * kFetchedAtOnce * kRows / kAtOnce) == 0) fetch_ahead(ahead);
+          SYMFUSE_UNROLL for (int row = 0; row < kAtOnce; ++row) {
+            accumulate_word<Product>(own[row], queries[row] + 4 * step, square[step]);
+          }
+        }
+        SYMFUSE_UNROLL for (int row = 0; row < kAtOnce; ++row) sums[first + row] = own[row];
       }
     };
     read_keys<Isa, Row, Product::kDepthPerStep>(args.rows + key, scales.of, args.count, multiply);
@@ -69,21 +78,29 @@ void multiply_values(const DirectArgs& shared) {
   const DirectArgs args = shared;
   FetchCursor ahead = *args.ahead;
   const Scales<kChunk> scales(args.measures);
+  // With many rows, the registers have room for the sums of only one vector of the two.
+  constexpr int kAtOnce = kRows > 8 ? 1 : 2;
   for_each_vector<2 * kLanes>(
       args.count, [&](int64_t done, int64_t count) __attribute__((always_inline)) {
-        Sum sums[kRows][2] = {};
-        for (int64_t step = args.first / kPerStep; step < args.end / kPerStep; ++step) {
-          if (step % (16 / kLanes * kFetchedAtOnce / 2) == 0) fetch_ahead(ahead);
-          const auto two = read_values<Isa, Row, kPerStep>(args.rows, scales.of, step, args.element + done, count);
-          SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
-            const Sum weights = word_at<Sum>(args.a + 4 * (row * kChunk + step));
-            Product::accumulate(sums[row][0], weights, two.low);
-            Product::accumulate(sums[row][1], weights, two.high);
+        SYMFUSE_UNROLL for (int first = 0; first < 2; first += kAtOnce) {
+          Sum sums[kRows][kAtOnce] = {};
+          for (int64_t step = args.first / kPerStep; step < args.end / kPerStep; ++step) {
+            if (step % (16 / kLanes * kFetchedAtOnce / kAtOnce) == 0) fetch_ahead(ahead);
+            const auto two = read_values<Isa, Row, kPerStep>(args.rows, scales.of, step, args.element + done, count);
+            SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
+              const std::byte* const weights = args.a + 4 * (row * kChunk + step);
+              if constexpr (kAtOnce == 1) {
+                accumulate_word<Product>(sums[row][0], weights, first == 0 ? two.low : two.high);
+              } else {
+                Product::accumulate(sums[row][0], word_at<Sum>(weights), two.low);
+                Product::accumulate(sums[row][1], word_at<Sum>(weights), two.high);
+              }
+            }
           }
-        }
-        SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
-          store(args.sums + row * kChunk + done, sums[row][0]);
-          store(args.sums + row * kChunk + done + kLanes, sums[row][1]);
+          SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
+            SYMFUSE_UNROLL for (int v = 0; v < kAtOnce; ++v)
+                store(args.sums + row * kChunk + done + (first + v) * kLanes, sums[row][v]);
+          }
         }
       });
   *args.ahead = ahead;
@@ -93,7 +110,8 @@ void multiply_values(const DirectArgs& shared) {
 template <class Isa, class Row, class Product, int kQueries>
 constexpr void add_direct_kernels(KvKernels& kernels) {
   if constexpr (kQueries > 0) {
-    constexpr int kRows = Product::kDepthPerStep == 1 ? kQueries : kQueries <= 2 ? 2 : (kQueries + 3) & -4;
+    constexpr int kRounded = kQueries <= 2 ? 2 : kQueries <= 4 ? 4 : kQueries <= 8 ? 8 : 16;
+    constexpr int kRows = Product::kDepthPerStep == 1 ? kQueries : kRounded;
     kernels.direct[kQueries - 1] = {multiply_keys<Isa, Row, Product, kRows>, multiply_values<Isa, Row, Product, kRows>};
     add_direct_kernels<Isa, Row, Product, kQueries - 1>(kernels);
   }

@@ -11,8 +11,8 @@
 namespace symfuse::detail {
 namespace {
 
-/// A lane holds two int16 of one column. An instruction set adds `accumulate`, and `kMostDirectQueries`: 4, or 8
-/// if its registers hold twice as many sums beside the operands.
+/// A lane holds two int16 of one column. An instruction set adds `accumulate`, and `kMostDirectQueries`: as many
+/// as its registers hold sums for, beside the operands.
 template <class Isa>
 struct Int16Product : Int8Product<Isa, Isa::kFloatRows, 0> {
   static constexpr int kDepthPerStep = 2;
@@ -27,11 +27,14 @@ constexpr KvKernels kv_kernels() {
                     .to_floats = {pack_keys<Isa, Row, 1>, pack_values<Isa, Row, 1>},
                     .to_pairs = {},
                     .direct = {},
+                    .most_direct_queries = 0,
                     .widen = widen_row<Isa, Row>};
   if constexpr (!std::is_void_v<Pairs>) {
     constexpr bool kInPairs = !std::is_same_v<Row, FloatRow<Isa, Fp32<Isa>>>;
     if constexpr (kInPairs) kernels.to_pairs = {pack_keys<Isa, Row, 2>, pack_values<Isa, Row, 2>};
-    add_direct_kernels<Isa, Row, std::conditional_t<kInPairs, Pairs, Floats>, Pairs::kMostDirectQueries>(kernels);
+    constexpr int kMost = kInPairs || Pairs::kMostDirectQueries < 8 ? Pairs::kMostDirectQueries : 8;
+    kernels.most_direct_queries = kMost;
+    add_direct_kernels<Isa, Row, std::conditional_t<kInPairs, Pairs, Floats>, kMost>(kernels);
   }
   return kernels;
 }
@@ -41,7 +44,6 @@ template <class Isa, class Pairs = void>
 constexpr AttentionKernels attention_kernels() {
   AttentionKernels kernels{
       .depth_step = 2 * Isa::kLanes,
-      .most_direct_queries = 0,
       .pairs = {},
       .rows = {kv_kernels<Isa, FloatRow<Isa, Fp32<Isa>>, Pairs>(), kv_kernels<Isa, FloatRow<Isa, Fp16<Isa>>, Pairs>(),
                kv_kernels<Isa, FloatRow<Isa, Bf16<Isa>>, Pairs>(), kv_kernels<Isa, BlockRow<Isa, 8>, Pairs>(),
@@ -53,10 +55,7 @@ constexpr AttentionKernels attention_kernels() {
       .blend_floats = blend<Isa, typename Isa::F32>,
       .blend_integers = blend<Isa, typename Isa::I32>,
       .normalize = normalize<Isa>};
-  if constexpr (!std::is_void_v<Pairs>) {
-    kernels.most_direct_queries = Pairs::kMostDirectQueries;
-    kernels.pairs = gemm_kernel<Isa, Pairs>(nullptr);
-  }
+  if constexpr (!std::is_void_v<Pairs>) kernels.pairs = gemm_kernel<Isa, Pairs>(nullptr);
   return kernels;
 }
 

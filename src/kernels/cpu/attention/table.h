@@ -87,7 +87,8 @@ struct KvKernels {
   Measure peak;  ///< NaN if a row is not all finite.
   Packers to_floats;
   Packers to_pairs;
-  DirectKernels direct[8];  ///< For one query, for two, and so on.
+  DirectKernels direct[16];  ///< For one query, for two, and so on.
+  int most_direct_queries;
   void (*widen)(float* out, const std::byte* row, int64_t size);
 };
 
@@ -161,7 +162,6 @@ struct BlendArgs {
 
 struct AttentionKernels {
   int depth_step;  ///< Keys and queries are padded with zeros to a multiple of this.
-  int most_direct_queries;
   GemmKernel pairs;  ///< It has no rows where pairs are no faster than floats.
   KvKernels rows[5];
   ReadMask read_mask[4];  ///< By `DType` for floats, and then for bytes.
