@@ -59,7 +59,8 @@ def table(figures: Figures) -> str:
     head = ["format", *(f"`{isa}`" for isa in [*TUNED, *OTHERS]), "unpacking"]
     rows = [head, ["---"] * len(head)]
     rows += [
-        [f"`{name}`", *(cell(isa, name) for isa in TUNED), *OTHERS.values(), unpacking(name)] for name in TIMED + UNTIMED
+        [f"`{name}`", *(cell(isa, name) for isa in TUNED), *OTHERS.values(), unpacking(name)]
+        for name in TIMED + UNTIMED
     ]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 

@@ -2,7 +2,8 @@
 //
 //     bench_formats [FORMAT...] [TOKENS...] [ggml] [quantized | float | unpack]
 //
-// `ggml` leaves the other peers out. The last word is for the activations, or asks for unpacking instead. Of a kind that no word names, all the usual cases run.
+// `ggml` leaves the other peers out. The last word is for the activations, or asks for unpacking instead. Of a kind
+// that no word names, all the usual cases run.
 
 #include <algorithm>
 #include <cmath>
@@ -53,7 +54,8 @@ class Selection {
         tokens_.push_back(std::stoi(word));
       } else {
         throw std::invalid_argument(
-            word + " is none of: a quantized GGUF type, fp8, int4, bf16, a number of tokens, ggml, quantized, float, unpack");
+            word +
+            " is none of: a quantized GGUF type, fp8, int4, bf16, a number of tokens, ggml, quantized, float, unpack");
       }
     }
   }
@@ -81,7 +83,9 @@ class Contest {
       : world_(world),
         batch_(world, shape, tokens),
         bytes_per_call_(batch_.active_experts()[0] * bytes_per_expert),
-        calls_(tokens >= kManyTokens ? 1 : static_cast<int>(kSampleWeights / shape.weights_per_expert() / batch_.active_experts()[0]) + 1) {}
+        calls_(tokens >= kManyTokens
+                   ? 1
+                   : static_cast<int>(kSampleWeights / shape.weights_per_expert() / batch_.active_experts()[0]) + 1) {}
 
   const Batch& batch() const { return batch_; }
   int calls() const { return calls_; }

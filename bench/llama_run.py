@@ -31,7 +31,9 @@ def parse() -> argparse.Namespace:
         prog="scripts/bench.sh llama", description=__doc__, epilog="SYMFUSE_ISA caps the instructions of both sides."
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--files", nargs="+", choices=FILES, default=USUAL_FILES, help=f"the models ({' '.join(USUAL_FILES)})")
+    parser.add_argument(
+        "--files", nargs="+", choices=FILES, default=USUAL_FILES, help=f"the models ({' '.join(USUAL_FILES)})"
+    )
     parser.add_argument("--rounds", type=positive, default=3, help="samples of each side (3)")
     parser.add_argument("--chunks", type=positive, default=2, help="of 4,096 tokens, for the divergence (2)")
     parser.add_argument("--caches", nargs="+", choices=CACHES, default=CACHES, help="both by default")

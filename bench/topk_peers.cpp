@@ -70,7 +70,8 @@ void vqsort_row(const Problem& problem, int64_t row, std::vector<uint64_t>& keys
 EXPORTED Job* open_job() {
   try {
     Job* const job = new Job;
-    if (job->isa == "avx2" || job->isa == "avxvnni") hwy::DisableTargets(HWY_AVX2 - 1);  // The same cap. Better targets have lower bits.
+    if (job->isa == "avx2" || job->isa == "avxvnni")
+      hwy::DisableTargets(HWY_AVX2 - 1);  // The same cap. Better targets have lower bits.
     return job;
   } catch (const symfuse::Error& error) {
     std::cerr << error.what() << '\n';

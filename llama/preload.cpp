@@ -173,7 +173,8 @@ extern "C" {
   return error;
 }
 
-/// Only llama.cpp's loader maps a file in this way. The PEs read each tensor as they pack it, and the back end the rest.
+/// Only llama.cpp's loader maps a file in this way. The PEs read each tensor as they pack it, and the back end the
+/// rest.
 [[gnu::visibility("default")]] void* mmap(void* address, std::size_t bytes, int protection, int flags, int file,
                                           off_t offset) noexcept {
   if (has_loaded_back_ends && protection == PROT_READ && flags == (MAP_SHARED | MAP_POPULATE)) flags = MAP_SHARED;

@@ -35,8 +35,8 @@ struct InitOptions {
   std::optional<bool> bind{};
   /// Which share of the cores this PE takes, modulo their number. By default its own number.
   std::optional<int> core_share{};
-  /// Caps the instruction set of the whole job: "portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx" or "neon". AMX is
-  /// used only if every PE names it.
+  /// Caps the instruction set of the whole job: "portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx" or "neon".
+  /// AMX is used only if every PE names it.
   std::optional<std::string> isa{};
   /// "auto" is shared memory within a host, and TLS between hosts. "ucx" is for RDMA, and is not encrypted. A job on
   /// one host sends everything through "tls" or "ucx" if it names them. "shm" refuses other hosts, and "delayed" maps

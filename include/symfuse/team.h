@@ -98,8 +98,8 @@ class SYMFUSE_API Team {
   int job_pe(int pe) const;
   /// The threads that this PE's operators run on, the caller's included.
   int threads() const;
-  /// The instruction set of the job's kernels: "portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx" or "neon". It is the
-  /// best that every PE has and allows, so no result depends on which PE computes it.
+  /// The instruction set of the job's kernels: "portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx" or "neon".
+  /// It is the best that every PE has and allows, so no result depends on which PE computes it.
   std::string_view isa() const;
 
   Seconds timeout() const;

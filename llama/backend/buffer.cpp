@@ -104,7 +104,8 @@ class Buffer {
     const Span part{address_of(tensor) + offset, std::ssize(data)};
     if (resident != nullptr && resident->packed) {
       const auto first = static_cast<int64_t>(part.first - resident->span().first);
-      return or_end_program(tensor, [&] { resident->packed->unpack(*Leader::Turn(), resident->tensor(), data, first); });
+      return or_end_program(tensor,
+                            [&] { resident->packed->unpack(*Leader::Turn(), resident->tensor(), data, first); });
     }
     if (resident != nullptr) or_end_program(tensor, [&] { resident->collect(*Leader::Turn(), part); });
     std::memcpy(data.data(), reinterpret_cast<const void*>(part.first), data.size());

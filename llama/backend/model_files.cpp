@@ -53,8 +53,8 @@ std::optional<InFile> ModelFiles::find(const std::byte* data) {
   return InFile{file.path, {status.st_dev, status.st_ino, offset}};
 }
 
-/// llama.cpp may keep its mapping, whose pages would count against the process for as long as it lives. A shared mapping
-/// can give them up without losing what is in them.
+/// llama.cpp may keep its mapping, whose pages would count against the process for as long as it lives. A shared
+/// mapping can give them up without losing what is in them.
 void ModelFiles::note_packed(Span tensor) {
   Mapping::release(tensor);
   const std::lock_guard lock(mutex_);

@@ -19,7 +19,7 @@ using Name = std::array<char, 64>;
 struct Reserve {
   int64_t sliced;
   int64_t largest = 0;  ///< Of the sliced tensors. A worker that is sent its slice of one has that twice, for a while.
-  int64_t whole = 0;      ///< What a PE may hold all of.
+  int64_t whole = 0;    ///< What a PE may hold all of.
   int64_t on_leader = 0;  ///< What PE 0 needs beside that.
   bool is_for_weights = true;
   bool is_in_file = false;  ///< PE 0's neighbours read their slices there.
@@ -144,8 +144,8 @@ struct Replay {
   int accesses;
 };
 
-using Order = std::variant<Reserve, Pack, Unpack, Fuse, Drop, Lock, Tally, MakeCache, PutRows, GetRows, Mirror, CollectState,
-                           Unmirror, Replay>;
+using Order = std::variant<Reserve, Pack, Unpack, Fuse, Drop, Lock, Tally, MakeCache, PutRows, GetRows, Mirror,
+                           CollectState, Unmirror, Replay>;
 static_assert(std::is_trivially_copyable_v<Order>);
 
 }  // namespace symfuse::llama

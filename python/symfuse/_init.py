@@ -47,7 +47,8 @@ def init(
         threads: How many this PE's operators run on. PyTorch gets no more.
         bind: Whether to bind the threads, until the job ends, to this PE's share of the cores.
         core_share: Which share of the cores this PE takes. By default its own number.
-        isa: Caps the whole job's instruction set: "portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx" or "neon".
+        isa: Caps the whole job's instruction set: "portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx" or
+            "neon".
         transport: As `SYMFUSE_TRANSPORT`.
         trace: A file for the job's timeline, which Perfetto opens.
         workspace_bytes: The most symmetric memory that a team's operators use on each PE.

@@ -61,7 +61,7 @@ class Team(OneSided):
 
     @property
     def isa(self) -> str:
-        """The instruction set of this PE's kernels: "portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx" or "neon"."""
+        """The instruction set of this PE's kernels, by one of the names that `init` takes as its `isa`."""
         return self._isa
 
     @property

@@ -137,7 +137,8 @@ Tuning read_tuning(const InitOptions& options) {
   tuning.bind = options.bind ? *options.bind : flag(kBind);
   tuning.core_share = options.core_share;
   require(tuning.core_share.value_or(0) >= 0, "core_share is {}, expected 0 or more", tuning.core_share.value_or(0));
-  tuning.isa = choice(options.isa, kIsa, {"auto", "portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx", "neon"});
+  tuning.isa =
+      choice(options.isa, kIsa, {"auto", "portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx", "neon"});
   tuning.transport = choice(options.transport, kTransport, {"auto", "shm", "tls", "ucx", "delayed"});
   tuning.interface = lookup(kInterface.name).value_or("");
   tuning.ports = port_range(kPorts);

@@ -118,7 +118,9 @@ def test_a_model_that_barely_fits_is_refused_with_a_size_that_suffices(start_ser
     def peak(server):
         """The peak of a PE that reads the file would count its pages, which the system can drop."""
         (worker,) = server.wait_until_ready().find_workers().workers
-        size = memory_of(server.process.pid, "RssAnon") + memory_of(worker, "VmHWM" if transport == "tls" else "RssAnon")
+        size = memory_of(server.process.pid, "RssAnon") + memory_of(
+            worker, "VmHWM" if transport == "tls" else "RssAnon"
+        )
         assert start_up_lines(server.output())
         server.stop()
         return size

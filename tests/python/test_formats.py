@@ -1,7 +1,9 @@
 """Every format, on every instruction set, against float64 on the values that its own package reads."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import gguf
@@ -327,3 +329,10 @@ def test_gguf_blocks_come_back_from_a_packed_weight(teams: Teams) -> None:
         np.testing.assert_array_equal(layer.unpack(out=torch.zeros(blocks[0].shape, dtype=torch.uint8)), blocks[0])
         with pytest.raises(ValueError, match="expert is 2, and there are 2"):
             grouped.unpack(2, out=np.zeros_like(blocks[0]))
+
+
+def test_the_manuals_table_has_every_format_and_instruction_set() -> None:
+    manual = (Path(__file__).parents[2] / "docs/formats.md").read_text()
+    head, _, *rows = manual.partition("types -->\n")[2].partition("<!--")[0].splitlines()
+    assert sorted(row.split("`")[1] for row in rows) == sorted(symfuse.weight_formats())
+    assert set(re.findall(r"`(\w+)`", head)) >= set(symfuse.machine_info().isas) - {"avx512bf16"}

@@ -133,7 +133,8 @@ void CodedPacker::unpack(const std::byte* panel, Range columns, RowPlaces rows, 
     for (int64_t i = 0; !is_direct && i < columns.count; ++i) {
       Stage& own = stages[columns.first + i];
       if (has_trits()) spread_first_steps(own);
-      is_wired_ ? void(std::memcpy(rows[i] + bytes.first, &own, bytes.count)) : format_.write(rows[i] + bytes.first, own);
+      is_wired_ ? void(std::memcpy(rows[i] + bytes.first, &own, bytes.count))
+                : format_.write(rows[i] + bytes.first, own);
     }
   }
 }

@@ -7,8 +7,8 @@
 
 namespace symfuse::detail {
 
-/// Fills coded panels from the matrices of one format, and reads GGUF's back. Blocks that have a wiring go straight from
-/// their rows to the panel. Other formats are read into a `Stage` for each column first.
+/// Fills coded panels from the matrices of one format, and reads GGUF's back. Blocks that have a wiring go straight
+/// from their rows to the panel. Other formats are read into a `Stage` for each column first.
 class CodedPacker {
  public:
   CodedPacker(const CodedPanels& panels, const Matrix& example);

@@ -151,7 +151,7 @@ struct StageArgs {
   std::byte* stage;
   const Piece* pieces;
   int piece_count;
-  bool is_short;  ///< It has fewer than eight blocks.
+  bool is_short;            ///< It has fewer than eight blocks.
   const WiredWord* wiring;  ///< Of each piece, from the words of the rows' quads, or the other way round.
   /// Meanwhile it prefetches as many bytes as the rows have, from here on. Unpacking does so for both sides.
   std::uintptr_t later_rows;

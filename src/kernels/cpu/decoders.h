@@ -61,7 +61,7 @@ struct Decoder {
   using Normal = Decoder<Isa, kCodes, CodeRange::kNormal>;
 
   /// If so, the others read a block of `Planes`, which `translate` fills just ahead of them.
-  static constexpr bool kIsTranslated = 
+  static constexpr bool kIsTranslated =
       kKind.storage == CodeKind::Storage::kTrits || kKind.storage == CodeKind::Storage::kCodebook;
   using Planes = U32[kBits][Isa::kPanelVectors];
 
@@ -94,7 +94,8 @@ struct Decoder {
 
   SYMFUSE_INLINE static F32 floats(const std::byte* block, int step, int part, int vector) {
     if constexpr (kBits > 4 && !kAreFloats) {
-      return signed_byte<Isa>(interleave<std::uint8_t>(U32{}, signed_bytes(block, step, vector), part / 2), part % 2 * 2 + 1);
+      return signed_byte<Isa>(interleave<std::uint8_t>(U32{}, signed_bytes(block, step, vector), part / 2),
+                              part % 2 * 2 + 1);
     } else {
       const U32 both = pairs(block, step, part / 2, vector);
       return bits_as<F32>(part % 2 == 0 ? both << 16 : both & 0xffff0000U);

@@ -7,7 +7,8 @@ namespace symfuse::detail {
 namespace {
 
 /// As a cap, each of x86-64's allows those before it.
-constexpr std::array<std::string_view, 7> kIsas = {"portable", "avx2", "avxvnni", "avx512", "avx512bf16", "amx", "neon"};
+constexpr std::array<std::string_view, 7> kIsas = {"portable",   "avx2", "avxvnni", "avx512",
+                                                   "avx512bf16", "amx",  "neon"};
 
 IsaSet bit_of(std::string_view isa) { return IsaSet{1} << (std::ranges::find(kIsas, isa) - kIsas.begin()); }
 

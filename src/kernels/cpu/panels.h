@@ -163,7 +163,9 @@ class CodedPanels {
 
   const CodedKernel& kernel(DType rows) const;
   bool has_marks() const { return kind_of(coding_.codes).storage == CodeKind::Storage::kFloats; }
-  FloatMarks marks_of(const std::byte* stage) const { return *reinterpret_cast<const FloatMarks*>(stage + offsets_at_); }
+  FloatMarks marks_of(const std::byte* stage) const {
+    return *reinterpret_cast<const FloatMarks*>(stage + offsets_at_);
+  }
   bool has_finite_factors(const std::byte* stage) const;
   /// Writes the factors of a stage of one panel as floats: for each block, or half of one, a line of the panel's width.
   void decode_factors(const std::byte* stage, float* scales, float* offsets) const;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Shuffles that stay within each *quad*, or 16 bytes of a vector. Every instruction set has fast ones.
+// Shuffles. Most stay within each *quad*, or 16 bytes of a vector, where every instruction set has fast ones.
 
 #include "kernels/cpu/simd.h"
 
@@ -44,12 +44,33 @@ SYMFUSE_INLINE V join_halves(V halves) {
   return interleave<std::uint16_t>(halves, interleave<std::uint64_t>(halves, halves, 1), 0);
 }
 
-/// Word i of each quad of vector j trades places with word j of that quad of vector i.
-template <class V>
-SYMFUSE_INLINE void transpose_quads(V (&four)[4]) {
-  V pairs[4];
-  SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) pairs[i] = interleave<std::uint32_t>(four[i & 2], four[i | 1], i & 1);
-  SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) four[i] = interleave<std::uint64_t>(pairs[i / 2], pairs[2 + i / 2], i & 1);
+template <int kLanes, int kStage, int kHalf>
+constexpr int exchanged_lane(int lane) {
+  return (lane & ~kStage) + kHalf * kStage + ((lane & kStage) != 0 ? kLanes : 0);
+}
+
+/// What a stage of `transpose` makes of two vectors: the first of its results, or the second.
+template <int kStage, int kHalf, class V>
+SYMFUSE_INLINE V exchanged(V a, V b) {
+  if constexpr (kStage < 4) {
+    return interleave<std::uint32_t>(a, b, kHalf);
+  } else {
+    return shuffle<std::uint32_t, exchanged_lane<sizeof(V) / 4, kStage, kHalf>>(a, b);
+  }
+}
+
+/// Transposes each square of `kSize` words by as many vectors. Stage s lets the vectors that are s apart exchange half
+/// of their lanes. Stages 2 and 1 interleave, which transposes each 4 x 4 within its quads. The others move those.
+template <int kSize, int kStage = kSize / 2, class V>
+SYMFUSE_INLINE void transpose(V (&square)[kSize]) {
+  SYMFUSE_UNROLL for (int i = 0; i < kSize; ++i) {
+    if ((i & kStage) != 0) continue;
+    const V a = square[i];
+    const V b = square[i + kStage];
+    square[i] = exchanged<kStage, 0>(a, b);
+    square[i + kStage] = exchanged<kStage, 1>(a, b);
+  }
+  if constexpr (kStage > 1) transpose<kSize, kStage / 2>(square);
 }
 
 /// A vector of `kLanes` words, with quad i from `place(i)`.

@@ -11,7 +11,9 @@ using Kind = Piece::Kind;
 
 constexpr int kFoldedSteps = 5;
 
-std::uint8_t* step_of(Stage& stage, int64_t block, int64_t step) { return stage.codes + block * kBlockInputs + 4 * step; }
+std::uint8_t* step_of(Stage& stage, int64_t block, int64_t step) {
+  return stage.codes + block * kBlockInputs + 4 * step;
+}
 
 }  // namespace
 

@@ -16,14 +16,15 @@ class StageMover {
     Line words[4 * kMostQuads];
     std::uintptr_t later_rows = args.later_rows;
     const std::uintptr_t end = later_rows + kVectors * kLanes * args.row_bytes;
-    for_each_quad(args, [&](int quad, int v, const std::byte* rows) __attribute__((always_inline)) {
-      fetch(later_rows, kLanes * kQuadBytes / 128);
-      U32 four[4];
-      SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) four[i] =
-          load_quads<kLanes>([=](int each) { return rows + (4 * each + i) * args.row_stride; });
-      transpose_quads(four);
-      SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) words[4 * quad + i][v] = four[i];
-    });
+    for_each_quad(
+        args, [&](int quad, int v, const std::byte* rows) __attribute__((always_inline)) {
+          fetch(later_rows, kLanes * kQuadBytes / 128);
+          U32 four[4];
+          SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) four[i] =
+              load_quads<kLanes>([=](int each) { return rows + (4 * each + i) * args.row_stride; });
+          transpose(four);
+          SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) words[4 * quad + i][v] = four[i];
+        });
     for (int i = 0; i < args.piece_count; ++i) {
       if (later_rows < end) fetch(later_rows, kVectors * kLanes / 32);
       Line line;
@@ -35,22 +36,25 @@ class StageMover {
   static void unpack(const StageArgs& given) {
     const StageArgs args = given;
     Line pieces[4 * kMostQuads];
-    for (int i = 0; i < args.piece_count; ++i) load_piece(pieces[i], args.stage + args.pieces[i].offset, args.pieces[i]);
+    for (int i = 0; i < args.piece_count; ++i)
+      load_piece(pieces[i], args.stage + args.pieces[i].offset, args.pieces[i]);
     // A short stage lacks some, and what its rows get from them is not used.
     if (args.is_short) std::memset(pieces + args.piece_count, 0, sizeof pieces - args.piece_count * sizeof(Line));
     Line words[4];
     std::uintptr_t later_rows = args.later_rows;
     std::uintptr_t later_stage = args.later_stage;
-    for_each_quad(args, [&](int quad, int v, std::byte* rows) __attribute__((always_inline)) {
-      fetch(later_rows, kLanes * kQuadBytes / 64);
-      fetch(later_stage, kLanes * kQuadBytes / 64);
-      if (v == 0) {
-        SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) rewire(words[i], pieces, args.wiring[4 * quad + i]);
-      }
-      U32 four[4] = {words[0][v], words[1][v], words[2][v], words[3][v]};
-      transpose_quads(four);
-      SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) store_quads(rows + i * args.row_stride, 4 * args.row_stride, four[i]);
-    });
+    for_each_quad(
+        args, [&](int quad, int v, std::byte* rows) __attribute__((always_inline)) {
+          fetch(later_rows, kLanes * kQuadBytes / 64);
+          fetch(later_stage, kLanes * kQuadBytes / 64);
+          if (v == 0) {
+            SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) rewire(words[i], pieces, args.wiring[4 * quad + i]);
+          }
+          U32 four[4] = {words[0][v], words[1][v], words[2][v], words[3][v]};
+          transpose(four);
+          SYMFUSE_UNROLL for (int i = 0; i < 4; ++i)
+              store_quads(rows + i * args.row_stride, 4 * args.row_stride, four[i]);
+        });
   }
 
  private:

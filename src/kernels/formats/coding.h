@@ -53,7 +53,7 @@ struct Codebook {
   const std::uint32_t* entries = nullptr;
   int inputs = 0;
   int index_bits = 0;
-  bool has_signs = false;  ///< Each input has a bit besides, which becomes the highest of its code.
+  bool has_signs = false;                 ///< Each input has a bit besides, which becomes the highest of its code.
   const std::uint16_t* halves = nullptr;  ///< If it has up to 512 entries.
 };
 
@@ -141,7 +141,7 @@ enum class Factor : std::uint8_t {
   kBf16,
   kE8m0,
   kE4m3,
-  kUe4m3,  ///< It ignores the sign, and 127 is zero.
+  kUe4m3,          ///< It ignores the sign, and 127 is zero.
   kScaledBytes,    ///< int8, times an fp16 that the stage shares.
   kScaledNibbles,  ///< 0 to 15, likewise.
   kOddNibbles,     ///< 0 to 15 for 1, 3, ... 31, likewise.

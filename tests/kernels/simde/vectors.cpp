@@ -46,7 +46,8 @@ simde__m512i mask_blend_epi16(simde__mmask32 mask, simde__m512i a, simde__m512i 
 }
 
 simde__m512i mask2_permutex2var_epi16(simde__m512i low, simde__m512i indices, simde__mmask32 mask, simde__m512i high) {
-  const auto table = std::bit_cast<std::array<std::uint16_t, 64>>(Halves<Words>{std::bit_cast<Words>(low), std::bit_cast<Words>(high)});
+  const auto table = std::bit_cast<std::array<std::uint16_t, 64>>(
+      Halves<Words>{std::bit_cast<Words>(low), std::bit_cast<Words>(high)});
   auto words = std::bit_cast<Words>(indices);
   for (; mask != 0; mask &= mask - 1) words[std::countr_zero(mask)] = table[words[std::countr_zero(mask)] % 64];
   return std::bit_cast<simde__m512i>(words);

@@ -108,7 +108,8 @@ void Attender::attend(Tile& tile, const Tile* next, const States& states) {
   const HeadFormat& format = rules_.format;
   packed_columns_ = widened(tile.columns, std::max<int64_t>(table_.panel_columns, kPackStep));
   const int64_t queries = walk_.queries_of(tile.viewers).count;
-  is_direct_ = queries <= std::min(format.keys.kernels(table_).most_direct_queries, format.values.kernels(table_).most_direct_queries);
+  is_direct_ = queries <= std::min(format.keys.kernels(table_).most_direct_queries,
+                                   format.values.kernels(table_).most_direct_queries);
   const int64_t columns = packed_columns_.count;
   const int64_t products = ceil_div(queries, floats_.rows) * ceil_div(columns + states.width(), table_.panel_columns);
   const int64_t words = depth_ / (are_keys_in_pairs_ ? 2 : 1) + states.width() / (are_values_in_pairs_ ? 2 : 1);

@@ -6,10 +6,10 @@
 // sums of integers are exact, it does not matter which elements meet first.
 
 #include <type_traits>
-#include <utility>
 
 #include "kernels/cpu/attention/table.h"
 #include "kernels/cpu/row_kernels.h"
+#include "kernels/cpu/shuffles.h"
 
 namespace symfuse::detail {
 namespace {
@@ -100,45 +100,19 @@ void widen_row(float* out, const std::byte* row, int64_t size) {
   });
 }
 
-template <class Halves, std::size_t... kHalf>
-SYMFUSE_INLINE Halves even_and_odd(Halves even, Halves odd, std::index_sequence<kHalf...> /*halves*/) {
-  return __builtin_shufflevector(even, odd, (kHalf + kHalf % 2 * sizeof...(kHalf))...);
+template <int kHalves>
+constexpr int even_then_odd(int half) {
+  return half + half % 2 * kHalves;
 }
 
 /// Each lane of `low` and `high`, times its scale and rounded, as the halves of a word.
 template <class Isa, class F32>
 SYMFUSE_INLINE typename Isa::U32 pair_up(F32 low, F32 low_scale, F32 high, F32 high_scale) {
   using U32 = typename Isa::U32;
-  using Halves = Vector<std::uint16_t, 2 * Isa::kLanes>;
   const F32 rounder = splat<F32>(0x1.8p23F);  // Adding it leaves the nearest integer in the low bits.
-  return bits_as<U32>(even_and_odd(bits_as<Halves>(Isa::multiply_add(low, low_scale, rounder)),
-                                   bits_as<Halves>(bits_as<U32>(Isa::multiply_add(high, high_scale, rounder)) << 16),
-                                   std::make_index_sequence<2 * Isa::kLanes>()));
-}
-
-/// What a stage of `transpose` makes of two vectors: the first of its results, or the second.
-template <std::size_t kStage, std::size_t kHalf, class V, std::size_t... kLane>
-SYMFUSE_INLINE V exchanged(V a, V b, std::index_sequence<kLane...> /*lanes*/) {
-  constexpr std::size_t kLanes = sizeof...(kLane);
-  if constexpr (kStage < 4) {
-    return __builtin_shufflevector(a, b, (kLane / 4 * 4 + kHalf * 2 + kLane % 4 / 2 + kLane % 2 * kLanes)...);
-  } else {
-    return __builtin_shufflevector(a, b, ((kLane & ~kStage) + kHalf * kStage + (kLane & kStage ? kLanes : 0))...);
-  }
-}
-
-/// Stage s lets the vectors that are s apart exchange half of their lanes. Stages 2 and 1 interleave, which transposes
-/// each square of 4 x 4 without crossing 128 bits. The others move those squares.
-template <int kLanes, int kStage = kLanes / 2, class V>
-SYMFUSE_INLINE void transpose(V (&square)[kLanes]) {
-  SYMFUSE_UNROLL for (int i = 0; i < kLanes; ++i) {
-    if ((i & kStage) != 0) continue;
-    const V a = square[i];
-    const V b = square[i + kStage];
-    square[i] = exchanged<kStage, 0>(a, b, std::make_index_sequence<kLanes>());
-    square[i + kStage] = exchanged<kStage, 1>(a, b, std::make_index_sequence<kLanes>());
-  }
-  if constexpr (kStage > 1) transpose<kLanes, kStage / 2>(square);
+  return shuffle<std::uint16_t, even_then_odd<2 * Isa::kLanes>>(
+      bits_as<U32>(Isa::multiply_add(low, low_scale, rounder)),
+      bits_as<U32>(Isa::multiply_add(high, high_scale, rounder)) << 16);
 }
 
 /// Keeps the compiler from moving what it derives from `pointer` out of a loop: that would not fit the registers.
@@ -152,8 +126,8 @@ SYMFUSE_INLINE const T* opaque(const T* pointer) {
 template <int kLanes, int kStage = kLanes / 2, class V, class Combine>
 SYMFUSE_INLINE V fold_each(V (&square)[kLanes], Combine combine) {
   SYMFUSE_UNROLL for (int i = 0; i < kStage; ++i) {
-    square[i] = combine(exchanged<kStage, 0>(square[i], square[i + kStage], std::make_index_sequence<kLanes>()),
-                        exchanged<kStage, 1>(square[i], square[i + kStage], std::make_index_sequence<kLanes>()));
+    square[i] = combine(exchanged<kStage, 0>(square[i], square[i + kStage]),
+                        exchanged<kStage, 1>(square[i], square[i + kStage]));
   }
   if constexpr (kStage > 1) fold_each<kLanes, kStage / 2>(square, combine);
   return square[0];

@@ -161,7 +161,7 @@ struct BlendArgs {
 };
 
 struct AttentionKernels {
-  int depth_step;  ///< Keys and queries are padded with zeros to a multiple of this.
+  int depth_step;    ///< Keys and queries are padded with zeros to a multiple of this.
   GemmKernel pairs;  ///< It has no rows where pairs are no faster than floats.
   KvKernels rows[5];
   ReadMask read_mask[4];  ///< By `DType` for floats, and then for bytes.
