@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_models import MODEL, need_model, need_text
+from llama_models import MODEL, need_model
 from llama_programs import CAP, CORES, ROOT, STOCK, SYMFUSE, RunError, check_instructions, machine_info, on_cores
 from llama_rates import (
     ATTENTION,
@@ -83,7 +83,7 @@ def job(way: Way, dtype: str) -> Iterator[Rate]:
 def stock(folder: Path) -> Rate:
     model = need_model(folder, "Q8_0")
     machine = machine_info()
-    features = check_instructions(model, need_text(folder), machine["isa"])
+    features = check_instructions(model, machine["isa"])
     print(f"{MODEL} on 2 cores of {machine['cpu']}. symfuse uses {machine['isa']}, and llama.cpp {features}.")
     choices = [ATTENTION, REPACKING, MAPPING, PINNING]
     flags = {test.name: best_settings(test, STOCK, model, choices) for test in (PROMPT, GENERATION)}

@@ -109,7 +109,7 @@ def random_blocks(random: np.random.Generator, shape: tuple[int, ...], kind: ggu
     values = random.normal(0, shape[-1] ** -0.5, (2048, inputs)).astype(np.float32)
     blocks, importance = np.empty((len(values), size), np.uint8), np.ones(inputs, np.float32)
     sizes = map(ctypes.c_int64, (0, *values.shape))
-    ggml = ctypes.CDLL(PROGRAMS / "libggml-base.so")
+    ggml = ctypes.CDLL(str(PROGRAMS / "libggml-base.so"))
     ggml.ggml_quantize_chunk(int(kind), values.ctypes, blocks.ctypes, *sizes, importance.ctypes)
     return random.choice(blocks, (*shape[:-1], shape[-1] // inputs)).reshape(*shape[:-1], -1)
 

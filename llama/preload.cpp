@@ -34,6 +34,9 @@ constinit char* token_entry = nullptr;
 
 constinit bool has_loaded_back_ends = false;
 
+using NoteUnread = void(const void* mapping, std::size_t bytes);
+constinit NoteUnread* note_unread = nullptr;
+
 template <class Function>
 Function* find(void* library, const char* name) {
   return reinterpret_cast<Function*>(::dlsym(library, name));
@@ -78,6 +81,7 @@ void open_back_end(const char* path) {
   auto* const score = backend != nullptr ? find<int()>(backend, "ggml_backend_score") : nullptr;
   if (score == nullptr) std::fprintf(stderr, "symfuse: %s\n", ::dlerror());
   if (score == nullptr || score() == 0) ::_exit(EXIT_FAILURE);
+  note_unread = find<NoteUnread>(backend, "symfuse_llama_note_unread");
 }
 
 /// ggml looks for back ends beside the program, and then in the current folder, where anyone may have left one.
@@ -177,8 +181,10 @@ extern "C" {
 /// rest.
 [[gnu::visibility("default")]] void* mmap(void* address, std::size_t bytes, int protection, int flags, int file,
                                           off_t offset) noexcept {
-  if (has_loaded_back_ends && protection == PROT_READ && flags == (MAP_SHARED | MAP_POPULATE)) flags = MAP_SHARED;
-  return ::mmap64(address, bytes, protection, flags, file, offset);
+  const bool is_a_model = note_unread != nullptr && protection == PROT_READ && flags == (MAP_SHARED | MAP_POPULATE);
+  void* const mapping = ::mmap64(address, bytes, protection, is_a_model ? MAP_SHARED : flags, file, offset);
+  if (is_a_model && mapping != MAP_FAILED) note_unread(mapping, bytes);
+  return mapping;
 }
 
 /// A program that opens ggml only as it runs has yet to load the back ends, and may hide ggml from the global scope. It

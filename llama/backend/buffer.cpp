@@ -136,18 +136,19 @@ class Buffer {
   /// When the `first` tensor arrives all sizes are known, and llama.cpp has loaded the weights that it keeps itself.
   void check_room(Leader& leader, std::span<const std::byte> first) const {
     Reserve order = demand_;
-    order.is_in_file = model_files().find(first.data()).has_value();
+    const Origin origin = model_files().find(first.data());
+    order.is_in_file = origin.file.has_value();
     // Without mmap, llama.cpp's buffer for reading grows to the largest tensor.
-    if (!order.is_in_file) order.on_leader += std::max<int64_t>(order.largest - std::ssize(first), 0);
+    if (!origin.is_mapped) order.on_leader += std::max<int64_t>(order.largest - std::ssize(first), 0);
     leader.give(order);
   }
 
   static void pack(Leader& leader, Resident& resident, std::span<const std::byte> data) {
     if (resident.packed->count > 0 || std::ssize(data) != resident.span().bytes)
       throw std::runtime_error(fmt::format("{} must be written once, and whole", resident.tensor().name));
-    const std::optional<InFile> file = model_files().find(data.data());
-    resident.packed->pack(leader, resident.tensor(), data.data(), file);
-    if (file) model_files().note_packed({reinterpret_cast<Address>(data.data()), std::ssize(data)});
+    const Origin origin = model_files().find(data.data());
+    resident.packed->pack(leader, resident.tensor(), data.data(), origin.file);
+    if (origin.is_mapped) model_files().note_packed({reinterpret_cast<Address>(data.data()), std::ssize(data)});
   }
 
   const Mapping memory_;

@@ -39,20 +39,12 @@ int64_t tokens_to_share(const ggml_cgraph& graph, int pes) {
   return 0;
 }
 
-/// Our products take their matrix as it is packed. Any other use needs its bytes.
-void restore_what_is_read(Leader& leader, const ggml_tensor& node) {
-  if (is_idle(node)) return;
-  for (const ggml_tensor* const source : std::span(node.src).subspan(role_in_product(node) ? 1 : 0)) {
-    if (Resident* const resident = Resident::of(source)) resident->restore_bytes(leader);
-  }
-}
-
 class Compiler {
  public:
   Compiler(Leader& leader, const ggml_cgraph& graph, Face face) : leader_(leader), graph_(graph), face_(face) {}
 
   CompiledGraph run() {
-    for (const ggml_tensor* const node : nodes_of(graph_)) restore_what_is_read(leader_, *node);
+    for (const ggml_tensor* const node : nodes_of(graph_)) restore_what_is_read(*node);
     for (const CachedAttention& layer : caches_.attended) add_layer(layer);
     for (const RecurrentLayer& layer : recurrent_layers_) {
       for (const ggml_tensor* const node : layer.nodes) recurrent_steps_.emplace(node, &layer);
@@ -79,6 +71,15 @@ class Compiler {
   bool workers_run_nodes() const {
     return leader_.world().size() > 1 && !leader_.pe_without_kernels() && face_ == Face::kLayers && graph_.uid != 0 &&
            caches_.reason.empty() && !reads_foreign_cache_;
+  }
+
+  /// Our products take their matrix as it is packed. Any other use needs its bytes.
+  void restore_what_is_read(const ggml_tensor& node) {
+    if (is_idle(node)) return;
+    for (const ggml_tensor* const source : std::span(node.src).subspan(role_in_product(node) ? 1 : 0)) {
+      if (Resident* const resident = Resident::of(source); resident != nullptr && resident->packed)
+        resident->restore_bytes(leader_, workers_run_nodes_ && !needs_leader(node) ? Holder::kAll : Holder::kLeader);
+    }
   }
 
   /// Adds the step that starts at the node `first`, and returns the node after it.

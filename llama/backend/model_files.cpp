@@ -32,7 +32,7 @@ std::vector<ModelFiles::MappedFile> ModelFiles::mapped_files() {
   return files;
 }
 
-std::optional<InFile> ModelFiles::find(const std::byte* data) {
+Origin ModelFiles::find(const std::byte* data) {
   const std::lock_guard lock(mutex_);
   const auto address = reinterpret_cast<Address>(data);
   const auto is_still_there = [](const MappedFile& file) {
@@ -40,17 +40,22 @@ std::optional<InFile> ModelFiles::find(const std::byte* data) {
     const std::string link = fmt::format("/proc/self/map_files/{:x}-{:x}", file.span.first, file.span.end());
     return std::filesystem::read_symlink(link, error) == file.path;
   };
-  if (used_.empty() || !used_.back().span.contains(address) || !is_still_there(used_.back())) {
+  if (!last_ || !last_->span.contains(address) || !is_still_there(*last_)) {
     const std::vector<MappedFile> files = mapped_files();
     const auto found = std::ranges::find_if(files, [&](const MappedFile& each) { return each.span.contains(address); });
-    if (found == files.end()) return std::nullopt;
-    used_.push_back(*found);
+    if (found == files.end()) return {};
+    last_ = *found;
   }
-  const MappedFile& file = used_.back();
+  const MappedFile& file = *last_;
   struct stat status {};
-  if (::stat(file.path.c_str(), &status) != 0 || status.st_ino != file.inode) return std::nullopt;
+  if (::stat(file.path.c_str(), &status) != 0 || status.st_ino != file.inode) return {true, std::nullopt};
   const auto offset = file.offset + static_cast<int64_t>(address - file.span.first);
-  return InFile{file.path, {status.st_dev, status.st_ino, offset}};
+  return {true, InFile{file.path, {status.st_dev, status.st_ino, offset}}};
+}
+
+void ModelFiles::note_unread(Span mapping) {
+  const std::lock_guard lock(mutex_);
+  unread_.push_back(mapping);
 }
 
 /// llama.cpp may keep its mapping, whose pages would count against the process for as long as it lives. A shared
@@ -65,10 +70,7 @@ void ModelFiles::read_the_rest() {
   const std::lock_guard lock(mutex_);
   std::ranges::sort(packed_);
   for (const MappedFile& left : mapped_files()) {
-    const auto holds_it = [&](const MappedFile& used) {
-      return used.inode == left.inode && used.span.contains(left.span.first);
-    };
-    if (std::ranges::none_of(used_, holds_it)) continue;
+    if (std::ranges::none_of(unread_, [&](Span mapping) { return mapping.contains(left.span.first); })) continue;
     Address next = left.span.first;
     const auto read_up_to = [&](Address end) {
       if (next < end) read_pages({next, static_cast<int64_t>(end - next)});
@@ -79,7 +81,7 @@ void ModelFiles::read_the_rest() {
     }
     read_up_to(left.span.end());
   }
-  used_.clear();
+  unread_.clear();
   packed_.clear();
 }
 

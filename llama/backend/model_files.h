@@ -16,14 +16,20 @@ struct InFile {
   FilePlace place;
 };
 
+/// What is known of some bytes that llama.cpp hands over.
+struct Origin {
+  bool is_mapped = false;      ///< They are the pages of a file, and no buffer that it has been read into.
+  std::optional<InFile> file;  ///< None if that has lost its name, too.
+};
+
 class ModelFiles {
  public:
-  /// None if llama.cpp has read the bytes into a buffer, or if the file has lost its name.
-  std::optional<InFile> find(const std::byte* data);
+  Origin find(const std::byte* data);
 
-  /// After a tensor in a file has been packed.
+  /// llama.cpp has mapped a file, and would have read all of it first.
+  void note_unread(Span mapping);
+  /// After a mapped tensor has been packed.
   void note_packed(Span tensor);
-
   /// After loading. llama.cpp multiplies or looks up the other tensors where it has mapped them, so this reads those.
   void read_the_rest();
 
@@ -39,8 +45,8 @@ class ModelFiles {
   static std::vector<MappedFile> mapped_files();
 
   std::mutex mutex_;
-  /// The last is tried first, since a process with a large model has thousands of mappings to search.
-  std::vector<MappedFile> used_;
+  std::optional<MappedFile> last_;  ///< A process with a large model has thousands of mappings to search.
+  std::vector<Span> unread_;
   std::vector<Span> packed_;
 };
 

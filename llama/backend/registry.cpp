@@ -204,6 +204,12 @@ SYMFUSE_API ggml_backend_reg_t ggml_backend_init() {
   return &symfuse::llama::registry().entry;
 }
 
+/// The preloaded library calls this for a file that it has kept llama.cpp from reading.
+SYMFUSE_API void symfuse_llama_note_unread(const void* mapping, std::size_t bytes) {
+  using namespace symfuse::llama;
+  succeeds([&] { model_files().note_unread({reinterpret_cast<Address>(mapping), static_cast<int64_t>(bytes)}); });
+}
+
 /// A `MakeKernels`. In a worker, nothing else of the back end runs.
 SYMFUSE_API symfuse::llama::NodeKernels* symfuse_llama_kernels(void* ggml_library, const char* its_path) {
   return symfuse::llama::is_the_ggml_it_was_built_for() ? symfuse::llama::make_ggml_kernels(ggml_library, its_path)

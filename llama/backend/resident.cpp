@@ -78,11 +78,13 @@ const PackedTensor& Resident::pack_copy(Leader& leader, Role role) {
   return *copy_;
 }
 
-void Resident::restore_bytes(Leader& leader) {
-  if (!packed || is_restored_) return;
-  leader.give(Reserve{.sliced = 0, .on_leader = span_.bytes});
+void Resident::restore_bytes(Leader& leader, Holder reader) {
+  if (is_restored_) return;
+  Reserve room{.sliced = 0};
+  (reader == Holder::kAll ? room.whole : room.on_leader) = span_.bytes;
+  leader.give(room);
   Mapping::open(span_);
-  packed->unpack(leader, tensor_, {static_cast<std::byte*>(tensor_.data), ggml_nbytes(&tensor_)}, 0);
+  packed.value().unpack(leader, tensor_, {static_cast<std::byte*>(tensor_.data), ggml_nbytes(&tensor_)}, 0);
   note_change(span_);
   is_restored_ = true;
 }

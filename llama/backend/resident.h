@@ -40,7 +40,8 @@ class Resident {
   const PackedTensor& pack_copy(Leader& leader, Role role);
 
   /// For a packed matrix that a graph also reads in another way, as by looking up its rows. From now on it has both.
-  void restore_bytes(Leader& leader);
+  /// The bytes are for PE 0, or for all PEs to mirror.
+  void restore_bytes(Leader& leader, Holder reader);
 
   /// Frees what the PEs hold of it, but for the mirrors.
   void drop(Leader& leader);

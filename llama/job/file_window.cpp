@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "job/blocked_signals.h"
 #include "job/mirrors.h"
 
 namespace symfuse::llama {
@@ -14,6 +15,8 @@ namespace {
 
 /// A huge page. With the advice to use those, the system reads a whole one as soon as it is asked for a byte.
 constexpr int64_t kPieceBytes = 2 << 20;
+
+constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, since Linux 5.14. Older headers lack it.
 
 template <class Visit>
 void for_each_piece(Span whole, Visit visit) {
@@ -25,7 +28,7 @@ void for_each_piece(Span whole, Visit visit) {
 
 void read_pages(Span part) {
   const Address first = page_of(part.first);
-  ::madvise(reinterpret_cast<void*>(first), part.end() - first, MADV_POPULATE_READ);
+  ::madvise(reinterpret_cast<void*>(first), part.end() - first, kPopulateRead);
 }
 
 std::unique_ptr<FileWindow> FileWindow::open(const std::string& path, const FilePlace& place, int64_t bytes) {
@@ -45,6 +48,7 @@ std::unique_ptr<FileWindow> FileWindow::open(const std::string& path, const File
 
 void FileWindow::read_ahead(Runs runs) {
   if (mapping_.bytes <= 2 * kPieceBytes) return;  // The first touch reads that much.
+  const BlockedSignals for_the_thread;
   reader_ = std::thread([this, runs] {
     for (int64_t run = 0; run < runs.count; ++run) {
       for_each_piece({reinterpret_cast<Address>(runs.first + run * runs.stride), runs.bytes}, [&](Span piece) {

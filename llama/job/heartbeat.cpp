@@ -8,6 +8,8 @@
 
 #include <fmt/core.h>
 
+#include "job/blocked_signals.h"
+
 namespace symfuse::llama {
 namespace {
 
@@ -58,18 +60,13 @@ std::string describe_silence(int pe, Seconds length) {
 }
 
 std::jthread start_ticking(std::function<void()> step) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  ::pthread_sigmask(SIG_BLOCK, &all, &before);
-  std::jthread thread([step = std::move(step)](const std::stop_token& stop) {
+  const BlockedSignals for_the_thread;
+  return std::jthread([step = std::move(step)](const std::stop_token& stop) {
     std::mutex mutex;
     std::unique_lock lock(mutex);
     std::condition_variable_any alarm;
     while (!alarm.wait_for(lock, stop, kTick, [&] { return stop.stop_requested(); })) step();
   });
-  ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return thread;
 }
 
 }  // namespace symfuse::llama

@@ -168,6 +168,7 @@ void Weights::fuse(const Fuse& order, const Biases& biases, Attachment& attachme
 }
 
 void Weights::drop(Id id) {
+  last_window_.reset();
   layers_.erase(id);
   stacks_.erase(id);
   dense_.erase(id);

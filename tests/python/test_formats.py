@@ -336,3 +336,20 @@ def test_the_manuals_table_has_every_format_and_instruction_set() -> None:
     head, _, *rows = manual.partition("types -->\n")[2].partition("<!--")[0].splitlines()
     assert sorted(row.split("`")[1] for row in rows) == sorted(symfuse.weight_formats())
     assert set(re.findall(r"`(\w+)`", head)) >= set(symfuse.machine_info().isas) - {"avx512bf16"}
+
+
+@pytest.mark.parametrize("order", [(0, 1, 0), (1, 0, 1)])
+def test_experts_of_one_kind_may_come_as_floats_and_as_blocks(teams: Teams, order: tuple[int, ...]) -> None:
+    floats = np.random.default_rng(1).standard_normal((3, 128, 512), np.float32)
+    blocks = gguf.quantize(floats, gguf_type("q8_0"))
+    rows = np.random.default_rng(2).standard_normal((ROWS, 512), np.float32)
+
+    def matrix(expert: int) -> Any:
+        return symfuse.Weight(blocks[expert], format="q8_0") if order[expert] else floats[expert]
+
+    for team in teams:
+        mixed = symfuse.GroupedMatmul.load(team, matrix, experts=3, quantize="q8_0")
+        alike = symfuse.GroupedMatmul(team, symfuse.Weight(blocks, format="q8_0"))
+        assert_same(mixed(rows, OFFSETS), alike(rows, OFFSETS))
+        with pytest.raises(ValueError, match="came as a GGUF type"):
+            mixed.unpack(1, out=np.empty_like(blocks[0]))

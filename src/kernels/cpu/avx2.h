@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/x86.h"
 
 namespace symfuse::detail {
 namespace {
@@ -42,18 +42,9 @@ struct Avx2 : Vectors<8> {
     return bits_as<I8>(_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
   }
 
-  /// Assembly, because GCC inserts even the first of four words, and so waits for whatever was in the register.
   template <class Place>
   SYMFUSE_INLINE static U32 assemble(Place place) {
-    const auto four = [&](int first) __attribute__((always_inline)) {
-      __m128 words;
-      asm("vmovd %1, %0" : "=x"(words) : "m"(*place(first)));
-      asm("vinsertps $0x10, %1, %0, %0" : "+x"(words) : "m"(*place(first + 1)));
-      asm("vinsertps $0x20, %1, %0, %0" : "+x"(words) : "m"(*place(first + 2)));
-      asm("vinsertps $0x30, %1, %0, %0" : "+x"(words) : "m"(*place(first + 3)));
-      return words;
-    };
-    return bits_as<U32>(_mm256_set_m128(four(4), four(0)));
+    return bits_as<U32>(_mm256_set_m128(assemble_four(place, 4), assemble_four(place, 0)));
   }
 
   SYMFUSE_INLINE static U32 look_up(Table table, U32 indices) {

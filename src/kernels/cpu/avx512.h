@@ -5,7 +5,7 @@
 
 #include <immintrin.h>
 
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/x86.h"
 
 namespace symfuse::detail {
 namespace {
@@ -22,7 +22,7 @@ struct Avx512 : Vectors<16> {
     return bits_as<U16>(_mm512_maskz_cvtps_ph(kAll, value, _MM_FROUND_TO_NEAREST_INT));
   }
 
-#ifdef __AVX512F__  // GCC would widen each half by itself, and rotate with two shifts.
+#ifdef __AVX512F__  // The plain versions serve an emulator. From them, GCC would make several instructions of each.
   SYMFUSE_INLINE static U32 extend(U16 value) {
     return bits_as<U32>(_mm512_maskz_cvtepu16_epi32(kAll, bits_as<__m256i>(value)));
   }
@@ -31,6 +31,14 @@ struct Avx512 : Vectors<16> {
   }
   SYMFUSE_INLINE static U32 rotate(U32 value, unsigned bits) {
     return bits_as<U32>(_mm512_maskz_rolv_epi32(kAll, bits_as<__m512i>(value), bits_as<__m512i>(splat<U32>(bits))));
+  }
+
+  template <class Place>
+  SYMFUSE_INLINE static U32 assemble(Place place) {
+    __m512 words = _mm512_castps128_ps512(assemble_four(place, 0));
+    words = _mm512_insertf32x4(words, assemble_four(place, 4), 1);
+    words = _mm512_insertf32x4(words, assemble_four(place, 8), 2);
+    return bits_as<U32>(_mm512_insertf32x4(words, assemble_four(place, 12), 3));
   }
 #endif
 

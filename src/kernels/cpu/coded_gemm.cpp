@@ -156,7 +156,6 @@ class CodedPanels::Product {
   static_assert(sizeof(Buffers) <= kGemmRoom);
 
   int64_t a_stage_bytes() const { return stage_bytes_of_a(kernel_, rows_); }
-  Range inputs_of(int64_t stage) const { return Range{0, b_.depth_}.part(stage * kStageInputs, kStageInputs); }
 
   /// One pass over a run. `after` is what will be read next.
   void sweep(const PanelRun& run, Range stages, std::uintptr_t after) {
@@ -174,7 +173,7 @@ class CodedPanels::Product {
         decode_factors(stage);
         args_.prefetch += head_bytes_;
         const std::byte* const a = task_.rows.data + (stages.first + index) * a_stage_bytes();
-        const int64_t blocks = ceil_div(inputs_of(stages.first + index).count, kBlockInputs);
+        const int64_t blocks = ceil_div(b_.inputs_of(stages.first + index).count, kBlockInputs);
         is_direct_ ? multiply_directly(a, stage, blocks, sums) : multiply_expanded(a, stage, blocks, sums);
       }
     }

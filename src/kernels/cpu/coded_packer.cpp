@@ -43,7 +43,7 @@ CodedPacker::CodedPacker(const CodedPanels& panels, const Matrix& example)
 
 StageArgs CodedPacker::args_for(const std::byte* panel, int64_t stage, const Program& program,
                                 std::byte* scratch) const {
-  const std::span pieces = layout_.pieces(ceil_div(inputs_of(stage).count, kBlockInputs));
+  const std::span pieces = layout_.pieces(ceil_div(panels_.inputs_of(stage).count, kBlockInputs));
   std::byte* const place = const_cast<std::byte*>(panel) + stage * panels_.stage_bytes();
   return {.rows = scratch,
           .row_stride = sizeof(Stage),
@@ -69,7 +69,7 @@ void CodedPacker::pack(std::byte* panel, const Matrix& matrix, Outputs outputs, 
   Stage* const blanks = stages + kColumnStep;
   for (int64_t i = 0; !is_wired_ && i < outputs.count; ++i) blanks[i] = matrix.blank_stage(outputs[i]);
   for (int64_t stage = 0; stage * kStageInputs < panels_.depth_; ++stage) {
-    const Range inputs = inputs_of(stage);
+    const Range inputs = panels_.inputs_of(stage);
     StageArgs args = args_for(panel, stage, packing_, scratch);
     if (is_wired_ && outputs.count == columns_ && inputs.count == kStageInputs) {
       const RowPlaces rows{const_cast<std::byte*>(matrix.data.at(outputs[0])), outputs.step * matrix.data.row_stride};
@@ -124,7 +124,7 @@ void CodedPacker::unpack(const std::byte* panel, Range columns, RowPlaces rows, 
   });
   auto* const stages = new (scratch) Stage[kColumnStep];
   for (int64_t stage = 0; stage * kStageInputs < panels_.depth_; ++stage) {
-    const Range inputs = inputs_of(stage);
+    const Range inputs = panels_.inputs_of(stage);
     const bool is_direct = is_wired_ && columns.count == columns_ && inputs.count == kStageInputs;
     StageArgs args = args_for(panel, stage, unpacking_, scratch);
     if (is_direct) use_own_rows(args, stage, rows);

@@ -13,6 +13,9 @@ class CodedPacker {
  public:
   CodedPacker(const CodedPanels& panels, const Matrix& example);
 
+  /// Matrices of one kind may still come in different forms, such as blocks and floats to be quantized.
+  bool reads(const Matrix& matrix) const { return matrix.format == &format_ && matrix.is_wired() == is_wired_; }
+
   /// It overwrites whatever was there. `scratch` is a thread pool's.
   void pack(std::byte* panel, const Matrix& matrix, Outputs outputs, std::byte* scratch) const;
   void unpack(const std::byte* panel, Range columns, RowPlaces rows, std::byte* scratch) const;
@@ -26,9 +29,8 @@ class CodedPacker {
     std::vector<WiredWord> words;
   };
 
-  Range inputs_of(int64_t stage) const { return Range{0, panels_.depth_}.part(stage * kStageInputs, kStageInputs); }
   bool has_trits() const { return kind_of(panels_.coding_.codes).storage == CodeKind::Storage::kTrits; }
-  /// For rows in `scratch`, which are as far apart as stages.
+  /// For rows that lie in `scratch`, each in the place of a `Stage`.
   StageArgs args_for(const std::byte* panel, int64_t stage, const Program& program, std::byte* scratch) const;
   void use_own_rows(StageArgs& args, int64_t stage, RowPlaces rows) const;
   void read_stages(Stage* stages, const Matrix& matrix, Outputs outputs, Range inputs, const Stage* blanks) const;

@@ -60,6 +60,7 @@ void PackedWeights::reserve(const KernelTable& table, const ThreadPool& pool, co
   plan_ = plan;
   panels_ = panels_for(table, plan, pool.caches());
   packer_.reset();
+  are_all_gguf_ = true;
   encoding_ = std::visit([](const auto& panels) { return panels.encoding(); }, panels_);
   sizes_ = sizes_for(table, plan);
   if (!memory_) memory_ = std::make_shared<Pages>();
@@ -88,8 +89,9 @@ void PackedWeights::pack(ThreadPool& pool, int64_t index, std::span<const Matrix
     is_reordered_[index + i] = !matrices[i].order.empty();
     std::ranges::copy(matrices[i].order, array<std::int32_t>(sizes_.order, index + i, 0));
   }
-  gguf_format_ = matrices[0].is_gguf() ? matrices[0].format : nullptr;
-  if (const auto* coded = std::get_if<CodedPanels>(&panels_); coded != nullptr && !packer_)
+  are_all_gguf_ &= matrices[0].is_gguf();
+  gguf_format_ = are_all_gguf_ ? matrices[0].format : nullptr;
+  if (const auto* coded = std::get_if<CodedPanels>(&panels_); coded != nullptr && !(packer_ && packer_->reads(matrices[0])))
     packer_ = std::make_shared<const CodedPacker>(*coded, matrices[0]);
   const int64_t width = table_->panel_columns;
   const int64_t panels = sizes_.columns / width;

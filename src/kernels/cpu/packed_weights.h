@@ -31,7 +31,7 @@ class PackedWeights {
   /// Makes room, in the memory of what it held before if that is large enough. No page is touched yet.
   void reserve(const KernelTable& table, const ThreadPool& pool, const StackPlan& plan);
 
-  /// Fills matrix `index` with `matrix`. It is of the plan's kind, and all have one format.
+  /// Fills matrix `index` with `matrix`. It is of the plan's kind.
   void pack(ThreadPool& pool, int64_t index, const Matrix& matrix) {
     pack(pool, index, {&matrix, 1}, {0, 1, plan_.outputs});
   }
@@ -114,9 +114,10 @@ class PackedWeights {
 
   const KernelTable* table_ = nullptr;
   StackPlan plan_{};
+  bool are_all_gguf_ = true;
   const Format* gguf_format_ = nullptr;  ///< If the matrices came in its blocks.
   Panels panels_;
-  std::shared_ptr<const CodedPacker> packer_;  ///< For coded panels, from the first matrix on.
+  std::shared_ptr<const CodedPacker> packer_;  ///< For coded panels, and the form that the last matrix came in.
   Encoding encoding_ = Encoding::kFloats;
   Sizes sizes_{};
   std::vector<Range> parts_;

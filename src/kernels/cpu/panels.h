@@ -169,6 +169,7 @@ class CodedPanels {
   bool has_finite_factors(const std::byte* stage) const;
   /// Writes the factors of a stage of one panel as floats: for each block, or half of one, a line of the panel's width.
   void decode_factors(const std::byte* stage, float* scales, float* offsets) const;
+  Range inputs_of(int64_t stage) const { return Range{0, depth_}.part(stage * kStageInputs, kStageInputs); }
   int64_t stage_bytes() const { return codes_at_ + kStageBlocks * block_bytes_; }
 
   const KernelTable* table_;

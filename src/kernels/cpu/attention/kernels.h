@@ -32,6 +32,7 @@ constexpr KvKernels kv_kernels() {
   if constexpr (!std::is_void_v<Pairs>) {
     constexpr bool kInPairs = !std::is_same_v<Row, FloatRow<Isa, Fp32<Isa>>>;
     if constexpr (kInPairs) kernels.to_pairs = {pack_keys<Isa, Row, 2>, pack_values<Isa, Row, 2>};
+    // Floats have a kernel for each number of queries, and rows of them need little converting.
     constexpr int kMost = kInPairs || Pairs::kMostDirectQueries < 8 ? Pairs::kMostDirectQueries : 8;
     kernels.most_direct_queries = kMost;
     add_direct_kernels<Isa, Row, std::conditional_t<kInPairs, Pairs, Floats>, kMost>(kernels);
