@@ -91,7 +91,8 @@ void PackedWeights::pack(ThreadPool& pool, int64_t index, std::span<const Matrix
   }
   are_all_gguf_ &= matrices[0].is_gguf();
   gguf_format_ = are_all_gguf_ ? matrices[0].format : nullptr;
-  if (const auto* coded = std::get_if<CodedPanels>(&panels_); coded != nullptr && !(packer_ && packer_->reads(matrices[0])))
+  if (const auto* coded = std::get_if<CodedPanels>(&panels_);
+      coded != nullptr && !(packer_ && packer_->reads(matrices[0])))
     packer_ = std::make_shared<const CodedPacker>(*coded, matrices[0]);
   const int64_t width = table_->panel_columns;
   const int64_t panels = sizes_.columns / width;

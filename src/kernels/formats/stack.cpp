@@ -208,7 +208,7 @@ WeightKind::WeightKind(const Stack& stack) : kind(stack.kind) {
 std::string to_string(const WeightKind& weight) {
   std::string text = weight.format.data();
   if (const auto* coding = std::get_if<Coding>(&weight.kind.layout)) {
-    constexpr std::string_view kScales[kKindsOfFactors] = {"",     "fp32", "fp16",  "bf16", "e8m0",
+    constexpr std::string_view kScales[kKindsOfFactors] = {"",     "fp32",  "fp16", "bf16",  "e8m0",
                                                            "e4m3", "ue4m3", "int8", "4-bit", "odd"};
     text += fmt::format(" + {} scales for each {}", kScales[static_cast<int>(coding->scales)], coding->group);
     if (coding->offsets == Factor::kZeroPoints) text += " + zero_points";
