@@ -5,6 +5,7 @@
 // - gives the user's environment back, for the processes that the program starts;
 // - starts the program's copies of itself, as in the server's router mode, through `symfuse llama` again;
 // - keeps it from reading a model's whole file, on one thread, before the first tensor loads;
+// - tells the back end which GPUs each scheduler has;
 // - refuses the calls that would write packed weights.
 
 #include <dlfcn.h>
@@ -22,6 +23,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
+#include <utility>
 
 #include "job/variables.h"
 
@@ -32,6 +34,7 @@ namespace {
 constinit std::array<char*, 16> symfuse_command{};  // With room for the program and a null.
 constinit char* token_entry = nullptr;
 
+constinit const char* back_end_path = nullptr;
 constinit bool has_loaded_back_ends = false;
 
 using NoteUnread = void(const void* mapping, std::size_t bytes);
@@ -93,22 +96,29 @@ void load_from_elsewhere(void (*load_all)()) {
   if (here >= 0) ::close(here);
 }
 
-/// The file that ggml has been loaded from.
-const char* path_of_ggml() {
-  const auto note_if_ggml = [](dl_phdr_info* library, std::size_t /*size*/, void* path) {
-    if (std::strstr(library->dlpi_name, "/libggml.so") != nullptr)
-      *static_cast<const char**>(path) = library->dlpi_name;
+/// The file of a loaded library that has `name` in its path, or null.
+const char* path_of(const char* name) {
+  std::pair<const char*, const char*> name_and_path{name, nullptr};
+  const auto note_if_named = [](dl_phdr_info* library, std::size_t /*size*/, void* data) {
+    auto& [wanted, path] = *static_cast<decltype(name_and_path)*>(data);
+    if (std::strstr(library->dlpi_name, wanted) != nullptr) path = library->dlpi_name;
     return 0;
   };
-  const char* path = nullptr;
-  ::dl_iterate_phdr(note_if_ggml, static_cast<void*>(&path));
-  return path;
+  ::dl_iterate_phdr(note_if_named, &name_and_path);
+  return name_and_path.second;
+}
+
+/// A function of a library that has been loaded, or null.
+template <class Function>
+Function* find_loaded(const char* path, const char* name) {
+  void* const library = path != nullptr ? ::dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
+  return library != nullptr ? find<Function>(library, name) : nullptr;
 }
 
 [[gnu::constructor]] void load_back_ends() {
   const char* const entry = find_entry(kBackendVariable, '=');  // Its text outlives its place in the environment.
   if (entry == nullptr) return;
-  const char* const path = std::strchr(entry, '=') + 1;
+  const char* const path = back_end_path = std::strchr(entry, '=') + 1;
   if (auto* const load_all = find<void()>(RTLD_NEXT, "ggml_backend_load_all")) {
     open_back_end(path);
     remember_command();
@@ -190,10 +200,19 @@ extern "C" {
 /// A program that opens ggml only as it runs has yet to load the back ends, and may hide ggml from the global scope. It
 /// gets those that lie beside ggml.
 [[gnu::visibility("default")]] void ggml_backend_load_all() {
-  const char* const path = path_of_ggml();
+  const char* const path = path_of("/libggml.so");
   if (has_loaded_back_ends || path == nullptr) return;
   const char* const folder = strndupa(path, std::string_view(path).rfind('/') + 1);
-  find<void(const char*)>(::dlopen(path, RTLD_LAZY | RTLD_NOLOAD), "ggml_backend_load_all_from_path")(folder);
+  find_loaded<void(const char*)>(path, "ggml_backend_load_all_from_path")(folder);
+}
+
+[[gnu::visibility("default")]] void* ggml_backend_sched_new(void** backends, void** buffer_types, int count,
+                                                            std::size_t graph_size, bool is_parallel, bool offloads) {
+  if (auto* const meet = find_loaded<void(void**, int, bool)>(back_end_path, "symfuse_llama_meet_scheduler"))
+    meet(backends, count, offloads);
+  auto* make = find<decltype(ggml_backend_sched_new)>(RTLD_NEXT, __func__);
+  if (make == nullptr) make = find_loaded<decltype(ggml_backend_sched_new)>(path_of("/libggml-base"), __func__);
+  return make(backends, buffer_types, count, graph_size, is_parallel, offloads);
 }
 
 [[gnu::visibility("default")]] void llama_opt_init() { refuse("train"); }

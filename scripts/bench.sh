@@ -2,6 +2,7 @@
 # Installs the peers, builds the benchmarks and runs them. The arguments go to bench/run.py.
 # `scaling`, as the first word, needs no peer. The words after it go to bench/scaling.py.
 # `llama`, as the first word, compares llama.cpp with and without symfuse. The words after it go to bench/llama_run.py.
+# `gpu` times a MoE block beside a stand-in for a GPU. The words after it go to bench/llama_gpu.py.
 # `types` times every GGUF type beside ggml, and rewrites the table in docs/formats.md.
 # `generation` compares Transformers on symfuse with stock llama.cpp. The words after it go to bench/generation.py.
 set -euo pipefail
@@ -10,6 +11,16 @@ source "$(dirname "$0")/setup.sh"
 
 use_peers() { cmake -S "$root" --preset bench -DSYMFUSE_BENCH_PEERS="$1" "${@:2}" --log-level=WARNING >/dev/null; }
 isa_is_capped() { [[ ${SYMFUSE_ISA-} =~ ^(portable|avx2|avxvnni|avx512|avx512bf16)$ ]]; }
+
+# The stock program and the back end. The arguments are options for the latter.
+build_both_llamas() {
+  need_build_packages
+  need_packages python3-venv
+  need_python "$root/bench/requirements.txt"
+  build_llama llama-bench llama-batched-bench llama-imatrix llama-perplexity llama-quantize ggml-rpc-server
+  if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; else build_ggml native; fi
+  build_llama_backend "$@"
+}
 
 if [[ ${1-} == scaling ]]; then
   need_build_packages
@@ -29,24 +40,24 @@ if [[ ${1-} == types ]]; then
 fi
 
 if [[ ${1-} == llama ]]; then
-  need_build_packages
-  need_packages python3-venv iproute2
-  need_python "$root/bench/requirements.txt"
-  build_llama llama-bench llama-batched-bench llama-imatrix llama-perplexity llama-quantize ggml-rpc-server
-  if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; else build_ggml native; fi
-  build_llama_backend
+  need_packages iproute2
+  build_both_llamas
   exec "$venv/bin/python" "$root/bench/llama_run.py" "${@:2}"
+fi
+
+if [[ ${1-} == gpu ]]; then
+  need_test_packages
+  build_both_llamas -DSYMFUSE_BUILD_TESTS=ON
+  ninja -C "$root/build" ggml-paced >&2
+  exec "$venv/bin/python" "$root/bench/llama_gpu.py" "${@:2}"
 fi
 
 if [[ ${1-} == generation ]]; then
   need_build_packages
   need_packages python3-venv python3-dev
   need_python "$root/scripts/requirements.txt"
-  need_python "$root/bench/requirements.txt"
-  build_llama llama-bench llama-batched-bench llama-imatrix llama-perplexity llama-quantize ggml-rpc-server
-  if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; else build_ggml native; fi
   build python symfuse_python
-  build_llama_backend
+  build_both_llamas
   PYTHONPATH=$root/build/python exec "$venv/bin/python" "$root/bench/generation.py" "${@:2}"
 fi
 

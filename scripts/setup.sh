@@ -153,10 +153,10 @@ build_llama() {
   unset GIT_CEILING_DIRECTORIES
 }
 
-# Builds the program and the back end for the pinned llama.cpp.
+# Builds the program and the back end for the pinned llama.cpp. The arguments are further options for CMake.
 build_llama_backend() {
   need_llama_source
-  cmake -S "$root" --preset release -DSYMFUSE_LLAMA_SOURCE="$llama_source" -DSYMFUSE_GGML_VERSION= \
+  cmake -S "$root" --preset release -DSYMFUSE_LLAMA_SOURCE="$llama_source" -DSYMFUSE_GGML_VERSION= "$@" \
     --log-level=WARNING >/dev/null
   ninja -C "$root/build" -j "$(nproc)" ggml-symfuse >&2
 }
@@ -190,6 +190,34 @@ build_ggml() {
   configure_llama "$folder" -DCMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES="$root/bench/gcc" \
     -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF "${options[@]}"
   ninja -C "$folder" -j "$(nproc)" ggml-cpu >&2
+}
+
+# Builds ggml's back end for a kind of GPU, `cuda` or `vulkan`, as the module build-ggml/KIND/bin/libggml-KIND.so.
+build_ggml_for_gpu() {
+  local folder=$root/build-ggml/$1
+  if [[ $1 == vulkan ]]; then
+    need_packages libvulkan-dev glslc spirv-headers
+  elif ! has_nvcc; then
+    say "CUDA needs NVIDIA's toolkit, with nvcc on the path or in /usr/local/cuda. Vulkan needs only the driver."
+    exit 1
+  fi
+  need_llama_source
+  PATH=$PATH:/usr/local/cuda/bin configure_llama "$folder" -DGGML_BACKEND_DL=ON -DGGML_CPU=OFF "-DGGML_${1^^}=ON" \
+    -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF
+  ninja -C "$folder" -j "$(nproc)" "ggml-$1" >&2
+}
+
+has_nvcc() { PATH=$PATH:/usr/local/cuda/bin command -v nvcc >/dev/null; }
+
+# Prints the kind of this machine's GPU if its toolkit is there too, and otherwise `none`.
+find_gpu() {
+  if has_nvcc && nvidia-smi --list-gpus &>/dev/null; then
+    echo cuda
+  elif command -v glslc >/dev/null && compgen -G '/dev/dri/renderD*' >/dev/null; then
+    echo vulkan
+  else
+    echo none
+  fi
 }
 
 # Installs kt-kernel into build-kt-kernel, without the PyTorch that it pins: the benchmark uses its compiled part alone.

@@ -144,12 +144,12 @@ stage_apart() {
 
 stage_llama() {
   need_python tests/llama/requirements.txt
-  local targets=(llama) trials=9
-  if $full; then targets+=(llama-server llama-finetune ggml-rpc-server) trials=200; fi
+  local targets=(llama ggml-rpc-server) trials=9
+  if $full; then targets+=(llama-server llama-finetune) trials=200; fi
   build_llama "${targets[@]}"
   need_conda_llama
   cmake --preset test -DSYMFUSE_LLAMA_SOURCE="$llama_source" -DSYMFUSE_GGML_VERSION= --log-level=WARNING >/dev/null
-  ninja -C build -j "$(nproc)" ggml-symfuse ggml-symfuse-conda llama_logits >&2
+  ninja -C build -j "$(nproc)" ggml-symfuse ggml-symfuse-conda ggml-paced llama_logits >&2
   SYMFUSE_FAULT_TRIALS=$trials "$venv/bin/pytest" -q -rs "${marked[@]}" tests/llama
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/gpu/sharer.h"
 #include "backend/moe_block.h"
 #include "backend/resident.h"
 #include "backend/siblings.h"
@@ -38,18 +39,20 @@ bool layers_claim(const ggml_tensor& node) {
 }
 
 /// No other back end can read our buffers. And a MoE block must arrive in one piece, as must q, k and v.
-bool weights_claim(const ggml_tensor& node) {
+bool weights_claim(const ggml_tensor& node, const Sharer* sharer) {
   const auto is_own = [](const ggml_tensor* tensor) {
     return is_in_our_buffer(tensor) && !is_on_layers_device(tensor);
   };
-  return is_own(&node) || std::ranges::any_of(node.src, is_own) || follows_experts(node) || lies_between_siblings(node);
+  const ggml_tensor* const sibling = sibling_before(node);
+  if (sharer != nullptr && sharer->hands_over(sibling != nullptr ? *sibling : node)) return false;
+  return is_own(&node) || std::ranges::any_of(node.src, is_own) || follows_experts(node) || sibling != nullptr;
 }
 
 }  // namespace
 
-bool claims(Face face, const ggml_tensor& node) {
+bool claims(Face face, const ggml_tensor& node, const Sharer* sharer) {
   if (const ggml_tensor* const weight = offered_weight(node)) return offers().consider(*weight, node.op, face);
-  return face == Face::kLayers ? layers_claim(node) : weights_claim(node);
+  return face == Face::kLayers ? layers_claim(node) : weights_claim(node, sharer);
 }
 
 }  // namespace symfuse::llama

@@ -21,16 +21,11 @@ bool ends_a_sum(const ggml_tensor& node) {
   return (node.op == GGML_OP_ADD || node.op == GGML_OP_CONT) && follows_experts(node);
 }
 
-/// Some models have a factor for each expert's results. Returns it if `node` repeats it for each token.
+/// Returns the experts' factors if `node` repeats them for each token.
 Tensor repeated_scales(const ggml_tensor& node) {
   if (node.op != GGML_OP_REPEAT || node.src[0]->op != GGML_OP_RESHAPE) return nullptr;
   const Tensor scales = node.src[0]->src[0];
   return std::string_view(scales->name).ends_with("_exps.scale") ? scales : nullptr;
-}
-
-/// And if it picks that of each slot.
-Tensor picked_scales(const ggml_tensor& node) {
-  return node.op == GGML_OP_GET_ROWS ? repeated_scales(*node.src[0]) : nullptr;
 }
 
 bool is_rescaling(const ggml_tensor& node) {
@@ -45,7 +40,7 @@ class Matcher {
 
   std::optional<MoeBlock> match(Tensor out) {
     block_.out = out;
-    Tensor node = below_sum(out);
+    Tensor node = block_.results = below_sum(out);
     if (node != nullptr) node = below_weights(node);
     const Tensor middle = node != nullptr ? below_product(node, block_.layer.down, 2) : nullptr;
     if (middle == nullptr || !(match_gate(middle) || match_relu_squared(middle)) || !shapes_agree())
@@ -133,6 +128,7 @@ class Matcher {
         !std::equal(result->ne + 1, result->ne + 4, whole->ne + 1) ||
         !std::equal(result->nb, result->nb + 3, whole->nb))
       return nullptr;
+    if (std::ranges::count(block_.stacks, node->src[0]) == 0) block_.stacks.push_back(node->src[0]);
     projection = {weights->ids.at(half), biased != nullptr, scaled != nullptr};
     if (scaled != nullptr && !take_factors(scaled, block_.factors.at(index))) return nullptr;
     if (biased != nullptr) {
@@ -209,6 +205,10 @@ bool is_closed(const ggml_cgraph& graph, int first, int last, std::span<const Te
 }
 
 }  // namespace
+
+const ggml_tensor* picked_scales(const ggml_tensor& node) {
+  return node.op == GGML_OP_GET_ROWS ? repeated_scales(*node.src[0]) : nullptr;
+}
 
 bool follows_experts(const ggml_tensor& node) {
   const auto comes_from = [&](int source, std::initializer_list<ggml_op> ops) {

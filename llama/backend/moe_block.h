@@ -20,13 +20,18 @@ struct MoeBlock {
   Fuse layer{};
   Biases biases;
   Factors factors;
+  std::vector<const ggml_tensor*> stacks;
   const ggml_tensor* x = nullptr;        ///< ggml's [hidden, 1, tokens].
   const ggml_tensor* ids = nullptr;      ///< [slots or more, tokens].
   const ggml_tensor* weights = nullptr;  ///< [1, as many, tokens]. Null if they are all 1.
+  const ggml_tensor* results = nullptr;  ///< [hidden, as many, tokens], with the weights applied.
   const ggml_tensor* out = nullptr;
   int64_t slots = 0;  ///< That the sum takes. A warm-up routes to more.
   int end = 0;        ///< The node after `out`.
 };
+
+/// Some models have a factor for each expert's results. Returns those if `node` picks that of each slot.
+const ggml_tensor* picked_scales(const ggml_tensor& node);
 
 /// Whether a node may be part of a block, as far as its sources tell.
 bool follows_experts(const ggml_tensor& node);

@@ -4,10 +4,14 @@
 // - The *weights'* device is an accelerator, which llama.cpp offers each weight that it leaves on the CPU.
 //
 // llama.cpp takes a device's buffer type both for its weights and for the results of its nodes. Beside ggml's CPU back
-// end, results must be ordinary memory, or every one would be copied. So the accelerator's back ends name a third
-// device as their own, which answers the scheduler, and has the CPU's buffer type.
+// end, results must be ordinary memory, or every one would be copied. So each of the accelerator's back ends names a
+// further device as its own, which answers the scheduler and calls itself a CPU. llama.cpp then gives it a GPU's pinned
+// memory for results, and does not count it against running several GPUs as a pipeline.
+//
+// A device that is not wanted calls itself a CPU too. llama.cpp passes it over.
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <fstream>
 
@@ -18,6 +22,7 @@
 
 #include "backend/claims.h"
 #include "backend/ggml_kernels.h"
+#include "backend/gpu/devices.h"
 #include "backend/model_files.h"
 #include "backend/report.h"
 #include "backend/runner.h"
@@ -27,15 +32,12 @@
 namespace symfuse::llama {
 namespace {
 
-constexpr const char* kName = "SYMFUSE";
-
 struct Registry {
   Registry();
 
   ggml_backend_reg entry{};
   ggml_backend_device layers{};
   ggml_backend_device weights{};
-  ggml_backend_device beside_cpu{};
   ggml_backend_buffer_type layers_type = make_buffer_type(Face::kLayers, &layers);
   ggml_backend_buffer_type weights_type = make_buffer_type(Face::kWeights, &weights);
 };
@@ -46,7 +48,23 @@ Registry& registry() {
 }
 
 Face face_of(ggml_backend_dev_t device) { return device == &registry().layers ? Face::kLayers : Face::kWeights; }
-Runner& runner_of(ggml_backend_t backend) { return *static_cast<Runner*>(backend->context); }
+
+bool acts_as_a_cpu(ggml_backend_dev_t device) {
+  return device == &registry().layers ? !takes_layers() : device != &registry().weights || !takes_weights();
+}
+
+/// One for each of llama.cpp's contexts and each device.
+struct Backend {
+  explicit Backend(Face face) : runner(face) { beside_cpu.context = &runner; }
+
+  Runner runner;
+  ggml_backend_device beside_cpu = registry().weights;
+};
+
+Runner& runner_of(ggml_backend_t backend) { return static_cast<Backend*>(backend->context)->runner; }
+
+/// Whether a model has loaded beside a GPU, and no line has yet said what that gets.
+constinit std::atomic<bool> owes_a_line_on_the_gpu = false;
 
 std::string describe_job(Leader& leader) {
   std::vector<std::string> shares;
@@ -57,7 +75,7 @@ std::string describe_job(Leader& leader) {
 
 std::string describe_costs(const Leader& leader, const Offers::Summary& model) {
   std::string costs;
-  if (!model.has_layers) costs += fmt::format(" No layer is offloaded to symfuse, {}.", kCostOfGgmlsAttention);
+  if (!model.has_layers && !is_beside_a_gpu()) costs += fmt::format(" No layer is offloaded to symfuse, {}.", kCostOfGgmlsAttention);
   if (const std::optional<int> pe = leader.pe_without_kernels(); pe && model.has_layers)
     costs += fmt::format(" PE {} was not given PE 0's build of ggml with --ggml, so PE 0 runs all small steps.", *pe);
   if (job_plan().local_pes > 1 && 4 * model.multiplied_by_ggml > model.taken_bytes)
@@ -81,6 +99,7 @@ void finish_loading() {
   const std::string job = has_job ? describe_job(*Leader::Turn()) : "";
   fmt::print(stderr, "symfuse: {} of weights run on symfuse{}. {}.{}\n", in_mebibytes(model->taken_bytes), job,
              model->left, has_job ? describe_costs(*Leader::Turn(), *model) : "");
+  owes_a_line_on_the_gpu = has_job && !model->has_layers && is_beside_a_gpu();
   model_files().read_the_rest();
   if (has_job) lock_if_asked();
 }
@@ -89,7 +108,7 @@ ggml_backend_t make_backend(ggml_backend_dev_t device, const char* /*options*/) 
   ggml_backend_i calls{};
   calls.get_name = [](ggml_backend_t backend) { return ggml_backend_dev_name(backend->device); };
   calls.free = [](ggml_backend_t backend) {
-    delete &runner_of(backend);
+    delete static_cast<Backend*>(backend->context);
     delete backend;
   };
   calls.graph_compute = [](ggml_backend_t backend, ggml_cgraph* graph) {
@@ -106,9 +125,19 @@ ggml_backend_t make_backend(ggml_backend_dev_t device, const char* /*options*/) 
     if (has_loading_failed()) return;
     finish_loading();
     const Face face = face_of(device);
-    backend = new ggml_backend{&guid, calls, face == Face::kLayers ? device : &registry().beside_cpu, new Runner(face)};
+    auto* const own = new Backend(face);
+    backend = new ggml_backend{&guid, calls, face == Face::kLayers ? device : &own->beside_cpu, own};
   });
   return backend;
+}
+
+void meet_scheduler(std::span<const ggml_backend_t> backends, bool offloads) {
+  for (ggml_backend* const backend : backends) {
+    if (backend->device->reg != &registry().entry || face_of(backend->device) != Face::kWeights) continue;
+    const auto [gpu, sentence] = choose_partner(backends, offloads);
+    if (gpu != nullptr) runner_of(backend).share_with(gpu);
+    if (owes_a_line_on_the_gpu.exchange(false)) fmt::print(stderr, "symfuse: {}.\n", sentence);
+  }
 }
 
 /// For `--fit`, which asks before the job has started. Slices are equal, so no host can add more than this one has.
@@ -136,7 +165,7 @@ void* find_function(ggml_backend_reg_t /*entry*/, const char* name) {
 
 Registry::Registry() {
   entry.api_version = GGML_BACKEND_API_VERSION;
-  entry.iface.get_name = [](ggml_backend_reg_t /*entry*/) { return kName; };
+  entry.iface.get_name = [](ggml_backend_reg_t /*entry*/) { return kDeviceName; };
   entry.iface.get_device_count = [](ggml_backend_reg_t /*entry*/) { return std::size_t{2}; };
   entry.iface.get_device = [](ggml_backend_reg_t /*entry*/, std::size_t index) {
     return index == 0 ? &registry().layers : &registry().weights;
@@ -146,21 +175,24 @@ Registry::Registry() {
   layers.reg = &entry;
   ggml_backend_device_i& calls = layers.iface;
   calls.get_name = [](ggml_backend_dev_t device) {
-    return face_of(device) == Face::kLayers ? kName : "SYMFUSE_WEIGHTS";
+    return face_of(device) == Face::kLayers ? kDeviceName : "SYMFUSE_WEIGHTS";
   };
   calls.get_description = [](ggml_backend_dev_t /*device*/) { return "symfuse's operators on CPUs"; };
   calls.get_memory = get_memory;
   calls.get_type = [](ggml_backend_dev_t device) {
+    if (acts_as_a_cpu(device)) return GGML_BACKEND_DEVICE_TYPE_CPU;
     return face_of(device) == Face::kLayers ? GGML_BACKEND_DEVICE_TYPE_IGPU : GGML_BACKEND_DEVICE_TYPE_ACCEL;
   };
   calls.get_props = get_properties;
   calls.init_backend = make_backend;
   calls.get_buffer_type = [](ggml_backend_dev_t device) {
+    if (acts_as_a_cpu(device)) return ggml_backend_cpu_buffer_type();
     return face_of(device) == Face::kLayers ? &registry().layers_type : &registry().weights_type;
   };
   calls.supports_op = [](ggml_backend_dev_t device, const ggml_tensor* node) {
     bool takes = false;
-    succeeds([&] { takes = claims(face_of(device), *node); });
+    const auto* const runner = static_cast<const Runner*>(device->context);
+    succeeds([&] { takes = claims(face_of(device), *node, runner != nullptr ? runner->sharer() : nullptr); });
     return takes;
   };
   calls.supports_buft = [](ggml_backend_dev_t device, ggml_backend_buffer_type_t type) {
@@ -168,8 +200,12 @@ Registry::Registry() {
            ggml_backend_buft_is_host(type);
   };
 
-  beside_cpu = weights = layers;
-  beside_cpu.iface.get_buffer_type = [](ggml_backend_dev_t /*device*/) { return ggml_backend_cpu_buffer_type(); };
+  weights = layers;
+}
+
+void read_settings() {
+  if (takes_weights()) return;  // That has read them.
+  fmt::print(stderr, "symfuse: with -sm tensor, llama.cpp runs without symfuse unless -dev names the GPUs.\n");
 }
 
 /// ggml's structures change without a new version of its interface, and its operations are renumbered even between
@@ -193,8 +229,8 @@ extern "C" {
 
 /// ggml asks this first, and leaves a back end alone that answers 0. It is the last chance to read the job's plan.
 SYMFUSE_API int ggml_backend_score() {
-  static const bool fits =
-      symfuse::llama::is_the_ggml_it_was_built_for() && symfuse::llama::succeeds(symfuse::llama::job_plan);
+  using namespace symfuse::llama;
+  static const bool fits = is_the_ggml_it_was_built_for() && succeeds(read_settings);
   return fits ? 1 : 0;
 }
 
@@ -208,6 +244,12 @@ SYMFUSE_API ggml_backend_reg_t ggml_backend_init() {
 SYMFUSE_API void symfuse_llama_note_unread(const void* mapping, std::size_t bytes) {
   using namespace symfuse::llama;
   succeeds([&] { model_files().note_unread({reinterpret_cast<Address>(mapping), static_cast<int64_t>(bytes)}); });
+}
+
+/// And this as llama.cpp makes a scheduler. ggml tells a back end nothing of the others that it works with.
+SYMFUSE_API void symfuse_llama_meet_scheduler(const ggml_backend_t* backends, int count, bool offloads) {
+  using namespace symfuse::llama;
+  succeeds([&] { meet_scheduler({backends, static_cast<std::size_t>(count)}, offloads); });
 }
 
 /// A `MakeKernels`. In a worker, nothing else of the back end runs.

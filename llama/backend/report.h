@@ -6,6 +6,8 @@
 
 namespace symfuse::llama {
 
+inline constexpr const char* kDeviceName = "SYMFUSE";
+
 /// Follows the reason, in a line at start-up.
 inline constexpr const char* kCostOfGgmlsAttention =
     "so ggml runs attention and the small steps, on PE 0's cores alone. Long contexts are several times slower that "

@@ -7,6 +7,7 @@
 #include "backend/cache_layer.h"
 #include "backend/report.h"
 #include "backend/tensors.h"
+#include "job/start.h"
 
 namespace symfuse::llama {
 namespace {
@@ -35,22 +36,58 @@ Runner::~Runner() {
   for (const Id id : forgotten_) tidy_up([&](Leader& leader) { leader.drop(id); });
 }
 
+void Runner::share_with(ggml_backend_dev_t gpu) {
+  if (!sharer_) sharer_.emplace(gpu, job_plan().gpu_share);
+}
+
 void Runner::forget_plans() {
-  for (const auto& [uid, entry] : std::exchange(plans_, {})) forgotten_.push_back(entry.id);
+  for (const auto& [uid, parts] : std::exchange(plans_, {})) {
+    for (const Part& part : parts) forgotten_.push_back(part.id);
+  }
 }
 
 void Runner::run(const ggml_cgraph& graph) {
   if (graph.uid == 0) forget_plans();
   const Leader::Turn leader(threads_);
   auto known = plans_.find(graph.uid);
-  if (known == plans_.end()) {
-    known = plans_.emplace(graph.uid, Entry{leader->new_id(), compile(*leader, graph, face_)}).first;
-    say_what_is_slow(known->second.graph);
+  if (known == plans_.end()) known = plans_.emplace(graph.uid, compile_parts(*leader, graph)).first;
+  for (Part& part : known->second) {
+    if (part.shared && sharer_) {
+      sharer_->run(*leader, *part.shared, [&] { run_on_pes(*leader, part); });
+    } else {
+      run_on_pes(*leader, part);
+    }
   }
-  const CompiledGraph& compiled = known->second.graph;
-  prepare_tensors(*leader, compiled);
-  arrange_caches(*leader, compiled);
-  replay(*leader, known->second);
+}
+
+std::vector<Runner::Part> Runner::compile_parts(Leader& leader, const ggml_cgraph& graph) {
+  std::vector<Part> parts;
+  int first = 0;
+  const auto add_part_until = [&](int end, const std::optional<MoeBlock>& shared) {
+    ggml_cgraph some = graph;
+    some.nodes += first;
+    some.n_nodes = end - std::exchange(first, end);
+    if (some.n_nodes == 0) return;
+    parts.push_back({leader.new_id(), compile(leader, some, face_), shared});
+    say_what_is_slow(parts.back().graph);
+  };
+  for (int index = 0; sharer_ && index < graph.n_nodes; index = std::max(index + 1, first)) {
+    const ggml_tensor& node = *graph.nodes[index];
+    if (node.op != GGML_OP_MUL_MAT_ID || is_idle(node)) continue;
+    if (const std::optional<MoeBlock> block = find_block(graph, index); block && sharer_->can_share(*block, node)) {
+      add_part_until(index, std::nullopt);
+      add_part_until(block->end, block);
+    }
+  }
+  add_part_until(graph.n_nodes, std::nullopt);
+  return parts;
+}
+
+void Runner::run_on_pes(Leader& leader, Part& part) {
+  const CompiledGraph& compiled = part.graph;
+  prepare_tensors(leader, compiled);
+  arrange_caches(leader, compiled);
+  replay(leader, part);
 
   for (Resident* const tensor : compiled.outdated) tensor->note_change(tensor->span());
   for (std::size_t i = 0; i < compiled.accesses.size(); ++i) {
@@ -91,16 +128,16 @@ void Runner::arrange_caches(Leader& leader, const CompiledGraph& graph) {
   }
 }
 
-void Runner::replay(Leader& leader, Entry& entry) {
-  const Plan& plan = entry.graph.plan;
-  const bool is_new = !std::exchange(entry.is_installed, true);
+void Runner::replay(Leader& leader, Part& part) {
+  const Plan& plan = part.graph.plan;
+  const bool is_new = !std::exchange(part.is_installed, true);
   Attachment& attachment = leader.attachment();
   if (is_new)
     attachment.put(plan.steps, plan.nodes, plan.operands, plan.scratch, plan.inputs, std::exchange(forgotten_, {}));
   for (const Span input : plan.inputs)
     attachment.put(std::span(reinterpret_cast<std::byte*>(input.first), input.bytes));
   for (const CacheAccess& access : accesses_) access.put_into(attachment);
-  leader.give(Replay{entry.id, is_new, plan.tokens, static_cast<int>(accesses_.size())});
+  leader.give(Replay{part.id, is_new, plan.tokens, static_cast<int>(accesses_.size())});
 }
 
 /// A graph that multiplies no weights, as that of a context shift, is no attention.

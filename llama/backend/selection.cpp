@@ -10,6 +10,8 @@
 
 #include <symfuse/weight.h>
 
+#include "backend/gpu/devices.h"
+
 namespace symfuse::llama {
 namespace {
 
@@ -70,6 +72,7 @@ bool is_packed_for(const ggml_tensor& weight, ggml_op use) {
 std::string reason_to_leave(const ggml_tensor& weight, ggml_op use, Face face) {
   if (!is_product(use)) return "are not multiplied, as embeddings and norms";
   if (face == Face::kWeights && !is_packed_for(weight, use)) return "are routers and other special matrices";
+  if (face == Face::kWeights && use == GGML_OP_MUL_MAT_ID && !takes_experts()) return "are for the cache of experts";
   if (!format_of(weight.type)) return fmt::format("are {}, which symfuse lacks", ggml_type_name(weight.type));
   return is_skipped(stem_of(weight.name)) ? "are in SYMFUSE_LLAMA_SKIP" : "";
 }

@@ -22,13 +22,13 @@ bool writes_in_place(const ggml_tensor& node) { return node.view_src != nullptr 
 
 }  // namespace
 
-bool lies_between_siblings(const ggml_tensor& node) {
+const ggml_tensor* sibling_before(const ggml_tensor& node) {
   constexpr ggml_op kSteps[] = {GGML_OP_RESHAPE, GGML_OP_ADD, GGML_OP_RMS_NORM, GGML_OP_MUL, GGML_OP_ROPE};
-  if (node.type != GGML_TYPE_F32 || std::ranges::count(kSteps, node.op) == 0) return false;
+  if (node.type != GGML_TYPE_F32 || std::ranges::count(kSteps, node.op) == 0) return nullptr;
   const ggml_tensor* source = node.src[0];
   for (std::size_t step = 1; step < std::size(kSteps) && std::ranges::count(kSteps, source->op) > 0; ++step)
     source = source->src[0];
-  return is_dense_product(*source) && projects_for_attention(*source);
+  return is_dense_product(*source) && projects_for_attention(*source) ? source : nullptr;
 }
 
 void bring_siblings_together(ggml_cgraph& graph) {

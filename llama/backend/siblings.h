@@ -8,8 +8,8 @@
 
 namespace symfuse::llama {
 
-/// Whether a node is one of those small steps after the product of q, k or v.
-bool lies_between_siblings(const ggml_tensor& node);
+/// The product of q, k or v, if a node is one of those small steps after it. Otherwise null.
+const ggml_tensor* sibling_before(const ggml_tensor& node);
 
 /// For a graph whose tensors have no memory yet.
 void bring_siblings_together(ggml_cgraph& graph);

@@ -41,7 +41,8 @@ Leader::Turn::Turn(int threads) : lock_(turns) {
     std::atexit(end_job);
   }
   leader_ = the_leader;
-  leader_->kernels_.set_threads(threads > 0 ? threads : leader_->world().threads());
+  leader_->threads_ = threads > 0 ? threads : leader_->world().threads();
+  leader_->kernels_.set_threads(leader_->threads_);
 }
 
 bool Leader::is_worth_slicing(int64_t bytes) const {

@@ -30,6 +30,8 @@ class Leader {
 
   const Team& world() const { return shard_.world(); }
   std::optional<int> pe_without_kernels() const { return shard_.pe_without_kernels(); }
+  /// Those of this turn.
+  int threads() const { return threads_; }
   Id new_id() { return next_id_++; }
 
   /// Whether a dense matrix of this size repays the exchange that slicing it takes, which over a network is slow.
@@ -65,6 +67,7 @@ class Leader {
   NodeKernels& kernels_;
   Watchdog watchdog_;
   ModelShard shard_;
+  int threads_ = 1;
   Id next_id_ = 0;
   bool has_attachment_ = false;
   std::map<Id, Fuse> fused_;

@@ -25,8 +25,9 @@ class ModelShard {
 
   void execute(const Reserve& order) const;
   void execute(const Pack& order, const std::byte* rows = nullptr) { weights_.pack(order, rows, attachment_); }
-  void execute(const Unpack& order, std::byte* rows = nullptr) const { weights_.unpack(order, rows); }
+  void execute(const Unpack& order, std::byte* rows = nullptr) { weights_.unpack(order, rows); }
   void execute(const Fuse& order, const Biases& biases = {}) { weights_.fuse(order, biases, attachment_); }
+  void execute(const RunLayer& order, const RunLayer::Tokens& tokens = {});
   void execute(const Drop& order);
   void execute(const Lock& order) const;
   std::vector<int64_t> execute(const Tally& order) const;

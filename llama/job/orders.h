@@ -82,6 +82,21 @@ struct Fuse {
   bool operator==(const Fuse&) const = default;
 };
 
+/// Runs such a layer outside any plan, on tokens that PE 0 alone has.
+struct RunLayer {
+  struct Tokens {
+    float* out;
+    const float* x;
+    const std::int32_t* ids;
+    const float* weights;
+    int64_t count;
+  };
+
+  Id layer;
+  int64_t hidden;
+  int64_t slots;
+};
+
 /// Ends a weight, a cache or a plan.
 struct Drop {
   Id id;
@@ -144,7 +159,7 @@ struct Replay {
   int accesses;
 };
 
-using Order = std::variant<Reserve, Pack, Unpack, Fuse, Drop, Lock, Tally, MakeCache, PutRows, GetRows, Mirror,
+using Order = std::variant<Reserve, Pack, Unpack, Fuse, RunLayer, Drop, Lock, Tally, MakeCache, PutRows, GetRows, Mirror,
                            CollectState, Unmirror, Replay>;
 static_assert(std::is_trivially_copyable_v<Order>);
 

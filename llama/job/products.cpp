@@ -4,8 +4,6 @@
 #include <cstring>
 #include <numeric>
 
-#include <fmt/core.h>
-
 #include "job/arrays.h"
 
 namespace symfuse::llama {
@@ -15,19 +13,6 @@ constexpr int64_t kFloat = sizeof(float);
 
 /// From this many tokens on, a call for each head costs less than copying its rows together.
 constexpr int64_t kTokensForACall = 32;
-
-std::byte* row_of(const Array& array, int64_t row) {
-  const auto [width, n1, n2, n3] = array.sizes;
-  return reinterpret_cast<std::byte*>(array.data) + row % n1 * array.strides[1] + row / n1 % n2 * array.strides[2] +
-         row / n1 / n2 * array.strides[3];
-}
-
-template <class T>
-T element(const Array& array, int64_t row, int64_t column) {
-  T value;
-  std::memcpy(&value, row_of(array, row) + column * array.strides[0], sizeof value);
-  return value;
-}
 
 /// The bytes from each row to the next, if that is the same for all and they do not overlap.
 std::optional<int64_t> row_step(const Array& array) {
@@ -48,13 +33,10 @@ TensorView results_at(Address out, RowRange rows, int64_t width) {
 /// The slots of all tokens that have an expert, in the order of the experts.
 std::vector<int64_t> sort_slots(const Array& ids, int64_t experts, std::vector<int64_t>& offsets) {
   const int64_t slots = ids.sizes[0] * ids.sizes[1];
-  const auto id_of = [&](int64_t slot) { return element<std::int32_t>(ids, slot / ids.sizes[0], slot % ids.sizes[0]); };
+  const auto id_of = [&](int64_t slot) { return expert_at(ids, slot / ids.sizes[0], slot % ids.sizes[0], experts); };
   offsets.assign(experts + 1, 0);
   for (int64_t slot = 0; slot < slots; ++slot) {
-    const std::int32_t id = id_of(slot);
-    if (id < -1 || id >= experts)
-      throw std::out_of_range(fmt::format("expert id {} is out of range ({} experts)", id, experts));
-    if (id >= 0) ++offsets[id + 1];
+    if (id_of(slot) >= 0) ++offsets[id_of(slot) + 1];
   }
   std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
   std::vector<int64_t> sorted(offsets.back());
@@ -108,13 +90,14 @@ void Products::run(const Multiply& step, int64_t tokens) {
 void Products::run(const Forward& step, int64_t tokens) {
   const RowRange rows = own_rows(step.x, step.holder, tokens);
   const int64_t slots = step.slots;
+  const int64_t experts = weights_.stack(step.layer).own->shape()[0];
   // They are copies: ggml expects the inputs to have been read before the output is written, and may overlap them.
   std::int32_t* const ids = make_room(ids_, rows.count * slots);
   float* const weights = make_room(routing_weights_, rows.count * slots);
   for (int64_t i = 0; i < rows.count * slots; ++i) {
     const int64_t token = rows.first + i / slots;
-    ids[i] = element<std::int32_t>(step.ids, token, i % slots);
-    weights[i] = step.weights.data != 0 ? element<float>(step.weights, token * step.ids.sizes[0] + i % slots, 0) : 1;
+    ids[i] = expert_at(step.ids, token, i % slots, experts);
+    weights[i] = weight_at(step.weights, token, i % slots);
   }
   const ConstTensorView x = step.out_overlaps_x
                                 ? copy_rows(step.x, rows.count, [&](int64_t i) { return rows.first + i; })

@@ -118,6 +118,11 @@ bool leaves_work_unshared(const Setting& setting) {
   return is_among(name, {"m", "model"}) && has_unshared_layers(value);
 }
 
+/// People give these when the layers are on a GPU.
+bool speaks_of_a_gpu(const Setting& setting) {
+  return is_among(setting.name(), {"cmoe", "cpu-moe", "ncmoe", "n-cpu-moe", "ot", "override-tensor", "rpc"});
+}
+
 }  // namespace
 
 std::optional<std::string> setting_that_places_threads(std::span<const std::string> words) {
@@ -128,12 +133,30 @@ std::optional<std::string> setting_that_places_threads(std::span<const std::stri
 }
 
 std::optional<std::string> setting_that_leaves_work_unshared(std::span<const std::string> words) {
-  for (const Setting& setting : all_settings(words)) {
+  const std::vector<Setting> settings = all_settings(words);
+  if (std::ranges::any_of(settings, speaks_of_a_gpu)) return std::nullopt;
+  for (const Setting& setting : settings) {
     if (!leaves_work_unshared(setting)) continue;
     const bool shows_value = !is_among(setting.key, {"-nkvo", "--no-kv-offload"});
     return (shows_value ? fmt::format("{} {}", setting.key, setting.value) : setting.key) + setting.in_file();
   }
   return std::nullopt;
+}
+
+/// llama-bench takes lists of values.
+DeviceSettings device_settings(std::span<const std::string> words) {
+  DeviceSettings found;
+  bool names_devices = false;
+  for (const Setting& setting : all_settings(words)) {
+    const std::string name = setting.name();
+    const auto has = [&](std::string_view word) { return setting.value.find(word) != std::string::npos; };
+    names_devices |= is_among(name, {"dev", "device"}) && !has("auto");
+    found.name_symfuse |= (name.starts_with("dev") || name.ends_with("device")) && has("SYMFUSE");
+    found.split_tensors_over_all |= is_among(name, {"sm", "split-mode"}) && has("tensor");
+    found.cache_experts |= name == "moe-cache-mib" && std::strtol(setting.value.c_str(), nullptr, 10) > 0;
+  }
+  found.split_tensors_over_all &= !names_devices;
+  return found;
 }
 
 }  // namespace symfuse::llama

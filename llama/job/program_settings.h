@@ -1,7 +1,7 @@
 #pragma once
 
-// The settings of llama.cpp that decide how many PEs suit it. Each may be among the `words` of its command, a variable,
-// or a line of a config.ini. These functions return the first that they find, as the user has spelled it.
+// The settings of llama.cpp that symfuse must know, and that ggml does not pass on. Each may be among the `words` of the
+// command, a variable, or a line of a config.ini. A function that returns one has the user's spelling.
 
 #include <optional>
 #include <span>
@@ -14,5 +14,13 @@ std::optional<std::string> setting_that_places_threads(std::span<const std::stri
 
 /// One with which the PEs cannot share attention or a recurrent layer. That may be the model.
 std::optional<std::string> setting_that_leaves_work_unshared(std::span<const std::string> words);
+
+struct DeviceSettings {
+  bool name_symfuse = false;
+  bool split_tensors_over_all = false;
+  bool cache_experts = false;
+};
+
+DeviceSettings device_settings(std::span<const std::string> words);
 
 }  // namespace symfuse::llama

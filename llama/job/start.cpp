@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <charconv>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
@@ -22,7 +23,6 @@
 
 #include "job/heartbeat.h"
 #include "job/private_rendezvous.h"
-#include "job/program_settings.h"
 #include "job/variables.h"
 #include "job/watchdog.h"
 
@@ -85,12 +85,16 @@ void bring_other_threads() {
     ::sched_setaffinity(std::stoi(thread.path().filename()), sizeof cpus, cpus.data());
 }
 
-/// `symfuse llama` has looked at its own command, but a script in between may have added to that.
-void check_nothing_places_threads() {
+std::vector<std::string> own_command() {
   std::ifstream command("/proc/self/cmdline");
   std::vector<std::string> words;
   for (std::string word; std::getline(command, word, '\0');) words.push_back(word);
-  if (const std::optional<std::string> setting = setting_that_places_threads(words)) {
+  return words;
+}
+
+/// `symfuse llama` has looked at its own command, but a script in between may have added to that.
+void check_nothing_places_threads() {
+  if (const std::optional<std::string> setting = setting_that_places_threads(own_command())) {
     throw std::runtime_error(
         fmt::format("{} would move threads onto the workers' cores: drop it, or run one PE on this host", *setting));
   }
@@ -123,6 +127,15 @@ Team join_with(pid_t workers, InitOptions options) {
   }
 }
 
+std::optional<double> read_gpu_share() {
+  const std::string text = variable("SYMFUSE_GPU_SHARE", "");
+  if (text.empty() || text == "auto") return std::nullopt;
+  double share = -1;
+  const char* const end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, share).ptr == end && share >= 0 && share <= 1) return share;
+  throw std::runtime_error(fmt::format("SYMFUSE_GPU_SHARE is '{}', expected auto or a number from 0 to 1", text));
+}
+
 JobPlan read_plan() {
   // LLVM's OpenMP reads OMP_THREAD_LIMIT only at its first call.
   [[maybe_unused]] const volatile int limit = omp_get_thread_limit();
@@ -131,7 +144,9 @@ JobPlan read_plan() {
           .local_pes = std::stoi(variable(kLocalPesVariable, "1")),
           .symfuse_program = command.substr(0, command.find('\n')),
           .rendezvous = variable("SYMFUSE_RENDEZVOUS", ""),
-          .token = variable(kTokenVariable, "")};
+          .token = variable(kTokenVariable, ""),
+          .gpu_share = read_gpu_share(),
+          .devices = device_settings(own_command())};
 }
 
 }  // namespace

@@ -6,16 +6,19 @@
 #include <symfuse/team.h>
 
 #include "job/node_kernels.h"
+#include "job/program_settings.h"
 
 namespace symfuse::llama {
 
-/// The job that `symfuse llama` has described in the environment.
+/// The job that `symfuse llama` has described in the environment, and the user's settings for it.
 struct JobPlan {
   int pes;
   int local_pes;
   std::string symfuse_program;
   std::string rendezvous;
   std::string token;
+  std::optional<double> gpu_share;
+  DeviceSettings devices;
 };
 
 /// The first call reads it. That must be as the back end loads, since the environment is then made the user's again.

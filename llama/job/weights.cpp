@@ -106,7 +106,7 @@ void Weights::pack_stack(const Pack& order, const Source& source) {
   stacks_.insert_or_assign(order.id, std::move(stack));
 }
 
-void Weights::unpack(const Unpack& order, std::byte* rows) const {
+void Weights::unpack(const Unpack& order, std::byte* rows) {
   const auto stack = stacks_.find(order.id);
   const bool is_dense = stack == stacks_.end();
   int64_t matrix = order.matrix;
@@ -120,18 +120,17 @@ void Weights::unpack(const Unpack& order, std::byte* rows) const {
     held = part;
   }
   const int64_t first = std::max(held.first, order.rows.first);
-  const int64_t count = std::min(held.first + held.count, order.rows.first + order.rows.count) - first;
+  const int64_t end = std::min(held.first + held.count, order.rows.first + order.rows.count);
+  const int64_t count = std::max<int64_t>(end - first, 0);
 
-  std::vector<std::byte> storage;
   together(world_, "unpacking", [&] {
-    if (rows == nullptr) rows = make_room(storage, order.rows.count * order.row_bytes);
-    if (count <= 0) return;
-    const TensorView own(rows + (first - order.rows.first) * order.row_bytes, DType::kUInt8, {count, order.row_bytes});
+    if (count == 0) return;
+    if (rows == nullptr) rows = make_room(unpacked_, count * order.row_bytes);
+    const TensorView own(rows, DType::kUInt8, {count, order.row_bytes});
     is_dense ? dense(order.id).unpack(own, first)
              : stack->second.own->unpack(own, matrix, stack->second.has_whole_matrices ? first : first - held.first);
   });
-  const std::vector<int64_t> counts = from_every_pe(world_, std::max<int64_t>(count, 0));
-  gather_in_place(world_, rows, order.row_bytes, [&](int pe) { return counts[pe]; });
+  gather_to_leader(world_, rows, count * order.row_bytes);
 }
 
 void Weights::fuse(const Fuse& order, const Biases& biases, Attachment& attachment) {

@@ -38,7 +38,7 @@ class Weights {
 
   /// The rows of each matrix follow each other.
   void pack(const Pack& order, const std::byte* rows, Attachment& attachment);
-  void unpack(const Unpack& order, std::byte* rows) const;
+  void unpack(const Unpack& order, std::byte* rows);
   void fuse(const Fuse& order, const Biases& biases, Attachment& attachment);
   void drop(Id id);
   int64_t bytes() const;
@@ -65,6 +65,7 @@ class Weights {
   const Team alone_;
   const Courier courier_;
   std::unique_ptr<FileWindow> last_window_;  ///< It closes while the next tensor is packed.
+  std::vector<std::byte> unpacked_;          ///< A worker's rows on their way to PE 0.
   std::map<Id, Linear> dense_;
   std::set<Id> sliced_;
   std::map<Id, Stack> stacks_;

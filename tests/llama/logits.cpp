@@ -12,6 +12,11 @@
 //   --layers N      as -ngl
 //   --no-devices    as -dev none
 //   --cpu-moe
+//   --on-cpu REGEX  as -ot REGEX=CPU
+//   --rpc ENDPOINT  adds the devices of an RPC server
+//   --no-op-offload
+//   --moe-cache-mib N
+//   --verbose       prints llama.cpp's log
 //   --drafts N      each single token is followed by N wrong ones, which are then taken back
 //   --contexts N    that many contexts work at once, each in a thread of its own
 //   --lora FILE
@@ -43,6 +48,9 @@ struct Options {
   std::vector<std::string> models;
   std::string lora;
   std::string save;
+  std::string on_cpu;
+  std::vector<std::string> servers;
+  std::size_t expert_cache = 0;
   std::size_t prompt = 1;
   int threads = 1;
   int contexts = 1;
@@ -53,7 +61,8 @@ struct Options {
   bool flash = true;
   bool cpu_cache = false;
   bool devices = true;
-  bool cpu_moe = false;
+  bool offloads = true;
+  bool is_verbose = false;
   llama_load_mode load_mode = LLAMA_LOAD_MODE_MMAP;
   bool every_node = false;
   bool reads_weights = false;
@@ -99,7 +108,17 @@ Options parse(const std::vector<std::string>& words) {
     } else if (word == "--no-devices") {
       options.devices = false;
     } else if (word == "--cpu-moe") {
-      options.cpu_moe = true;
+      options.on_cpu = "_exps";
+    } else if (word == "--on-cpu") {
+      options.on_cpu = words.at(++i);
+    } else if (word == "--rpc") {
+      options.servers.push_back(words.at(++i));
+    } else if (word == "--no-op-offload") {
+      options.offloads = false;
+    } else if (word == "--moe-cache-mib") {
+      options.expert_cache = std::stoul(words.at(++i)) << 20;
+    } else if (word == "--verbose") {
+      options.is_verbose = true;
     } else if (word == "--lora") {
       options.lora = words.at(++i);
     } else if (word == "--save") {
@@ -158,6 +177,8 @@ llama_context_ptr make_context(llama_model* model, llama_adapter_lora* lora, con
   settings.n_threads = settings.n_threads_batch = options.threads;
   settings.type_k = settings.type_v = options.cache;
   settings.n_rs_seq = options.drafts;
+  settings.op_offload = options.offloads;
+  settings.moe_cache_size = options.expert_cache;
   settings.offload_kqv = !options.cpu_cache;
   if (!options.flash || options.cache == GGML_TYPE_F32) settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
   if (options.every_node) settings.cb_eval = [](ggml_tensor* /*node*/, bool /*asks*/, void* /*data*/) { return true; };
@@ -203,8 +224,8 @@ void run_model(std::size_t index, std::span<const llama_token> tokens, const Opt
   settings.n_gpu_layers = options.layers;
   ggml_backend_dev_t no_device = nullptr;
   if (!options.devices) settings.devices = &no_device;
-  const llama_model_tensor_buft_override experts_on_cpu[] = {{"_exps", ggml_backend_cpu_buffer_type()}, {}};
-  if (options.cpu_moe) settings.tensor_buft_overrides = experts_on_cpu;
+  const llama_model_tensor_buft_override on_cpu[] = {{options.on_cpu.c_str(), ggml_backend_cpu_buffer_type()}, {}};
+  if (!options.on_cpu.empty()) settings.tensor_buft_overrides = on_cpu;
   float pause_at = options.pause_at;
   settings.progress_callback_user_data = &pause_at;
   settings.progress_callback = [](float done, void* limit) {
@@ -237,6 +258,12 @@ void run_model(std::size_t index, std::span<const llama_token> tokens, const Opt
   for (std::future<void>& other : others) other.get();
 }
 
+void add_server(const std::string& endpoint) {
+  auto* const add = reinterpret_cast<ggml_backend_reg_t (*)(const char*)>(
+      ggml_backend_reg_get_proc_address(ggml_backend_reg_by_name("RPC"), "ggml_backend_rpc_add_server"));
+  ggml_backend_register(add(endpoint.c_str()));
+}
+
 void print_errors(ggml_log_level level, const char* text, void* /*data*/) {
   if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
 }
@@ -248,8 +275,9 @@ int main(int argc, char** argv) try {
   const std::vector<llama_token> tokens = read_tokens();
   require(options.prompt <= tokens.size(), "tokens.bin is shorter than the prompt");
   if (options.pause) std::signal(SIGINT, [](int /*signal*/) {});  // Children would inherit SIG_IGN.
-  llama_log_set(print_errors, nullptr);
+  if (!options.is_verbose) llama_log_set(print_errors, nullptr);
   ggml_backend_load_all();
+  for (const std::string& endpoint : options.servers) add_server(endpoint);
   llama_backend_init();
   for (std::size_t index = 0; index < options.models.size(); ++index) run_model(index, tokens, options);
   llama_backend_free();

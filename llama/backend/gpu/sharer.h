@@ -1,0 +1,39 @@
+#pragma once
+
+#include "backend/gpu/feeder.h"
+
+namespace symfuse::llama {
+
+/// Shares the long batches of one of llama.cpp's contexts between the PEs and a GPU. llama.cpp sends weights to a GPU
+/// for such batches too, but only those that it holds itself, and the CPU then does nothing.
+class Sharer {
+ public:
+  /// With a `share`, the GPU gets that part of the experts' rows. Without, it gets what the measured rates suggest.
+  Sharer(ggml_backend_dev_t gpu, std::optional<double> share) : gpu_(gpu), share_(share), feeder_(std::in_place, gpu) {}
+
+  /// Whether a dense product is to run on the GPU. ggml's scheduler then reads its matrix back and sends it there.
+  bool hands_over(const ggml_tensor& product) const;
+
+  /// `product` is the block's first.
+  bool can_share(const MoeBlock& block, const ggml_tensor& product) const;
+
+  /// `on_pes_alone` runs the block as if there were no GPU.
+  void run(Leader& leader, const MoeBlock& block, const std::function<void()>& on_pes_alone);
+
+ private:
+  Schedule schedule(Experts experts, const Sizes& sizes);
+  void share(Leader& leader, const MoeBlock& block, const Schedule& schedule);
+  void run_round(Leader& leader, const MoeBlock& block, Experts experts, bool is_first);
+
+  ggml_backend_dev_t gpu_;
+  std::optional<double> share_;
+  std::optional<Feeder> feeder_;  ///< None once the GPU has had no room.
+  Rates rates_;
+  int blocks_since_sharing_ = 0;
+
+  // Kept from call to call.
+  std::vector<float> sums_;
+  std::vector<float> rows_;
+};
+
+}  // namespace symfuse::llama
