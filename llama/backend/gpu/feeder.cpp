@@ -7,6 +7,7 @@
 
 #include "backend/gpu/load.h"
 #include "backend/gpu/stopwatch.h"
+#include "backend/selection.h"
 #include "backend/tensors.h"
 
 namespace symfuse::llama {
