@@ -13,9 +13,11 @@ namespace {
 
 using Tensor = const ggml_tensor*;
 
-bool is_relu(const ggml_tensor& node) {
-  return node.op == GGML_OP_UNARY && ggml_get_unary_op(&node) == GGML_UNARY_OP_RELU;
+bool is_unary(const ggml_tensor& node, ggml_unary_op op) {
+  return node.op == GGML_OP_UNARY && ggml_get_unary_op(&node) == op;
 }
+
+bool is_relu(const ggml_tensor& node) { return is_unary(node, GGML_UNARY_OP_RELU); }
 
 bool ends_a_sum(const ggml_tensor& node) {
   return (node.op == GGML_OP_ADD || node.op == GGML_OP_CONT) && follows_experts(node);
@@ -29,8 +31,17 @@ Tensor repeated_scales(const ggml_tensor& node) {
 }
 
 bool is_rescaling(const ggml_tensor& node) {
-  return node.op == GGML_OP_MUL && node.src[1]->op == GGML_OP_UNARY &&
-         ggml_get_unary_op(node.src[1]) == GGML_UNARY_OP_EXP;
+  return node.op == GGML_OP_MUL && is_unary(*node.src[1], GGML_UNARY_OP_EXP);
+}
+
+/// Some models divide each row by a power of two before the down product, which keeps a GPU's halves from overflowing.
+/// Returns the rows if `node` is a step from their magnitudes to that divisor.
+Tensor measured_rows(const ggml_tensor& node) {
+  constexpr ggml_op kSteps[] = {GGML_OP_UNARY, GGML_OP_POOL_1D, GGML_OP_SCALE, GGML_OP_LOG, GGML_OP_CLAMP};
+  for (Tensor step = &node; std::ranges::count(kSteps, step->op) > 0; step = step->src[0]) {
+    if (is_unary(*step, GGML_UNARY_OP_ABS)) return step->src[0];
+  }
+  return nullptr;
 }
 
 /// Reads a block backwards from its last node, and notes every node that it passes.
@@ -214,6 +225,7 @@ bool follows_experts(const ggml_tensor& node) {
   const auto comes_from = [&](int source, std::initializer_list<ggml_op> ops) {
     return std::ranges::count(ops, node.src[source]->op) > 0 && follows_experts(*node.src[source]);
   };
+  if (const Tensor rows = measured_rows(node)) return follows_experts(*rows);
   switch (node.op) {
     case GGML_OP_MUL_MAT_ID:
       return is_in_our_buffer(node.src[0]);
@@ -232,6 +244,8 @@ bool follows_experts(const ggml_tensor& node) {
       return is_relu(node) && comes_from(0, {GGML_OP_MUL_MAT_ID, GGML_OP_ADD_ID, GGML_OP_MUL});
     case GGML_OP_SQR:
       return comes_from(0, {GGML_OP_UNARY});
+    case GGML_OP_DIV:
+      return comes_from(0, {GGML_OP_GLU, GGML_OP_SQR});
     case GGML_OP_CONT:
       return comes_from(0, {GGML_OP_VIEW});
     case GGML_OP_ADD:

@@ -92,7 +92,7 @@ def test_an_rpc_server_gets_the_layers_and_a_share_only_if_that_is_set(
     assert ("RPC0 gets no share of long batches" in run.err) == (share == "auto")
 
 
-@pytest.mark.parametrize("share", [0.6, 0.9])
+@pytest.mark.parametrize("share", [0.8, 0.9])
 def test_a_share_that_takes_several_loads_and_rounds_has_the_same_bits_on_any_pes(driver, stock, gpus, tmp_path, share):
     """In floats, where a row that is lost or added twice stands out."""
     model = of_size(layers=1, width=4096, count=24)
@@ -162,7 +162,7 @@ def test_holding_no_weights_symfuse_changes_nothing(driver, stock, gpus):
     logits, log = stock_beside(driver, stock, QWEN3MOE, env=gpus.env(count=2))
     assert_same_bits(run.logits, logits)
     assert [line.taken for line in start_up_lines(run.err)] == [0]
-    for pattern in ("pipeline parallelism enabled", r"graph splits = .*", r"PACED\w+ +compute buffer size = .*"):
+    for pattern in ("pipeline parallelism enabled", r"nodes = .*, splits = .*", r"PACED\w+ +compute buffer size = .*"):
         assert re.findall(pattern, run.err) == re.findall(pattern, log) != []
 
 
