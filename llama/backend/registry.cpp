@@ -111,6 +111,9 @@ ggml_backend_t make_backend(ggml_backend_dev_t device, const char* /*options*/) 
     delete static_cast<Backend*>(backend->context);
     delete backend;
   };
+  calls.cpy_tensor_async = [](ggml_backend_t from, ggml_backend_t to, const ggml_tensor* original, ggml_tensor* copy) {
+    return runner_of(to).arrivals().expect(from, *original, *copy);
+  };
   calls.graph_compute = [](ggml_backend_t backend, ggml_cgraph* graph) {
     return succeeds([&] { runner_of(backend).run(*graph); }) ? GGML_STATUS_SUCCESS : GGML_STATUS_FAILED;
   };

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "backend/cache_layer.h"
+#include "backend/finally.h"
 #include "backend/report.h"
 #include "backend/tensors.h"
 #include "job/start.h"
@@ -47,14 +48,16 @@ void Runner::forget_plans() {
 }
 
 void Runner::run(const ggml_cgraph& graph) {
+  const Finally leave_nothing_under_way([&] { arrivals_.wait(); });
   if (graph.uid == 0) forget_plans();
   const Leader::Turn leader(threads_);
   auto known = plans_.find(graph.uid);
   if (known == plans_.end()) known = plans_.emplace(graph.uid, compile_parts(*leader, graph)).first;
   for (Part& part : known->second) {
     if (part.shared && sharer_) {
-      sharer_->run(*leader, *part.shared, [&] { run_on_pes(*leader, part); });
+      sharer_->run(*leader, *part.shared, arrivals_, [&] { run_on_pes(*leader, part); });
     } else {
+      arrivals_.wait();
       run_on_pes(*leader, part);
     }
   }

@@ -17,6 +17,7 @@ class Runner {
   void set_threads(int threads) { threads_ = threads; }
   void share_with(ggml_backend_dev_t gpu);
   const Sharer* sharer() const { return sharer_ ? &*sharer_ : nullptr; }
+  Arrivals& arrivals() { return arrivals_; }
 
   void run(const ggml_cgraph& graph);
   /// The scheduler holds one graph at a time, and has begun another.
@@ -41,6 +42,7 @@ class Runner {
   const Face face_;
   int threads_ = 0;
   std::optional<Sharer> sharer_;
+  Arrivals arrivals_;
   std::map<std::uint64_t, std::vector<Part>> plans_;  ///< By the id of the graph.
   std::vector<Id> forgotten_;             ///< The PEs drop them when they get the next.
   std::vector<CacheAccess> accesses_;

@@ -9,7 +9,7 @@
 //   PACED_GPU_SPEED    operations a second, in products
 //   PACED_GPU_SKEW     the standard deviation of the logarithms of the experts' popularity
 //
-// Without a link it computes on ggml's CPU kernels, and delays each upload for as long as a GPU might. With one it
+// Without a link it computes on ggml's CPU kernels, and delays each transfer for as long as a GPU might. With one it
 // sleeps where a GPU would work, and takes no time from the cores: it computes nothing, and routes tokens at random.
 
 #include <ggml-backend-impl.h>
@@ -144,7 +144,10 @@ class Stream {
   }
 
   void download(const ggml_tensor* tensor, void* data, std::size_t offset, std::size_t size) {
-    idle_at_ = transfer(gpu_.down, catch_up(), *tensor, data, place_in(tensor, offset), size);
+    delayed_.emplace_back([=, this, copy = *tensor] {
+      idle_at_ = transfer(gpu_.down, idle_at_, copy, data, place_in(&copy, offset), size);
+    });
+    if (!computes()) catch_up();
   }
 
   ggml_status compute(ggml_cgraph* graph) {

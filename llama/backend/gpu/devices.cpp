@@ -12,16 +12,16 @@
 namespace symfuse::llama {
 namespace {
 
+/// An RPC server does not.
+bool asks_for_long_batches(ggml_backend_dev_t gpu) { return gpu->iface.offload_op != nullptr; }
+
+}  // namespace
+
 bool is_a_gpu(ggml_backend_dev_t device) {
   if (device->reg != nullptr && std::string_view(ggml_backend_reg_name(device->reg)) == kDeviceName) return false;
   const auto type = ggml_backend_dev_type(device);
   return type == GGML_BACKEND_DEVICE_TYPE_GPU || type == GGML_BACKEND_DEVICE_TYPE_IGPU;
 }
-
-/// An RPC server does not.
-bool asks_for_long_batches(ggml_backend_dev_t gpu) { return gpu->iface.offload_op != nullptr; }
-
-}  // namespace
 
 bool is_beside_a_gpu() {
   for (std::size_t i = 0; i < ggml_backend_dev_count(); ++i) {

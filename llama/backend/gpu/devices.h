@@ -9,7 +9,10 @@
 
 namespace symfuse::llama {
 
-/// Whether ggml has a GPU or an RPC server.
+/// An RPC server counts as one, and symfuse's own devices do not.
+bool is_a_gpu(ggml_backend_dev_t device);
+
+/// Whether ggml has any.
 bool is_beside_a_gpu();
 
 /// Beside a GPU, the layers that llama.cpp offloads are for that, unless the user names symfuse in `-dev`.

@@ -5,6 +5,7 @@
 
 #include <fmt/core.h>
 
+#include "backend/finally.h"
 #include "backend/gpu/load.h"
 #include "backend/gpu/stopwatch.h"
 #include "backend/selection.h"
@@ -32,18 +33,6 @@ void grow(ggml_backend_buffer_ptr& buffer, ggml_backend_buffer_type_t type, std:
   if (!buffer)
     throw Feeder::NoRoom(fmt::format("{} has no room for {}", ggml_backend_buft_name(type), in_mebibytes(bytes)));
 }
-
-/// Runs a step as a scope ends, in whichever way.
-class Finally {
- public:
-  explicit Finally(std::function<void()> step) : step_(std::move(step)) {}
-  Finally(const Finally&) = delete;
-  Finally& operator=(const Finally&) = delete;
-  ~Finally() { step_(); }
-
- private:
-  const std::function<void()> step_;
-};
 
 }  // namespace
 
@@ -84,17 +73,18 @@ std::byte* Feeder::grow_pinned(ggml_backend_buffer_ptr& buffer, int64_t bytes) {
   return static_cast<std::byte*>(ggml_backend_buffer_get_base(buffer.get()));
 }
 
-const float* Feeder::multiply(const MoeBlock& block, std::span<const Experts> loads, bool is_all, Rates& rates,
-                              const Fill& fill) {
+const float* Feeder::multiply(const Task& task, Rates& rates, const Fill& fill) {
+  const MoeBlock& block = task.block;
+  const std::span<const Experts> loads = task.loads;
   open();
   const int64_t load_bytes = std::ssize(std::ranges::max(loads, {}, &Experts::size)) * Sizes(block).expert_bytes;
   std::array<std::byte*, kBuffersForLoads> pinned{};
   for (std::size_t i = 0; i < lanes_.size(); ++i) pinned[i] = grow_pinned(lanes_[i].pinned, load_bytes);
-  auto* const sums = static_cast<float*>(is_all ? block.out->data : grow_pinned(sums_, span_of(*block.out).bytes));
+  auto* const sums = static_cast<float*>(task.is_all ? block.out->data : grow_pinned(sums_, span_of(*block.out).bytes));
 
   filled_.reset();
   sent_.reset();
-  std::future<void> feeding = std::async(std::launch::async, [&] { feed(block, loads, sums, rates); });
+  std::future<void> feeding = std::async(std::launch::async, [&] { feed(task, sums, rates); });
   try {
     for (std::size_t i = 0; i < loads.size(); ++i) {
       if (i >= lanes_.size() && !sent_.wait_for(i + 1 - lanes_.size())) break;
@@ -108,20 +98,33 @@ const float* Feeder::multiply(const MoeBlock& block, std::span<const Experts> lo
   return sums;
 }
 
-void Feeder::feed(const MoeBlock& block, std::span<const Experts> loads, float* sums, Rates& rates) {
+/// Gives the sums a place and clears them. The tokens are sent too, unless the GPU has them.
+void Feeder::place(const Task& task, ggml_tensor* x, ggml_tensor* sum) {
+  ggml_backend_buffer_type* const type = ggml_backend_dev_buffer_type(device_);
+  const std::size_t bytes =
+      GGML_PAD(ggml_backend_buft_get_alloc_size(type, sum), ggml_backend_buft_get_alignment(type));
+  grow(batch_, type, task.x_on_gpu != nullptr ? bytes : 2 * bytes);
+  ggml_backend_buffer_clear(batch_.get(), 0);
+  ggml_tallocr places = ggml_tallocr_new(batch_.get());
+  ggml_tallocr_alloc(&places, sum);
+  if (task.x_on_gpu != nullptr) {
+    ggml_backend_tensor_alloc(task.x_on_gpu->buffer, x, task.x_on_gpu->data);
+  } else {
+    ggml_tallocr_alloc(&places, x);
+    ggml_backend_tensor_set(x, task.block.x->data, 0, ggml_nbytes(x));
+  }
+}
+
+void Feeder::feed(const Task& task, float* sums, Rates& rates) {
+  const MoeBlock& block = task.block;
+  const std::span<const Experts> loads = task.loads;
   const Batch batch(block);
   std::array<std::optional<LoadGraph>, kBuffersForLoads> graphs;
   const Finally stop([&] {
     ggml_backend_synchronize(cores_.get());
     sent_.abandon();
   });
-  ggml_backend_buffer_type* const type = ggml_backend_dev_buffer_type(device_);
-  grow(batch_, type, 2 * GGML_PAD(ggml_backend_buft_get_alloc_size(type, batch.x), ggml_backend_buft_get_alignment(type)));
-  ggml_tallocr places = ggml_tallocr_new(batch_.get());
-  for (ggml_tensor* const tensor : {batch.x, batch.sum}) ggml_tallocr_alloc(&places, tensor);
-  ggml_backend_buffer_clear(batch_.get(), 0);
-  ggml_backend_tensor_set_async(link_.get(), batch.x, block.x->data, 0, ggml_nbytes(batch.x));
-  ggml_backend_synchronize(link_.get());
+  place(task, batch.x, batch.sum);
 
   double sending = 0;
   int64_t sent_bytes = 0;

@@ -22,12 +22,18 @@ class Feeder {
   /// Whether the GPU has kernels for all that a load of this block needs.
   static bool can_multiply(ggml_backend_dev_t device, const MoeBlock& block);
 
-  /// On the calling thread, `fill` writes each of the `loads` to the pinned memory that it is given, and may then do
-  /// other work. Another thread feeds the GPU meanwhile. Returns the sums of their results, fp32 [tokens, hidden]: in
-  /// the block's output if `is_all`, which `fill` must then not touch, nor the input.
+  struct Task {
+    const MoeBlock& block;
+    const ggml_tensor* x_on_gpu;  ///< The block's input, where this GPU has computed it. Otherwise null.
+    std::span<const Experts> loads;
+    bool is_all;  ///< Whether the PEs have no share.
+  };
+
+  /// On the calling thread, `fill` writes each load to the pinned memory that it is given, and may then do other work.
+  /// Another thread feeds the GPU meanwhile. Returns the sums of the loads' results, fp32 [tokens, hidden]. If the task
+  /// `is_all`, they are in the block's output, which the GPU may write once it has the last load.
   using Fill = std::function<void(std::size_t load, std::byte* weights, const std::function<void()>& hand_over)>;
-  const float* multiply(const MoeBlock& block, std::span<const Experts> loads, bool is_all, Rates& rates,
-                        const Fill& fill);
+  const float* multiply(const Task& task, Rates& rates, const Fill& fill);
 
  private:
   /// A count that one thread raises and the other waits for.
@@ -55,7 +61,8 @@ class Feeder {
 
   void open();
   std::byte* grow_pinned(ggml_backend_buffer_ptr& buffer, int64_t bytes);
-  void feed(const MoeBlock& block, std::span<const Experts> loads, float* sums, Rates& rates);
+  void place(const Task& task, ggml_tensor* x, ggml_tensor* sum);
+  void feed(const Task& task, float* sums, Rates& rates);
 
   ggml_backend_dev_t device_;
   ggml_backend_ptr link_;

@@ -25,19 +25,23 @@ int64_t least_loads(int64_t experts, const Sizes& sizes) {
   return divide_up(experts, std::max<int64_t>(kMostBytes / sizes.expert_bytes, 1));
 }
 
-/// The GPU gets the first `count` experts. Each round but the last has the work that `work_of` allows it.
+/// The GPU gets the first `count` experts. By the end of each round but the last, the PEs have done `work_until` it.
 Schedule cut(Experts experts, const Sizes& sizes, int64_t count, int64_t loads,
-             const std::function<double(int64_t round)>& work_of) {
+             const std::function<double(double round)>& work_until) {
   Schedule schedule;
   for (int load = 0; load < loads; ++load) {
     const RowRange part = share_of(count, static_cast<int>(loads), load);
     schedule.loads.push_back(experts.subspan(part.first, part.count));
   }
   Experts rest = experts.subspan(count);
+  double done = 0;
   for (int64_t round = 0; round + 1 < divide_up(loads, kBuffersForLoads); ++round) {
     std::size_t taken = 0;
-    for (double left = work_of(round); taken < rest.size() && (left -= sizes.work(rest.subspan(taken, 1))) >= 0;)
-      ++taken;
+    for (; taken < rest.size(); ++taken) {
+      const double work = sizes.work(rest.subspan(taken, 1));
+      if (done + work > work_until(static_cast<double>(round))) break;
+      done += work;
+    }
     schedule.rounds.push_back(rest.first(taken));
     rest = rest.subspan(taken);
   }
@@ -45,34 +49,46 @@ Schedule cut(Experts experts, const Sizes& sizes, int64_t count, int64_t loads,
   return schedule;
 }
 
-/// How long a schedule and its steps will take, in seconds.
-struct Forecast {
-  int64_t count = 0;
+/// A way to share a batch.
+struct Split {
+  int64_t count = 0;  ///< Of the GPU's experts.
   int64_t loads = 0;
+  double gpu_work = 0;
+  double pe_work = 0;
+  int64_t pe_rows = 0;
+};
+
+/// In seconds. The PEs have that long for their rounds without keeping the link waiting.
+struct Forecast {
   double total = 0;
   double first_round = 0;
   double other_rounds = 0;
 };
 
-/// If the GPU gets `count` experts in that many `loads`.
-Forecast forecast(const Sizes& sizes, const Rates& rates, int64_t count, int64_t loads, double gpu_work,
-                  double pe_work, int64_t pe_rows) {
-  const auto each = static_cast<double>(loads);
-  const double load_bytes = static_cast<double>(count * sizes.expert_bytes) / each;
+/// The tokens cross the link once, to the side that lacks them, and the GPU's sums come back.
+Forecast forecast(const Split& split, const Sizes& sizes, const Rates& rates, bool gpu_has_tokens) {
+  const auto bytes_of = [&](int64_t rows) { return static_cast<double>(rows * sizes.row_bytes); };
+  const double crossing = rates.link.seconds_for(bytes_of(sizes.tokens));
+  const double pes_have_tokens_at = gpu_has_tokens ? crossing : 0;
+  if (split.loads == 0) return {pes_have_tokens_at + rates.pes.seconds_for(split.pe_work)};
+
+  const auto loads = static_cast<double>(split.loads);
+  const double load_bytes = static_cast<double>(split.count * sizes.expert_bytes) / loads;
   const double unpack = rates.unpack.seconds_for(load_bytes);
   const double send = rates.link.seconds_for(load_bytes);
-  const double multiply = rates.gpu.seconds_for(gpu_work / each);
-  const double send_batch = rates.link.seconds_for(static_cast<double>(sizes.tokens * sizes.row_bytes));
+  const double multiply = rates.gpu.seconds_for(split.gpu_work / loads);
   const double beat = std::max({unpack, send, multiply});
-  const double start = std::max(unpack, send_batch);
-  const double on_gpu = start + send + multiply + (each - 1) * beat + send_batch;
+  const double link_starts_at = std::max(unpack, gpu_has_tokens ? 0 : crossing);
+  const double gpu_ends_at = link_starts_at + send + multiply + (loads - 1) * beat + crossing;
+  if (split.pe_rows == 0) return {gpu_ends_at};
 
-  const int64_t gathered = std::min(pe_rows, sizes.tokens * (divide_up(loads, kBuffersForLoads) - 1));
-  const double on_pes = each * unpack + rates.pes.seconds_for(pe_work) +
-                        rates.gather.seconds_for(static_cast<double>(gathered * sizes.row_bytes));
-  const double add = pe_rows > 0 ? rates.gather.seconds_for(static_cast<double>(sizes.tokens * sizes.row_bytes)) / 2 : 0;
+  const double pes_wait = std::max(pes_have_tokens_at - std::min<double>(loads, kBuffersForLoads) * unpack, 0.0);
+  const int64_t gathered = std::min(split.pe_rows, sizes.tokens * (divide_up(split.loads, kBuffersForLoads) - 1));
+  const double pes_end_at =
+      loads * unpack + pes_wait + rates.pes.seconds_for(split.pe_work) + rates.gather.seconds_for(bytes_of(gathered));
   const double gap = kBuffersForLoads * (beat - unpack);
-  return {count, loads, std::max(on_gpu, on_pes) + add, gap + start - unpack, gap};
+  return {std::max(gpu_ends_at, pes_end_at) + rates.gather.seconds_for(bytes_of(sizes.tokens)) / 2,
+          gap + link_starts_at - unpack - pes_wait, gap};
 }
 
 }  // namespace
@@ -99,28 +115,30 @@ Schedule schedule_for_share(Experts experts, const Sizes& sizes, double share) {
   for (double left = share * static_cast<double>(rows_of(experts)); left > 0; ++count)
     left -= static_cast<double>(experts[count].slots.size());
   const int64_t loads = std::min(count, 2 * least_loads(count, sizes));
-  const double pe_work = sizes.work(experts.subspan(count));
-  return cut(experts, sizes, count, loads,
-             [&](int64_t /*round*/) { return pe_work / static_cast<double>(divide_up(loads, kBuffersForLoads)); });
+  const double work_of_a_round =
+      sizes.work(experts.subspan(count)) / static_cast<double>(divide_up(loads, kBuffersForLoads));
+  return cut(experts, sizes, count, loads, [&](double round) { return (round + 1) * work_of_a_round; });
 }
 
-Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rates) {
-  const double all_work = sizes.work(experts);
-  Forecast best{.total = rates.pes.seconds_for(all_work) / kLeastGain};
-  double gpu_work = 0;
-  int64_t pe_rows = rows_of(experts);
-  for (int64_t count = 1; count <= std::ssize(experts); ++count) {
-    gpu_work += sizes.work(experts.subspan(count - 1, 1));
-    pe_rows -= std::ssize(experts[count - 1].slots);
+Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rates, bool gpu_has_tokens) {
+  Split split{.pe_work = sizes.work(experts), .pe_rows = rows_of(experts)};
+  Split best = split;
+  Forecast soonest{forecast(split, sizes, rates, gpu_has_tokens).total / kLeastGain};
+  for (const Expert& expert : experts) {
+    const double work = sizes.work({&expert, 1});
+    ++split.count;
+    split.gpu_work += work;
+    split.pe_work -= work;
+    split.pe_rows -= std::ssize(expert.slots);
     // More loads overlap better, and cut the PEs' work into more rounds.
     for (const int64_t finer : {1, 2, 4}) {
-      const int64_t loads = std::min(count, finer * least_loads(count, sizes));
-      const Forecast each = forecast(sizes, rates, count, loads, gpu_work, all_work - gpu_work, pe_rows);
-      if (each.total < best.total) best = each;
+      split.loads = std::min(split.count, finer * least_loads(split.count, sizes));
+      const Forecast each = forecast(split, sizes, rates, gpu_has_tokens);
+      if (each.total < soonest.total) std::tie(best, soonest) = std::pair(split, each);
     }
   }
-  return cut(experts, sizes, best.count, best.loads, [&](int64_t round) {
-    return (round == 0 ? best.first_round : best.other_rounds) / rates.pes.seconds_for(1);
+  return cut(experts, sizes, best.count, best.loads, [&](double round) {
+    return (soonest.first_round + round * soonest.other_rounds) / rates.pes.seconds_for(1);
   });
 }
 

@@ -4,9 +4,10 @@
 // unpack and to send for one token as for a thousand. They travel in *loads*, through two buffers. While the link
 // empties those, the PEs multiply a *round* of the other experts:
 //
-//     PEs    unpack 0, 1   round 0 ..........   unpack 2, 3   round 1 ...................   add the sums
-//     link   tokens   load 0 ......  load 1 ......  load 2 ......  load 3 ......     sum
-//     GPU                            multiply 0     multiply 1     multiply 2    3
+//     PEs       unpack 0, 1   round 0 ..........   unpack 2, 3   round 1 ...................   add the sums
+//     to GPU           load 0 ......  load 1 ......  load 2 ......  load 3 ......
+//     GPU                             multiply 0     multiply 1     multiply 2     3
+//     from GPU  tokens .....                                                          sums .....
 
 #include <deque>
 
@@ -56,6 +57,6 @@ struct Rates {
 Schedule schedule_for_share(Experts experts, const Sizes& sizes, double share);
 
 /// It has no loads unless sharing is clearly faster than the PEs alone.
-Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rates);
+Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rates, bool gpu_has_tokens);
 
 }  // namespace symfuse::llama

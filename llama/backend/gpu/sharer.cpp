@@ -70,28 +70,36 @@ bool Sharer::can_share(const MoeBlock& block, const ggml_tensor& product) const 
   return is_long && feeder_ && Feeder::can_multiply(gpu_, block);
 }
 
-Schedule Sharer::schedule(Experts experts, const Sizes& sizes) {
+const ggml_tensor* Sharer::x_on_gpu(const MoeBlock& block, const Arrivals& arrivals) const {
+  const ggml_tensor* const x = arrivals.original_of(*block.x);
+  return x != nullptr && ggml_backend_buffer_get_type(x->buffer) == ggml_backend_dev_buffer_type(gpu_) ? x : nullptr;
+}
+
+Schedule Sharer::schedule(Experts experts, const Sizes& sizes, bool gpu_has_tokens) {
   if (share_) return schedule_for_share(experts, sizes, *share_);
   if (rates_.link.samples() < kFirstTrials || ++blocks_since_sharing_ > kBlocksBetweenTrials)
     return schedule_for_share(experts, sizes, kShareOfATrial);
-  return fastest_schedule(experts, sizes, rates_);
+  return fastest_schedule(experts, sizes, rates_, gpu_has_tokens);
 }
 
-void Sharer::run(Leader& leader, const MoeBlock& block, const std::function<void()>& on_pes_alone) {
+void Sharer::run(Leader& leader, const MoeBlock& block, Arrivals& arrivals, const std::function<void()>& on_pes_alone) {
+  const bool gpu_has_tokens = x_on_gpu(block, arrivals) != nullptr;
+  arrivals.wait(gpu_has_tokens ? block.x : nullptr);
   const std::vector<Expert> experts = busiest_experts(block);
   const Sizes sizes(block);
-  if (const Schedule chosen = schedule(experts, sizes); feeder_ && !chosen.loads.empty()) {
+  if (const Schedule chosen = schedule(experts, sizes, gpu_has_tokens); feeder_ && !chosen.loads.empty()) {
     try {
-      return share(leader, block, chosen);
+      return share(leader, block, arrivals, chosen);
     } catch (const Feeder::NoRoom& error) {
       fmt::print(stderr, "symfuse: {}, so the PEs multiply all experts from now on.\n", error.what());
       feeder_.reset();
     }
   }
+  arrivals.wait();
   rates_.pes.note(seconds_of(on_pes_alone), sizes.work(experts));
 }
 
-void Sharer::share(Leader& leader, const MoeBlock& block, const Schedule& schedule) {
+void Sharer::share(Leader& leader, const MoeBlock& block, Arrivals& arrivals, const Schedule& schedule) {
   blocks_since_sharing_ = 0;
   const Sizes sizes(block);
   const bool is_all_on_gpu = std::ranges::all_of(schedule.rounds, &Experts::empty);
@@ -100,12 +108,16 @@ void Sharer::share(Leader& leader, const MoeBlock& block, const Schedule& schedu
     const Experts experts = schedule.loads[load];
     rates_.unpack.note(seconds_of([&] { unpack_load(leader, block, experts, weights); }),
                        static_cast<double>(std::ssize(experts) * sizes.expert_bytes));
+    const bool is_last = load + 1 == schedule.loads.size();
+    if (is_last && is_all_on_gpu) arrivals.wait();  // The output may have the tokens' memory.
     hand_over();
     const Experts round = schedule.rounds[load / kBuffersForLoads];
-    const bool ends_a_pair = (load + 1) % kBuffersForLoads == 0 || load + 1 == schedule.loads.size();
-    if (ends_a_pair && !round.empty()) run_round(leader, block, round, std::exchange(is_first_round, false));
+    if (round.empty() || (!is_last && (load + 1) % kBuffersForLoads != 0)) return;
+    arrivals.wait();
+    run_round(leader, block, round, std::exchange(is_first_round, false));
   };
-  const float* const from_gpu = feeder_.value().multiply(block, schedule.loads, is_all_on_gpu, rates_, fill);
+  const Feeder::Task task{block, x_on_gpu(block, arrivals), schedule.loads, is_all_on_gpu};
+  const float* const from_gpu = feeder_.value().multiply(task, rates_, fill);
   if (is_all_on_gpu) return;
 
   const int64_t hidden = block.out->ne[0];

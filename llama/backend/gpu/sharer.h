@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/gpu/arrivals.h"
 #include "backend/gpu/feeder.h"
 
 namespace symfuse::llama {
@@ -18,11 +19,12 @@ class Sharer {
   bool can_share(const MoeBlock& block, const ggml_tensor& product) const;
 
   /// `on_pes_alone` runs the block as if there were no GPU.
-  void run(Leader& leader, const MoeBlock& block, const std::function<void()>& on_pes_alone);
+  void run(Leader& leader, const MoeBlock& block, Arrivals& arrivals, const std::function<void()>& on_pes_alone);
 
  private:
-  Schedule schedule(Experts experts, const Sizes& sizes);
-  void share(Leader& leader, const MoeBlock& block, const Schedule& schedule);
+  const ggml_tensor* x_on_gpu(const MoeBlock& block, const Arrivals& arrivals) const;
+  Schedule schedule(Experts experts, const Sizes& sizes, bool gpu_has_tokens);
+  void share(Leader& leader, const MoeBlock& block, Arrivals& arrivals, const Schedule& schedule);
   void run_round(Leader& leader, const MoeBlock& block, Experts experts, bool is_first);
 
   ggml_backend_dev_t gpu_;
