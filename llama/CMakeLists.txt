@@ -30,7 +30,7 @@ function(symfuse_add_ggml_backend target source version)
   set(files attention_nodes.cpp buffer.cpp cache_files.cpp cache_layer.cpp cells.cpp claims.cpp compiler.cpp
             recurrent_nodes.cpp ggml_kernels.cpp model_files.cpp moe_block.cpp packed_tensor.cpp plan_builder.cpp
             registry.cpp resident.cpp runner.cpp selection.cpp siblings.cpp token_axes.cpp gpu/arrivals.cpp
-            gpu/devices.cpp gpu/feeder.cpp gpu/load.cpp gpu/routes.cpp gpu/schedule.cpp gpu/sharer.cpp)
+            gpu/devices.cpp gpu/feeder.cpp gpu/load.cpp gpu/rounds.cpp gpu/routes.cpp gpu/schedule.cpp gpu/sharer.cpp)
   list(TRANSFORM files PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/backend/)
   add_library(${target} MODULE ${files})
   target_include_directories(${target} SYSTEM PRIVATE ${source}/ggml/include ${source}/ggml/src)

@@ -5,7 +5,6 @@ include(kernels/kernels.cmake)
 add_library(symfuse_core OBJECT
   base/affinity.cpp
   base/ancestors.cpp
-  base/copy.cpp
   base/handover.cpp
   base/launchers.cpp
   base/module.cpp

@@ -5,7 +5,6 @@
 #include <fmt/core.h>
 
 #include "backend/cache_layer.h"
-#include "backend/finally.h"
 #include "backend/report.h"
 #include "backend/tensors.h"
 #include "job/start.h"
@@ -47,8 +46,7 @@ void Runner::forget_plans() {
   }
 }
 
-void Runner::run(const ggml_cgraph& graph) {
-  const Finally leave_nothing_under_way([&] { arrivals_.wait(); });
+void Runner::run(const ggml_cgraph& graph) try {
   if (graph.uid == 0) forget_plans();
   const Leader::Turn leader(threads_);
   auto known = plans_.find(graph.uid);
@@ -61,6 +59,10 @@ void Runner::run(const ggml_cgraph& graph) {
       run_on_pes(*leader, part);
     }
   }
+  arrivals_.wait();
+} catch (...) {
+  arrivals_.wait();  // The scheduler may now free what they are copied to.
+  throw;
 }
 
 std::vector<Runner::Part> Runner::compile_parts(Leader& leader, const ggml_cgraph& graph) {

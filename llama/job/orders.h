@@ -85,8 +85,7 @@ struct Fuse {
 /// Runs such a layer outside any plan, on tokens that PE 0 alone has.
 struct RunLayer {
   struct Tokens {
-    float* out;
-    const float* x;
+    float* rows;  ///< The results take their place.
     const std::int32_t* ids;
     const float* weights;
     int64_t count;

@@ -50,6 +50,7 @@ set_source_files_properties(${gemm_sources} PROPERTIES UNITY_GROUP gemm)
 add_library(symfuse_kernels OBJECT
   ${src}/base/doorbell.cpp
   ${src}/base/dtype.cpp
+  ${src}/base/copy.cpp
   ${src}/base/errors.cpp
   ${src}/base/interruptible.cpp
   ${src}/base/overlap.cpp

@@ -4,7 +4,7 @@
 //   PACED_GPU_COUNT    of devices, by default 1
 //   PACED_GPU_MEMORY   the bytes that each has
 //   PACED_GPU_LOG      a file, for lines of JSON
-//   PACED_GPU_FAULT    "memory" or "compute": what fails outside the thread that loaded the back end
+//   PACED_GPU_FAULT    "memory": no buffer can be had once a graph has run; "compute": products by experts fail
 //   PACED_GPU_LINK     bytes a second, in each direction
 //   PACED_GPU_SPEED    operations a second, in products
 //   PACED_GPU_SKEW     the standard deviation of the logarithms of the experts' popularity
@@ -50,7 +50,6 @@ struct Settings {
   double speed = number_of("PACED_GPU_SPEED", 1e18);
   double skew = number_of("PACED_GPU_SKEW", 0);
   std::string fault = text_of("PACED_GPU_FAULT");
-  std::thread::id first_thread = std::this_thread::get_id();
   std::FILE* log = std::fopen(text_of("PACED_GPU_LOG").empty() ? "/dev/null" : text_of("PACED_GPU_LOG").c_str(), "a");
 };
 
@@ -60,9 +59,7 @@ const Settings& settings() {
 }
 
 bool computes() { return settings().link == 0; }
-bool fails(std::string_view what) {
-  return settings().fault == what && std::this_thread::get_id() != settings().first_thread;
-}
+bool fails(std::string_view what) { return settings().fault == what; }
 
 double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
@@ -93,6 +90,7 @@ struct Gpu {
   ggml_backend_buffer_type memory{};
   ggml_backend_buffer_type pinned{};
   std::atomic<std::size_t> used = 0;
+  std::atomic<bool> has_worked = false;
   Engine up;
   Engine down;
   Engine cores;
@@ -151,9 +149,12 @@ class Stream {
   }
 
   ggml_status compute(ggml_cgraph* graph) {
-    if (fails("compute")) return GGML_STATUS_FAILED;
+    const std::span nodes(graph->nodes, graph->n_nodes);
+    if (fails("compute") && std::ranges::count(nodes, GGML_OP_MUL_MAT_ID, &ggml_tensor::op) > 0)
+      return GGML_STATUS_FAILED;
+    gpu_.has_worked = true;
     catch_up();
-    for (const ggml_tensor* const node : std::span(graph->nodes, graph->n_nodes)) pace(*node);
+    for (const ggml_tensor* const node : nodes) pace(*node);
     return computes() ? ggml_backend_graph_compute(cpu_.get(), graph) : GGML_STATUS_SUCCESS;
   }
 
@@ -225,7 +226,7 @@ void note_memory(const Gpu& gpu) {
 
 ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, std::size_t bytes) {
   Gpu& gpu = Gpu::of(type->device);
-  if (fails("memory") || static_cast<double>(gpu.used + bytes) > settings().memory) return nullptr;
+  if ((fails("memory") && gpu.has_worked) || static_cast<double>(gpu.used + bytes) > settings().memory) return nullptr;
   ggml_backend_buffer_i calls{};
   calls.free_buffer = [](ggml_backend_buffer_t buffer) {
     Gpu::of(buffer).used -= buffer->size;

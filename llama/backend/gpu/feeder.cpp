@@ -1,12 +1,9 @@
 #include "backend/gpu/feeder.h"
 
 #include <algorithm>
-#include <future>
 
 #include <fmt/core.h>
 
-#include "backend/finally.h"
-#include "backend/gpu/load.h"
 #include "backend/gpu/stopwatch.h"
 #include "backend/selection.h"
 #include "backend/tensors.h"
@@ -14,148 +11,123 @@
 namespace symfuse::llama {
 namespace {
 
-/// The tokens and their sums.
-struct Batch {
-  explicit Batch(const MoeBlock& block)
-      : context(ggml_init({2 * ggml_tensor_overhead(), nullptr, /*no_alloc=*/true})),
-        x(ggml_dup_tensor(context.get(), block.out)),
-        sum(ggml_dup_tensor(context.get(), block.out)) {}
-
-  ggml_context_ptr context;
-  ggml_tensor* x;
-  ggml_tensor* sum;
-};
+/// Loads differ a little in size, and pinning memory is slow.
+constexpr std::size_t kGrowthStep = 4 << 20;
 
 void grow(ggml_backend_buffer_ptr& buffer, ggml_backend_buffer_type_t type, std::size_t bytes) {
   if (buffer && ggml_backend_buffer_get_size(buffer.get()) >= bytes) return;
   buffer.reset();
-  buffer.reset(ggml_backend_buft_alloc_buffer(type, bytes));
+  buffer.reset(ggml_backend_buft_alloc_buffer(type, GGML_PAD(bytes, kGrowthStep)));
   if (!buffer)
     throw Feeder::NoRoom(fmt::format("{} has no room for {}", ggml_backend_buft_name(type), in_mebibytes(bytes)));
 }
 
 }  // namespace
 
-void Feeder::Progress::raise(std::size_t count) {
-  const std::lock_guard lock(mutex_);
-  count_ = count;
-  changed_.notify_one();
-}
+Feeder::Batch::Batch(const MoeBlock& block)
+    : context(ggml_init({2 * ggml_tensor_overhead(), nullptr, /*no_alloc=*/true})),
+      x(ggml_dup_tensor(context.get(), block.out)),
+      sum(ggml_dup_tensor(context.get(), block.out)) {}
 
-bool Feeder::Progress::wait_for(std::size_t count) {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return count_ >= count; });
-  return count_ != kAbandoned;
+void Feeder::Buffer::record(const ggml_backend_event_ptr& event) const {
+  event ? ggml_backend_event_record(event.get(), stream.get()) : ggml_backend_synchronize(stream.get());
 }
 
 bool Feeder::can_multiply(ggml_backend_dev_t device, const MoeBlock& block) {
   const Batch batch(block);
   const Expert expert{0, {{0, 1}}};
-  const LoadGraph load(block, {&expert, 1}, nullptr, batch.x, batch.sum);
+  const LoadGraph load(block, {&expert, 1}, batch.x, batch.sum);
   return ggml_is_contiguous(block.x) && std::ranges::all_of(nodes_of(*load.graph()), [&](const ggml_tensor* node) {
            return ggml_backend_dev_supports_op(device, node);
          });
 }
 
-void Feeder::open() {
-  for (ggml_backend_ptr* const stream : {&link_, &cores_}) {
-    if (!*stream) stream->reset(ggml_backend_dev_init(device_, nullptr));
-    if (!*stream) throw NoRoom(fmt::format("{} gives no further stream", ggml_backend_dev_name(device_)));
-  }
-  for (Lane& lane : lanes_) {
-    if (!lane.on_gpu) lane.on_gpu.reset(ggml_gallocr_new(ggml_backend_dev_buffer_type(device_)));
-  }
+void Feeder::open(Buffer& buffer) const {
+  if (buffer.stream) return;
+  buffer.stream.reset(ggml_backend_dev_init(device_, nullptr));
+  if (!buffer.stream) throw NoRoom(fmt::format("{} gives no further stream", ggml_backend_dev_name(device_)));
+  buffer.sent.reset(ggml_backend_event_new(device_));
+  buffer.multiplied.reset(ggml_backend_event_new(device_));
+  buffer.on_gpu.reset(ggml_gallocr_new(ggml_backend_dev_buffer_type(device_)));
 }
 
-std::byte* Feeder::grow_pinned(ggml_backend_buffer_ptr& buffer, int64_t bytes) {
-  ggml_backend_buffer_type* const pinned = ggml_backend_dev_host_buffer_type(device_);
-  grow(buffer, pinned != nullptr ? pinned : ggml_backend_cpu_buffer_type(), bytes);
-  return static_cast<std::byte*>(ggml_backend_buffer_get_base(buffer.get()));
-}
+void Feeder::begin(const MoeBlock& block, const ggml_tensor* x_on_gpu) {
+  for (Buffer& buffer : buffers_) open(buffer);
+  block_ = &block;
+  launched_ = 0;
+  const Batch& batch = batch_.emplace(block);
 
-const float* Feeder::multiply(const Task& task, Rates& rates, const Fill& fill) {
-  const MoeBlock& block = task.block;
-  const std::span<const Experts> loads = task.loads;
-  open();
-  const int64_t load_bytes = std::ssize(std::ranges::max(loads, {}, &Experts::size)) * Sizes(block).expert_bytes;
-  std::array<std::byte*, kBuffersForLoads> pinned{};
-  for (std::size_t i = 0; i < lanes_.size(); ++i) pinned[i] = grow_pinned(lanes_[i].pinned, load_bytes);
-  auto* const sums = static_cast<float*>(task.is_all ? block.out->data : grow_pinned(sums_, span_of(*block.out).bytes));
-
-  filled_.reset();
-  sent_.reset();
-  std::future<void> feeding = std::async(std::launch::async, [&] { feed(task, sums, rates); });
-  try {
-    for (std::size_t i = 0; i < loads.size(); ++i) {
-      if (i >= lanes_.size() && !sent_.wait_for(i + 1 - lanes_.size())) break;
-      fill(i, pinned[i % lanes_.size()], [&] { filled_.raise(i + 1); });
-    }
-  } catch (...) {
-    filled_.abandon();
-    throw;
-  }
-  feeding.get();
-  return sums;
-}
-
-/// Gives the sums a place and clears them. The tokens are sent too, unless the GPU has them.
-void Feeder::place(const Task& task, ggml_tensor* x, ggml_tensor* sum) {
   ggml_backend_buffer_type* const type = ggml_backend_dev_buffer_type(device_);
   const std::size_t bytes =
-      GGML_PAD(ggml_backend_buft_get_alloc_size(type, sum), ggml_backend_buft_get_alignment(type));
-  grow(batch_, type, task.x_on_gpu != nullptr ? bytes : 2 * bytes);
-  ggml_backend_buffer_clear(batch_.get(), 0);
-  ggml_tallocr places = ggml_tallocr_new(batch_.get());
-  ggml_tallocr_alloc(&places, sum);
-  if (task.x_on_gpu != nullptr) {
-    ggml_backend_tensor_alloc(task.x_on_gpu->buffer, x, task.x_on_gpu->data);
+      GGML_PAD(ggml_backend_buft_get_alloc_size(type, batch.sum), ggml_backend_buft_get_alignment(type));
+  grow(batch_memory_, type, x_on_gpu != nullptr ? bytes : 2 * bytes);
+  ggml_backend_buffer_clear(batch_memory_.get(), 0);
+  ggml_tallocr places = ggml_tallocr_new(batch_memory_.get());
+  ggml_tallocr_alloc(&places, batch.sum);
+  if (x_on_gpu != nullptr) {
+    ggml_backend_tensor_alloc(x_on_gpu->buffer, batch.x, x_on_gpu->data);
   } else {
-    ggml_tallocr_alloc(&places, x);
-    ggml_backend_tensor_set(x, task.block.x->data, 0, ggml_nbytes(x));
+    ggml_tallocr_alloc(&places, batch.x);
+    ggml_backend_tensor_set_async(buffer_of(0).stream.get(), batch.x, block.x->data, 0, ggml_nbytes(batch.x));
   }
 }
 
-void Feeder::feed(const Task& task, float* sums, Rates& rates) {
-  const MoeBlock& block = task.block;
-  const std::span<const Experts> loads = task.loads;
-  const Batch batch(block);
-  std::array<std::optional<LoadGraph>, kBuffersForLoads> graphs;
-  const Finally stop([&] {
-    ggml_backend_synchronize(cores_.get());
-    sent_.abandon();
+std::byte* Feeder::prepare(Experts experts) {
+  const Batch& batch = batch_.value();
+  next_ = std::make_unique<LoadGraph>(*block_, experts, batch.x, batch.sum);
+  Buffer& buffer = buffer_of(launched_);
+  if (buffer.sent && launched_ >= kBuffersForLoads) ggml_backend_event_synchronize(buffer.sent.get());
+  ggml_backend_buffer_type* const pinned = ggml_backend_dev_host_buffer_type(device_);
+  grow(buffer.pinned, pinned != nullptr ? pinned : ggml_backend_cpu_buffer_type(), next_->input_bytes());
+  return buffer.staging();
+}
+
+void Feeder::launch(Rates* rates) {
+  Buffer& buffer = buffer_of(launched_);
+  ggml_backend* const stream = buffer.stream.get();
+  const char* const name = ggml_backend_dev_name(device_);
+  // The memory of this buffer's last load may move now. A step that is timed must not queue behind others.
+  rates != nullptr ? wait() : ggml_backend_synchronize(stream);
+  buffer.load = std::move(next_);
+  const LoadGraph& load = *buffer.load;
+  // By itself, the allocator takes a graph with as many nodes as the last for the same graph.
+  if (!ggml_gallocr_reserve(buffer.on_gpu.get(), load.graph()) ||
+      !ggml_gallocr_alloc_graph(buffer.on_gpu.get(), load.graph()))
+    throw NoRoom(fmt::format("{} has no room for a load of experts", name));
+
+  const double sending = seconds_of([&] {
+    load.send(stream, buffer.staging());
+    buffer.record(buffer.sent);
+    if (rates != nullptr) wait();
   });
-  place(task, batch.x, batch.sum);
+  // All loads add to the same sums, in their order.
+  if (const Buffer& before = buffer_of(launched_ - 1); launched_ > 0 && before.multiplied)
+    ggml_backend_event_wait(stream, before.multiplied.get());
+  const double multiplying = seconds_of([&] {
+    if (const ggml_status status = ggml_backend_graph_compute_async(stream, load.graph());
+        status != GGML_STATUS_SUCCESS) {
+      throw std::runtime_error(
+          fmt::format("{} failed to multiply {}: {}", name, block_->stacks[0]->name, ggml_status_to_string(status)));
+    }
+    buffer.record(buffer.multiplied);
+    if (rates != nullptr) wait();
+  });
+  ++launched_;
 
-  double sending = 0;
-  int64_t sent_bytes = 0;
-  for (std::size_t i = 0; i < loads.size(); ++i) {
-    const Lane& lane = lanes_[i % lanes_.size()];
-    const auto* const weights = static_cast<const std::byte*>(ggml_backend_buffer_get_base(lane.pinned.get()));
-    const LoadGraph& load = graphs[i % lanes_.size()].emplace(block, loads[i], weights, batch.x, batch.sum);
-    // By itself, the allocator takes a graph with as many nodes as the last for the same graph.
-    if (!ggml_gallocr_reserve(lane.on_gpu.get(), load.graph()) ||
-        !ggml_gallocr_alloc_graph(lane.on_gpu.get(), load.graph()))
-      throw NoRoom(fmt::format("{} has no room for a load of experts", ggml_backend_dev_name(device_)));
-    if (!filled_.wait_for(i + 1)) return;
-    sending += seconds_of([&] {
-      sent_bytes += load.send(link_.get());
-      ggml_backend_synchronize(link_.get());
-    });
-    sent_.raise(i + 1);
+  if (rates == nullptr) return;
+  rates->link.note(sending, static_cast<double>(load.input_bytes()));
+  rates->gpu.note(multiplying, Sizes(*block_).work(load.experts()));
+}
 
-    ggml_backend_synchronize(cores_.get());  // The other lane's memory on the GPU is free after this.
-    const bool is_last = i + 1 == loads.size();
-    const double multiplying = seconds_of([&] {
-      const auto compute = is_last ? ggml_backend_graph_compute : ggml_backend_graph_compute_async;
-      if (const ggml_status status = compute(cores_.get(), load.graph()); status != GGML_STATUS_SUCCESS) {
-        throw std::runtime_error(fmt::format("{} failed to multiply {}: {}", ggml_backend_dev_name(device_),
-                                             block.stacks[0]->name, ggml_status_to_string(status)));
-      }
-    });
-    if (is_last) rates.gpu.note(multiplying, Sizes(block).work(loads[i]));
+void Feeder::fetch_sums() {
+  const ggml_tensor* const sum = batch_.value().sum;
+  ggml_backend_tensor_get_async(buffer_of(launched_ - 1).stream.get(), sum, block_->out->data, 0, ggml_nbytes(sum));
+}
+
+void Feeder::wait() {
+  for (const Buffer& buffer : buffers_) {
+    if (buffer.stream) ggml_backend_synchronize(buffer.stream.get());
   }
-  rates.link.note(sending, static_cast<double>(sent_bytes));
-  ggml_backend_tensor_get_async(cores_.get(), batch.sum, sums, 0, ggml_nbytes(batch.sum));
 }
 
 }  // namespace symfuse::llama

@@ -2,15 +2,16 @@
 
 #include <ggml-cpp.h>
 
-#include <condition_variable>
-#include <mutex>
+#include <optional>
 
+#include "backend/gpu/load.h"
 #include "backend/gpu/schedule.h"
 
 namespace symfuse::llama {
 
-/// Takes loads to a GPU and has it multiply them, through ggml's public interface. It has two streams of its own there,
-/// so that a load travels while the one before it is multiplied.
+/// Takes loads to a GPU and has it multiply them, through ggml's public interface. The loads alternate between two
+/// buffers, each with a stream of its own, so that one travels while the one before it is multiplied. All work is queued
+/// ahead, so the GPU needs no thread that would take a core from the PEs.
 class Feeder {
  public:
   struct NoRoom : std::runtime_error {
@@ -22,56 +23,52 @@ class Feeder {
   /// Whether the GPU has kernels for all that a load of this block needs.
   static bool can_multiply(ggml_backend_dev_t device, const MoeBlock& block);
 
-  struct Task {
-    const MoeBlock& block;
-    const ggml_tensor* x_on_gpu;  ///< The block's input, where this GPU has computed it. Otherwise null.
-    std::span<const Experts> loads;
-    bool is_all;  ///< Whether the PEs have no share.
-  };
+  /// `x_on_gpu` is the block's input where this GPU has computed it. If that is null, the input is sent.
+  void begin(const MoeBlock& block, const ggml_tensor* x_on_gpu);
 
-  /// On the calling thread, `fill` writes each load to the pinned memory that it is given, and may then do other work.
-  /// Another thread feeds the GPU meanwhile. Returns the sums of the loads' results, fp32 [tokens, hidden]. If the task
-  /// `is_all`, they are in the block's output, which the GPU may write once it has the last load.
-  using Fill = std::function<void(std::size_t load, std::byte* weights, const std::function<void()>& hand_over)>;
-  const float* multiply(const Task& task, Rates& rates, const Fill& fill);
+  /// Waits for a buffer, and returns the pinned memory for the next load's weights.
+  std::byte* prepare(Experts experts);
+  /// Queues that load. With `rates`, it waits for each step, and notes how long that took.
+  void launch(Rates* rates);
+
+  /// Queues writing the sums of all loads' results to the block's output.
+  void fetch_sums();
+  void wait();
 
  private:
-  /// A count that one thread raises and the other waits for.
-  class Progress {
-   public:
-    void reset() { raise(0); }
-    void raise(std::size_t count);
-    void abandon() { raise(kAbandoned); }
-    /// False if it will never come.
-    bool wait_for(std::size_t count);
+  /// The tokens and their sums, on the GPU.
+  struct Batch {
+    explicit Batch(const MoeBlock& block);
 
-   private:
-    static constexpr std::size_t kAbandoned = -1;
-
-    std::mutex mutex_;
-    std::condition_variable changed_;
-    std::size_t count_ = 0;
+    ggml_context_ptr context;
+    ggml_tensor* x;
+    ggml_tensor* sum;
   };
 
-  /// Where every other load lies.
-  struct Lane {
+  struct Buffer {
+    std::byte* staging() const { return static_cast<std::byte*>(ggml_backend_buffer_get_base(pinned.get())); }
+    /// A device without events gets no further work until the stream is idle.
+    void record(const ggml_backend_event_ptr& event) const;
+
+    ggml_backend_ptr stream;
+    ggml_backend_event_ptr sent;
+    ggml_backend_event_ptr multiplied;
     ggml_backend_buffer_ptr pinned;
     ggml_gallocr_ptr on_gpu;
+    std::unique_ptr<LoadGraph> load;
   };
 
-  void open();
-  std::byte* grow_pinned(ggml_backend_buffer_ptr& buffer, int64_t bytes);
-  void place(const Task& task, ggml_tensor* x, ggml_tensor* sum);
-  void feed(const Task& task, float* sums, Rates& rates);
+  void open(Buffer& buffer) const;
+  Buffer& buffer_of(std::size_t load) { return buffers_.at(load % kBuffersForLoads); }
 
   ggml_backend_dev_t device_;
-  ggml_backend_ptr link_;
-  ggml_backend_ptr cores_;
-  std::array<Lane, kBuffersForLoads> lanes_;
-  ggml_backend_buffer_ptr batch_;  ///< The tokens and their sums, on the GPU.
-  ggml_backend_buffer_ptr sums_;   ///< Pinned.
-  Progress filled_;
-  Progress sent_;
+  std::array<Buffer, kBuffersForLoads> buffers_;
+  ggml_backend_buffer_ptr batch_memory_;
+
+  const MoeBlock* block_ = nullptr;
+  std::optional<Batch> batch_;
+  std::size_t launched_ = 0;
+  std::unique_ptr<LoadGraph> next_;
 };
 
 }  // namespace symfuse::llama

@@ -27,7 +27,7 @@ void unpack_load(Leader& leader, const MoeBlock& block, Experts experts, std::by
   }
 }
 
-LoadGraph::LoadGraph(const MoeBlock& block, Experts experts, const std::byte* weights, ggml_tensor* x, ggml_tensor* sum)
+LoadGraph::LoadGraph(const MoeBlock& block, Experts experts, ggml_tensor* x, ggml_tensor* sum)
     : block_(block), experts_(experts), x_(x), sum_(sum) {
   std::vector<Row> rows;
   for (std::int32_t expert = 0; expert < std::ssize(experts); ++expert) {
@@ -40,9 +40,8 @@ LoadGraph::LoadGraph(const MoeBlock& block, Experts experts, const std::byte* we
   graph_ = ggml_new_graph_custom(context_.get(), tensors, false);
 
   for (const ggml_tensor* const stack : block.stacks) {
-    ggml_tensor* const some = input(stack->type, {stack->ne[0], stack->ne[1], std::ssize(experts)}, weights);
+    ggml_tensor* const some = input(stack->type, {stack->ne[0], stack->ne[1], std::ssize(experts)}, nullptr);
     weights_[stack] = ggml_set_name(some, stack->name);
-    weights += ggml_nbytes(some);
   }
   for (std::size_t first = 0; first < rows.size(); first += in_a_part)
     add_part(std::span(rows).subspan(first, std::min(in_a_part, rows.size() - first)));
@@ -123,13 +122,20 @@ ggml_tensor* LoadGraph::copy_of(const ggml_tensor* node, std::span<const Row> ro
   return copy;
 }
 
-int64_t LoadGraph::send(ggml_backend_t link) const {
-  int64_t bytes = 0;
-  for (const auto& [tensor, data] : inputs_) {
-    ggml_backend_tensor_set_async(link, tensor, data, 0, ggml_nbytes(tensor));
-    bytes += span_of(*tensor).bytes;
-  }
+std::size_t LoadGraph::input_bytes() const {
+  std::size_t bytes = 0;
+  for (const auto& [tensor, values] : inputs_) bytes += ggml_nbytes(tensor);
   return bytes;
+}
+
+/// A transfer from memory that is not pinned would wait for the stream.
+void LoadGraph::send(ggml_backend_t stream, std::byte* staging) const {
+  for (const auto& [tensor, values] : inputs_) {
+    const std::size_t bytes = ggml_nbytes(tensor);
+    if (values != nullptr) std::memcpy(staging, values, bytes);
+    ggml_backend_tensor_set_async(stream, tensor, staging, 0, bytes);
+    staging += bytes;
+  }
 }
 
 }  // namespace symfuse::llama

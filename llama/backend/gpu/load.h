@@ -15,13 +15,16 @@ void unpack_load(Leader& leader, const MoeBlock& block, Experts experts, std::by
 /// with a row for each slot that goes to those experts. So it needs to know no activation, bias or scale.
 class LoadGraph {
  public:
-  /// `x` and `sum` are [hidden, tokens], on the GPU. `weights` is what `unpack_load` wrote.
-  LoadGraph(const MoeBlock& block, Experts experts, const std::byte* weights, ggml_tensor* x, ggml_tensor* sum);
+  /// `x` and `sum` are [hidden, tokens], on the GPU.
+  LoadGraph(const MoeBlock& block, Experts experts, ggml_tensor* x, ggml_tensor* sum);
 
   ggml_cgraph* graph() const { return graph_; }
+  Experts experts() const { return experts_; }
+  std::size_t input_bytes() const;
 
-  /// Starts sending the inputs, once the graph has memory. Returns their bytes.
-  int64_t send(ggml_backend_t link) const;
+  /// Starts sending the inputs, once the graph has memory. `staging` has room for them all, and begins with what
+  /// `unpack_load` wrote.
+  void send(ggml_backend_t stream, std::byte* staging) const;
 
  private:
   struct Row {
@@ -46,7 +49,7 @@ class LoadGraph {
   ggml_cgraph* graph_;
   std::unordered_map<const ggml_tensor*, ggml_tensor*> weights_;  ///< In the place of the block's, in all parts.
   std::unordered_map<const ggml_tensor*, ggml_tensor*> copies_;   ///< In the present part.
-  std::vector<std::pair<ggml_tensor*, const void*>> inputs_;
+  std::vector<std::pair<ggml_tensor*, const void*>> inputs_;  ///< With their values, or null for the weights.
   std::vector<std::vector<std::byte>> storage_;
 };
 

@@ -58,9 +58,9 @@ struct Split {
   int64_t pe_rows = 0;
 };
 
-/// In seconds. The PEs have that long for their rounds without keeping the link waiting.
 struct Forecast {
-  double total = 0;
+  double seconds = 0;
+  // The work that the PEs can do without keeping the link waiting.
   double first_round = 0;
   double other_rounds = 0;
 };
@@ -83,12 +83,13 @@ Forecast forecast(const Split& split, const Sizes& sizes, const Rates& rates, bo
   if (split.pe_rows == 0) return {gpu_ends_at};
 
   const double pes_wait = std::max(pes_have_tokens_at - std::min<double>(loads, kBuffersForLoads) * unpack, 0.0);
-  const int64_t gathered = std::min(split.pe_rows, sizes.tokens * (divide_up(split.loads, kBuffersForLoads) - 1));
-  const double pes_end_at =
-      loads * unpack + pes_wait + rates.pes.seconds_for(split.pe_work) + rates.gather.seconds_for(bytes_of(gathered));
+  const int64_t gathered = std::min(split.pe_rows, sizes.tokens * divide_up(split.loads, kBuffersForLoads));
+  const double working = rates.pes.seconds_for(split.pe_work) + rates.gather.seconds_for(bytes_of(gathered));
+  const double adding = rates.gather.seconds_for(bytes_of(std::min(split.pe_rows, sizes.tokens))) / 2;
   const double gap = kBuffersForLoads * (beat - unpack);
-  return {std::max(gpu_ends_at, pes_end_at) + rates.gather.seconds_for(bytes_of(sizes.tokens)) / 2,
-          gap + link_starts_at - unpack - pes_wait, gap};
+  const double pace = split.pe_work / working;
+  return {std::max(gpu_ends_at + adding, loads * unpack + pes_wait + working),
+          pace * (gap + link_starts_at - unpack - pes_wait), pace * gap};
 }
 
 }  // namespace
@@ -123,7 +124,7 @@ Schedule schedule_for_share(Experts experts, const Sizes& sizes, double share) {
 Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rates, bool gpu_has_tokens) {
   Split split{.pe_work = sizes.work(experts), .pe_rows = rows_of(experts)};
   Split best = split;
-  Forecast soonest{forecast(split, sizes, rates, gpu_has_tokens).total / kLeastGain};
+  Forecast soonest{forecast(split, sizes, rates, gpu_has_tokens).seconds / kLeastGain};
   for (const Expert& expert : experts) {
     const double work = sizes.work({&expert, 1});
     ++split.count;
@@ -134,11 +135,11 @@ Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rate
     for (const int64_t finer : {1, 2, 4}) {
       split.loads = std::min(split.count, finer * least_loads(split.count, sizes));
       const Forecast each = forecast(split, sizes, rates, gpu_has_tokens);
-      if (each.total < soonest.total) std::tie(best, soonest) = std::pair(split, each);
+      if (each.seconds < soonest.seconds) std::tie(best, soonest) = std::pair(split, each);
     }
   }
   return cut(experts, sizes, best.count, best.loads, [&](double round) {
-    return (soonest.first_round + round * soonest.other_rounds) / rates.pes.seconds_for(1);
+    return soonest.first_round + round * soonest.other_rounds;
   });
 }
 

@@ -39,7 +39,6 @@ class Rate {
  public:
   void note(double seconds, double units);
   double seconds_for(double units) const;
-  std::size_t samples() const { return samples_.size(); }
 
  private:
   std::deque<double> samples_;

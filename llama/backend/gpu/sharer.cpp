@@ -1,13 +1,9 @@
 #include "backend/gpu/sharer.h"
 
-#include <algorithm>
-
 #include <fmt/core.h>
 
-#include "backend/gpu/load.h"
 #include "backend/gpu/stopwatch.h"
 #include "backend/tensors.h"
-#include "job/arrays.h"
 #include "job/start.h"
 
 namespace symfuse::llama {
@@ -18,44 +14,11 @@ constexpr int64_t kLeastTokensForExperts = 32;
 /// A desktop's cores multiply about this many rows in the time that it takes to unpack a matrix and send it.
 constexpr int64_t kLeastRowsForDense = 128;
 
-/// A trial gives the GPU a small share, to measure it. Two come first, and another after a long time without sharing.
+/// A trial times one load, and gives the GPU a small share if it would have none. The first blocks are trials, and a
+/// few later ones.
 constexpr double kShareOfATrial = 1.0 / 16;
-constexpr std::size_t kFirstTrials = 2;
-constexpr int kBlocksBetweenTrials = 500;
-
-/// The routes of a round, as a `MoeLayer` takes them.
-struct Round {
-  /// With `all_tokens` there is a row for each token of the batch, and otherwise for those that the experts have.
-  Round(const MoeBlock& block, Experts experts, bool all_tokens) {
-    std::vector<int64_t> used(block.out->ne[1]);
-    for (const Expert& expert : experts) {
-      for (const Expert::Slot& slot : expert.slots) ++used[slot.token];
-    }
-    std::vector<int64_t> next(used.size());
-    for (int64_t token = 0; token < std::ssize(used); ++token) {
-      next[token] = std::ssize(tokens) * block.slots;
-      if (all_tokens || used[token] > 0) tokens.push_back(token);
-    }
-    ids.assign(tokens.size() * block.slots, -1);
-    weights.resize(ids.size());
-    for (const Expert& expert : experts) {
-      for (const auto [token, weight] : expert.slots) {
-        ids[next[token]] = expert.id;
-        weights[next[token]++] = weight;
-      }
-    }
-  }
-
-  std::vector<int64_t> tokens;
-  std::vector<std::int32_t> ids;
-  std::vector<float> weights;
-};
-
-template <class Step>
-void for_each_row(const Leader& leader, int64_t rows, Step step) {
-#pragma omp parallel for num_threads(leader.threads())
-  for (int64_t row = 0; row < rows; ++row) step(row);
-}
+constexpr int64_t kFirstTrials = 2;
+constexpr int64_t kBlocksForEachTrial = 256;
 
 }  // namespace
 
@@ -66,7 +29,8 @@ bool Sharer::hands_over(const ggml_tensor& product) const {
 }
 
 bool Sharer::can_share(const MoeBlock& block, const ggml_tensor& product) const {
-  const bool is_long = share_ ? block.out->ne[1] >= kLeastTokensForExperts : ggml_backend_dev_offload_op(gpu_, &product);
+  const bool is_long =
+      share_ ? block.out->ne[1] >= kLeastTokensForExperts : ggml_backend_dev_offload_op(gpu_, &product);
   return is_long && feeder_ && Feeder::can_multiply(gpu_, block);
 }
 
@@ -75,11 +39,12 @@ const ggml_tensor* Sharer::x_on_gpu(const MoeBlock& block, const Arrivals& arriv
   return x != nullptr && ggml_backend_buffer_get_type(x->buffer) == ggml_backend_dev_buffer_type(gpu_) ? x : nullptr;
 }
 
-Schedule Sharer::schedule(Experts experts, const Sizes& sizes, bool gpu_has_tokens) {
+bool Sharer::is_trial() const { return !share_ && (blocks_ <= kFirstTrials || blocks_ % kBlocksForEachTrial == 0); }
+
+Schedule Sharer::schedule(Experts experts, const Sizes& sizes, bool gpu_has_tokens) const {
   if (share_) return schedule_for_share(experts, sizes, *share_);
-  if (rates_.link.samples() < kFirstTrials || ++blocks_since_sharing_ > kBlocksBetweenTrials)
-    return schedule_for_share(experts, sizes, kShareOfATrial);
-  return fastest_schedule(experts, sizes, rates_, gpu_has_tokens);
+  const Schedule fastest = blocks_ > kFirstTrials ? fastest_schedule(experts, sizes, rates_, gpu_has_tokens) : Schedule();
+  return is_trial() && fastest.loads.empty() ? schedule_for_share(experts, sizes, kShareOfATrial) : fastest;
 }
 
 void Sharer::run(Leader& leader, const MoeBlock& block, Arrivals& arrivals, const std::function<void()>& on_pes_alone) {
@@ -87,9 +52,10 @@ void Sharer::run(Leader& leader, const MoeBlock& block, Arrivals& arrivals, cons
   arrivals.wait(gpu_has_tokens ? block.x : nullptr);
   const std::vector<Expert> experts = busiest_experts(block);
   const Sizes sizes(block);
+  ++blocks_;
   if (const Schedule chosen = schedule(experts, sizes, gpu_has_tokens); feeder_ && !chosen.loads.empty()) {
     try {
-      return share(leader, block, arrivals, chosen);
+      return share(leader, *feeder_, block, arrivals, chosen);
     } catch (const Feeder::NoRoom& error) {
       fmt::print(stderr, "symfuse: {}, so the PEs multiply all experts from now on.\n", error.what());
       feeder_.reset();
@@ -99,57 +65,34 @@ void Sharer::run(Leader& leader, const MoeBlock& block, Arrivals& arrivals, cons
   rates_.pes.note(seconds_of(on_pes_alone), sizes.work(experts));
 }
 
-void Sharer::share(Leader& leader, const MoeBlock& block, Arrivals& arrivals, const Schedule& schedule) {
-  blocks_since_sharing_ = 0;
+void Sharer::share(Leader& leader, Feeder& feeder, const MoeBlock& block, Arrivals& arrivals,
+                   const Schedule& schedule) try {
   const Sizes sizes(block);
-  const bool is_all_on_gpu = std::ranges::all_of(schedule.rounds, &Experts::empty);
-  bool is_first_round = true;
-  const auto fill = [&](std::size_t load, std::byte* weights, const std::function<void()>& hand_over) {
+  double moving = 0;
+  int64_t moved_rows = 0;
+  feeder.begin(block, x_on_gpu(block, arrivals));
+  rounds_.begin(block);
+  for (std::size_t load = 0; load < schedule.loads.size(); ++load) {
     const Experts experts = schedule.loads[load];
+    std::byte* const weights = feeder.prepare(experts);
     rates_.unpack.note(seconds_of([&] { unpack_load(leader, block, experts, weights); }),
                        static_cast<double>(std::ssize(experts) * sizes.expert_bytes));
+    feeder.launch(is_trial() && load == 0 ? &rates_ : nullptr);
+
     const bool is_last = load + 1 == schedule.loads.size();
-    if (is_last && is_all_on_gpu) arrivals.wait();  // The output may have the tokens' memory.
-    hand_over();
-    const Experts round = schedule.rounds[load / kBuffersForLoads];
-    if (round.empty() || (!is_last && (load + 1) % kBuffersForLoads != 0)) return;
-    arrivals.wait();
-    run_round(leader, block, round, std::exchange(is_first_round, false));
-  };
-  const Feeder::Task task{block, x_on_gpu(block, arrivals), schedule.loads, is_all_on_gpu};
-  const float* const from_gpu = feeder_.value().multiply(task, rates_, fill);
-  if (is_all_on_gpu) return;
-
-  const int64_t hidden = block.out->ne[0];
-  const double adding = seconds_of([&] {
-    for_each_row(leader, sizes.tokens, [&](int64_t token) {
-      const int64_t first = token * hidden;
-      std::transform(from_gpu + first, from_gpu + first + hidden, sums_.data() + first,
-                     static_cast<float*>(block.out->data) + first, std::plus());
-    });
-  });
-  rates_.gather.note(2 * adding, static_cast<double>(sizes.tokens * sizes.row_bytes));
-}
-
-/// The first round gives every token a sum. The others take only the tokens that they need, and add to those.
-void Sharer::run_round(Leader& leader, const MoeBlock& block, Experts experts, bool is_first) {
-  const Round round(block, experts, is_first);
-  const int64_t rows = std::ssize(round.tokens);
-  const int64_t hidden = block.out->ne[0];
-  const auto* const x = static_cast<const float*>(block.x->data);
-  float* const out = make_room(is_first ? sums_ : rows_, rows * hidden);
-  if (!is_first)
-    for_each_row(leader, rows, [&](int64_t i) { std::copy_n(x + round.tokens[i] * hidden, hidden, out + i * hidden); });
-
-  const RunLayer::Tokens tokens{out, is_first ? x : out, round.ids.data(), round.weights.data(), rows};
-  rates_.pes.note(seconds_of([&] { leader.give(RunLayer{block.layer.down.id, hidden, block.slots}, tokens); }),
-                  Sizes(block).work(experts));
-
-  if (is_first) return;
-  for_each_row(leader, rows, [&](int64_t i) {
-    float* const sum = sums_.data() + round.tokens[i] * hidden;
-    std::transform(sum, sum + hidden, out + i * hidden, sum, std::plus());
-  });
+    const bool ends_a_pair = is_last || (load + 1) % kBuffersForLoads == 0;
+    const Experts round = ends_a_pair ? schedule.rounds[load / kBuffersForLoads] : Experts();
+    if (is_last || !round.empty()) arrivals.wait();
+    if (!round.empty()) moving += seconds_of([&] { moved_rows += rounds_.gather(leader, round); });
+    if (is_last) feeder.fetch_sums();  // Not before, since the output may have the input's memory.
+    if (!round.empty()) rates_.pes.note(seconds_of([&] { rounds_.multiply(leader); }), sizes.work(round));
+  }
+  feeder.wait();
+  moving += seconds_of([&] { rounds_.add_to_output(leader); });
+  rates_.gather.note(moving, static_cast<double>(moved_rows * sizes.row_bytes));
+} catch (...) {
+  feeder.wait();
+  throw;
 }
 
 }  // namespace symfuse::llama

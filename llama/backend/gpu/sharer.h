@@ -2,6 +2,7 @@
 
 #include "backend/gpu/arrivals.h"
 #include "backend/gpu/feeder.h"
+#include "backend/gpu/rounds.h"
 
 namespace symfuse::llama {
 
@@ -23,19 +24,16 @@ class Sharer {
 
  private:
   const ggml_tensor* x_on_gpu(const MoeBlock& block, const Arrivals& arrivals) const;
-  Schedule schedule(Experts experts, const Sizes& sizes, bool gpu_has_tokens);
-  void share(Leader& leader, const MoeBlock& block, Arrivals& arrivals, const Schedule& schedule);
-  void run_round(Leader& leader, const MoeBlock& block, Experts experts, bool is_first);
+  bool is_trial() const;
+  Schedule schedule(Experts experts, const Sizes& sizes, bool gpu_has_tokens) const;
+  void share(Leader& leader, Feeder& feeder, const MoeBlock& block, Arrivals& arrivals, const Schedule& schedule);
 
   ggml_backend_dev_t gpu_;
   std::optional<double> share_;
   std::optional<Feeder> feeder_;  ///< None once the GPU has had no room.
+  Rounds rounds_;
   Rates rates_;
-  int blocks_since_sharing_ = 0;
-
-  // Kept from call to call.
-  std::vector<float> sums_;
-  std::vector<float> rows_;
+  int64_t blocks_ = 0;  ///< With the present one.
 };
 
 }  // namespace symfuse::llama

@@ -153,7 +153,7 @@ struct StageArgs {
   int piece_count;
   bool is_short;            ///< It has fewer than eight blocks.
   const WiredWord* wiring;  ///< Of each piece, from the words of the rows' quads, or the other way round.
-  /// Meanwhile it prefetches as many bytes as the rows have, from here on. Unpacking does so for both sides.
+  // Packing prefetches from the first of these on, and unpacking from the second, as many bytes as the rows have.
   std::uintptr_t later_rows;
   std::uintptr_t later_stage;
 };

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/errors.h"
 #include "base/interruptible.h"
 #include "base/overlap.h"
@@ -151,16 +152,22 @@ void PackedWeights::unpack(ThreadPool& pool, const TensorView& out, int64_t inde
   const Range wanted{first - own_first, count};
   const int64_t width = table_->panel_columns;
   const int64_t first_panel = wanted.first / width;
+  // A panel's rows are written 16 bytes at a time, all in turns. That is twice as fast in the cache as in memory.
+  constexpr int64_t kRoom = ThreadPool::kScratchBytes / 2;
+  const int64_t row_bytes = out.size(1);
+  const bool is_staged = out.stride(0) == row_bytes && width * row_bytes <= kRoom;
   pool.parallel_ranges(ceil_div(wanted.end(), width) - first_panel, 1, [&](Range panels, std::byte* scratch) {
     for (int64_t each = first_panel + panels.first; each < first_panel + panels.end(); ++each) {
       const Range own = wanted.within({each * width, width});
-      const RowPlaces rows{row_of(out, own.first - wanted.first), out.stride(0)};
+      std::byte* const place = row_of(out, own.first - wanted.first);
+      const RowPlaces rows{is_staged ? scratch + kRoom : place, out.stride(0)};
       const Range columns{own.first % width, own.count};
       if (packer_) {
         packer_->unpack(panel(index, each * width), columns, rows, scratch);
       } else {
         std::get<DensePanels>(panels_).unpack(panel(index, each * width), columns, rows);
       }
+      copy_bytes(place, rows.first, own.count * row_bytes, Stores::kStreaming);
     }
   });
 }

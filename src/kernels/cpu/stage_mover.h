@@ -41,11 +41,9 @@ class StageMover {
     // A short stage lacks some, and what its rows get from them is not used.
     if (args.is_short) std::memset(pieces + args.piece_count, 0, sizeof pieces - args.piece_count * sizeof(Line));
     Line words[4];
-    std::uintptr_t later_rows = args.later_rows;
     std::uintptr_t later_stage = args.later_stage;
     for_each_quad(
         args, [&](int quad, int v, std::byte* rows) __attribute__((always_inline)) {
-          fetch(later_rows, kLanes * kQuadBytes / 64);
           fetch(later_stage, kLanes * kQuadBytes / 64);
           if (v == 0) {
             SYMFUSE_UNROLL for (int i = 0; i < 4; ++i) rewire(words[i], pieces, args.wiring[4 * quad + i]);
