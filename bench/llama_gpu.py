@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from gguf import GGUFReader
@@ -24,6 +25,10 @@ from turns import header, row
 
 STAND_IN = ROOT / "build/lib/libggml-paced.so"
 FASTEST_LINK = 1e15
+PCIE_4 = 25e9
+STOCK_LAYOUTS = [
+    f"{packing} -lm {mode}" for packing in ("--repack 0", "--no-host 1 --repack 1") for mode in ("auto", "none")
+]
 
 
 @dataclass(frozen=True)
@@ -73,10 +78,20 @@ def time_blocks(side: Side, share: str, gpu: Gpu, model: Path, sizes: list[int])
     return {size: statistics.median(seconds[size][len(seconds[size]) // 3 :]) for size in sizes}
 
 
-def generation_rate(side: Side, gpu: Gpu, model: Path, *flags: object) -> float:
-    words = ["-p", 0, "-n", 128, "-r", 3, "-o", "jsonl", *flags]
+def generation_rate(side: Side, gpu: Gpu, model: Path, flags: str = "") -> float:
+    words = ["-p", 0, "-n", 128, "-r", 3, "-o", "jsonl", *flags.split()]
     output = gpu.beside(side, Path("/dev/null"), "auto").run("llama-bench", model, *words)
-    return max(rate for line in output.out.splitlines() for rate in json.loads(line)["samples_ts"])
+    return float(max(json.loads(output.out)["samples_ts"]))
+
+
+def compare_generation(ours: Side, gpu: Gpu, model: Path, rounds: int) -> None:
+    """The stock program has the fastest of its ways to hold the experts."""
+    best = max(STOCK_LAYOUTS, key=partial(generation_rate, STOCK, gpu, model))
+    rates = [(generation_rate(ours, gpu, model), generation_rate(STOCK, gpu, model, best)) for _ in range(rounds)]
+    ratio = statistics.median(our / their for our, their in rates)
+    print(
+        f"\nGeneration: {statistics.median(our for our, _ in rates):.0f} tokens/s, {ratio:.2f} times stock's (`{best}`)."
+    )
 
 
 def measure(arguments: argparse.Namespace) -> None:
@@ -90,7 +105,9 @@ def measure(arguments: argparse.Namespace) -> None:
     speed = arguments.lead * longest * block.token_operations / alone[longest]
 
     print(f"Experts of {block.weight_bytes / 1e6:.0f} MB, and a GPU of {speed / 1e12:.0f} TOP/s.")
-    print("A cell has the milliseconds when shared, and the speed over the faster of stock llama.cpp and the PEs alone.")
+    print(
+        "A cell has the milliseconds when shared, and the speed over the faster of stock llama.cpp and the PEs alone."
+    )
     header("break-even", "link, GB/s", *map(str, arguments.sizes))
     for even in arguments.even:
         on_link = alone[even] - even * block.token_operations / speed
@@ -106,14 +123,7 @@ def measure(arguments: argparse.Namespace) -> None:
         for name, seconds in (("PEs alone", pes), ("stock", stock)):
             row("", name, *(figure(1e3 * seconds[size]) for size in arguments.sizes))
 
-    gpu = Gpu(25e9, speed, arguments.skew)
-    choices = ["--repack", "0,1", "--no-host", "0,1", "-lm", "auto,none"]
-    rates = [
-        (generation_rate(ours, gpu, model), generation_rate(STOCK, gpu, model, *choices))
-        for _ in range(arguments.rounds)
-    ]
-    ratio = statistics.median(our / their for our, their in rates)
-    print(f"\nGeneration: {statistics.median(our for our, _ in rates):.0f} tokens/s, {ratio:.2f} times stock's best.")
+    compare_generation(ours, Gpu(PCIE_4, speed, arguments.skew), model, 3 * arguments.rounds)
 
 
 def parse() -> argparse.Namespace:

@@ -75,7 +75,8 @@ std::string describe_job(Leader& leader) {
 
 std::string describe_costs(const Leader& leader, const Offers::Summary& model) {
   std::string costs;
-  if (!model.has_layers && !is_beside_a_gpu()) costs += fmt::format(" No layer is offloaded to symfuse, {}.", kCostOfGgmlsAttention);
+  if (!model.has_layers && !is_beside_a_gpu())
+    costs += fmt::format(" No layer is offloaded to symfuse, {}.", kCostOfGgmlsAttention);
   if (const std::optional<int> pe = leader.pe_without_kernels(); pe && model.has_layers)
     costs += fmt::format(" PE {} was not given PE 0's build of ggml with --ggml, so PE 0 runs all small steps.", *pe);
   if (job_plan().local_pes > 1 && 4 * model.multiplied_by_ggml > model.taken_bytes)

@@ -44,7 +44,7 @@ class Runner {
   std::optional<Sharer> sharer_;
   Arrivals arrivals_;
   std::map<std::uint64_t, std::vector<Part>> plans_;  ///< By the id of the graph.
-  std::vector<Id> forgotten_;             ///< The PEs drop them when they get the next.
+  std::vector<Id> forgotten_;                         ///< The PEs drop them when they get the next.
   std::vector<CacheAccess> accesses_;
   std::vector<ggml_fp16_t> converted_mask_;
   bool has_spoken_ = false;

@@ -98,7 +98,8 @@ void ModelShard::execute(const Reserve& order) const {
 void ModelShard::execute(const RunLayer& order, const RunLayer::Tokens& tokens) {
   const Dims rows{tokens.count, order.hidden};
   const Dims slots{tokens.count, order.slots};
-  weights_.layer(order.layer).forward({tokens.rows, rows}, {tokens.rows, rows}, {tokens.ids, slots}, {tokens.weights, slots});
+  weights_.layer(order.layer)
+      .forward({tokens.rows, rows}, {tokens.rows, rows}, {tokens.ids, slots}, {tokens.weights, slots});
 }
 
 void ModelShard::execute(const Drop& order) {

@@ -158,8 +158,8 @@ struct Replay {
   int accesses;
 };
 
-using Order = std::variant<Reserve, Pack, Unpack, Fuse, RunLayer, Drop, Lock, Tally, MakeCache, PutRows, GetRows, Mirror,
-                           CollectState, Unmirror, Replay>;
+using Order = std::variant<Reserve, Pack, Unpack, Fuse, RunLayer, Drop, Lock, Tally, MakeCache, PutRows, GetRows,
+                           Mirror, CollectState, Unmirror, Replay>;
 static_assert(std::is_trivially_copyable_v<Order>);
 
 }  // namespace symfuse::llama

@@ -1,7 +1,7 @@
 #pragma once
 
-// The settings of llama.cpp that symfuse must know, and that ggml does not pass on. Each may be among the `words` of the
-// command, a variable, or a line of a config.ini. A function that returns one has the user's spelling.
+// The settings of llama.cpp that symfuse must know, and that ggml does not pass on. Each may be among the `words` of
+// the command, a variable, or a line of a config.ini. A function that returns one has the user's spelling.
 
 #include <optional>
 #include <span>

@@ -313,7 +313,7 @@ struct Registry {
     entry.iface.get_name = [](ggml_backend_reg_t /*self*/) { return "PACED"; };
     entry.iface.get_device_count = [](ggml_backend_reg_t self) { return of(self).gpus.size(); };
     entry.iface.get_device = [](ggml_backend_reg_t self, std::size_t index) { return &of(self).gpus[index].device; };
-    for (int index = 0; Gpu& gpu : gpus) {
+    for (int index = 0; Gpu & gpu : gpus) {
       gpu.name = "PACED" + std::to_string(index++);
       gpu.device = {device_calls(), &entry, &gpu};
       gpu.memory.device = gpu.pinned.device = &gpu.device;

@@ -115,7 +115,9 @@ def test_by_default_the_gpu_is_measured_on_a_share(driver, stock, gpus):
 def assert_near_stock(logits, stock, model):
     """Among so many tokens, rounding changes the experts of a few."""
     exact = stock.exact(model, tokens=LONG)
-    ours, theirs = (np.quantile(errors_by_token(each, exact), 0.9) for each in (logits, stock.logits(model, tokens=LONG)))
+    ours, theirs = (
+        np.quantile(errors_by_token(each, exact), 0.9) for each in (logits, stock.logits(model, tokens=LONG))
+    )
     assert ours <= MOST_TIMES_STOCK * theirs
 
 

@@ -6,8 +6,8 @@
 
 namespace symfuse::llama {
 
-/// The inputs of a graph that are on their way from GPUs to main memory. ggml's scheduler would copy them one at a time,
-/// and wait for each. Here they are waited for together, and a long batch's tokens only once the PEs need them.
+/// The inputs of a graph that are on their way from GPUs to main memory. ggml's scheduler would copy them one at a
+/// time, and wait for each. Here they are waited for together, and a long batch's tokens only once the PEs need them.
 ///
 /// The scheduler gives the GPUs no further work until that graph has run, so the originals stay valid as long.
 class Arrivals {

@@ -52,7 +52,8 @@ Partner choose_partner(std::span<const ggml_backend_t> backends, bool offloads) 
   if (share == 0.0) return none("SYMFUSE_GPU_SHARE is 0");
   if (share) return {gpu, fmt::format("{} gets {:g}% of the experts' rows in long batches", name, 100 * *share)};
   if (!asks_for_long_batches(gpu)) return none("it asks for none");
-  return {gpu, fmt::format("{} shares long batches with the PEs, as far as their measured rates make that faster", name)};
+  return {gpu,
+          fmt::format("{} shares long batches with the PEs, as far as their measured rates make that faster", name)};
 }
 
 }  // namespace symfuse::llama

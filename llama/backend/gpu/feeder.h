@@ -10,8 +10,8 @@
 namespace symfuse::llama {
 
 /// Takes loads to a GPU and has it multiply them, through ggml's public interface. The loads alternate between two
-/// buffers, each with a stream of its own, so that one travels while the one before it is multiplied. All work is queued
-/// ahead, so the GPU needs no thread that would take a core from the PEs.
+/// buffers, each with a stream of its own, so that one travels while the one before it is multiplied. All work is
+/// queued ahead, so the GPU needs no thread that would take a core from the PEs.
 class Feeder {
  public:
   struct NoRoom : std::runtime_error {

@@ -49,7 +49,7 @@ class LoadGraph {
   ggml_cgraph* graph_;
   std::unordered_map<const ggml_tensor*, ggml_tensor*> weights_;  ///< In the place of the block's, in all parts.
   std::unordered_map<const ggml_tensor*, ggml_tensor*> copies_;   ///< In the present part.
-  std::vector<std::pair<ggml_tensor*, const void*>> inputs_;  ///< With their values, or null for the weights.
+  std::vector<std::pair<ggml_tensor*, const void*>> inputs_;      ///< With their values, or null for the weights.
   std::vector<std::vector<std::byte>> storage_;
 };
 

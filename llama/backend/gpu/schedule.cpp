@@ -94,8 +94,7 @@ Forecast forecast(const Split& split, const Sizes& sizes, const Rates& rates, bo
 
 }  // namespace
 
-Sizes::Sizes(const MoeBlock& block)
-    : row_bytes(static_cast<int64_t>(block.out->nb[1])), tokens(block.out->ne[1]) {
+Sizes::Sizes(const MoeBlock& block) : row_bytes(static_cast<int64_t>(block.out->nb[1])), tokens(block.out->ne[1]) {
   for (const ggml_tensor* const stack : block.stacks) expert_bytes += static_cast<int64_t>(stack->nb[2]);
 }
 
@@ -138,9 +137,8 @@ Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rate
       if (each.seconds < soonest.seconds) std::tie(best, soonest) = std::pair(split, each);
     }
   }
-  return cut(experts, sizes, best.count, best.loads, [&](double round) {
-    return soonest.first_round + round * soonest.other_rounds;
-  });
+  return cut(experts, sizes, best.count, best.loads,
+             [&](double round) { return soonest.first_round + round * soonest.other_rounds; });
 }
 
 }  // namespace symfuse::llama

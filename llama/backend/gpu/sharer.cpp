@@ -43,7 +43,8 @@ bool Sharer::is_trial() const { return !share_ && (blocks_ <= kFirstTrials || bl
 
 Schedule Sharer::schedule(Experts experts, const Sizes& sizes, bool gpu_has_tokens) const {
   if (share_) return schedule_for_share(experts, sizes, *share_);
-  const Schedule fastest = blocks_ > kFirstTrials ? fastest_schedule(experts, sizes, rates_, gpu_has_tokens) : Schedule();
+  const Schedule fastest =
+      blocks_ > kFirstTrials ? fastest_schedule(experts, sizes, rates_, gpu_has_tokens) : Schedule();
   return is_trial() && fastest.loads.empty() ? schedule_for_share(experts, sizes, kShareOfATrial) : fastest;
 }
 
