@@ -194,15 +194,19 @@ build_ggml() {
 
 # Builds ggml's back end for a kind of GPU, `cuda` or `vulkan`, as the module build-ggml/KIND/bin/libggml-KIND.so.
 build_ggml_for_gpu() {
-  local folder=$root/build-ggml/$1
+  local folder=$root/build-ggml/$1 options=("-DGGML_${1^^}=ON")
   if [[ $1 == vulkan ]]; then
     need_packages libvulkan-dev glslc spirv-headers
+    if ! pkgconf --atleast-version=1.3.272 vulkan; then # Debian 12's headers are too old for ggml.
+      need_conda "$root/build-vulkan-headers" --no-deps libvulkan-headers=1.4
+      options+=(-DVulkan_INCLUDE_DIR="$root/build-vulkan-headers/include")
+    fi
   elif ! has_nvcc; then
     say "CUDA needs NVIDIA's toolkit, with nvcc on the path or in /usr/local/cuda. Vulkan needs only the driver."
     exit 1
   fi
   need_llama_source
-  PATH=$PATH:/usr/local/cuda/bin configure_llama "$folder" -DGGML_BACKEND_DL=ON -DGGML_CPU=OFF "-DGGML_${1^^}=ON" \
+  PATH=$PATH:/usr/local/cuda/bin configure_llama "$folder" -DGGML_BACKEND_DL=ON -DGGML_CPU=OFF "${options[@]}" \
     -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF
   ninja -C "$folder" -j "$(nproc)" "ggml-$1" >&2
 }

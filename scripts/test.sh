@@ -25,8 +25,9 @@ usage: scripts/test.sh [--full] [STAGE...]
   faults    1,000 seeded kills and stops, of which the release stage runs 32
   apart     a build in which every file is compiled on its own, which finds a missing include
   llama     the back end for llama.cpp on small models, and in conda-forge's llama-server if micromamba is there
-  --full    every stage, unless some are named, the whole suite under the sanitizers and over both wires, and for Python
-            also the wheels, installs from git and into conda, PyTorch's distributed tests, Inductor and a
+  vulkan    that back end beside llama.cpp's for Vulkan, on Mesa's software driver
+  --full    every stage but vulkan, unless some are named, the whole suite under the sanitizers and over both wires, and
+            for Python also the wheels, installs from git and into conda, PyTorch's distributed tests, Inductor and a
             pretrained model; for llama.cpp also the pinned server, with 200 seeded kills and stops of its workers
 USAGE
 }
@@ -142,15 +143,27 @@ stage_apart() {
   ninja -C build-apart -j "$(nproc)" symfuse_shmem emulated_cuda gpu_tests >&2
 }
 
-stage_llama() {
+# The arguments are further targets of llama.cpp.
+build_llama_tests() {
   need_python tests/llama/requirements.txt
-  local targets=(llama ggml-rpc-server) trials=9
-  if $full; then targets+=(llama-server llama-finetune) trials=200; fi
-  build_llama "${targets[@]}"
+  build_llama llama ggml-rpc-server "$@"
   need_conda_llama
   cmake --preset test -DSYMFUSE_LLAMA_SOURCE="$llama_source" -DSYMFUSE_GGML_VERSION= --log-level=WARNING >/dev/null
   ninja -C build -j "$(nproc)" ggml-symfuse ggml-symfuse-conda ggml-paced llama_logits >&2
-  SYMFUSE_FAULT_TRIALS=$trials "$venv/bin/pytest" -q -rs "${marked[@]}" tests/llama
+}
+
+stage_llama() {
+  local programs=() trials=9
+  if $full; then programs=(llama-server llama-finetune) trials=200; fi
+  build_llama_tests "${programs[@]}"
+  SYMFUSE_FAULT_TRIALS=$trials "$venv/bin/pytest" -q -rs "${marked[@]}" tests/llama --ignore tests/llama/test_vulkan.py
+}
+
+stage_vulkan() {
+  need_packages mesa-vulkan-drivers
+  build_ggml_for_gpu vulkan
+  build_llama_tests
+  "$venv/bin/pytest" -q -m '' tests/llama/test_vulkan.py
 }
 
 full=false
@@ -159,7 +172,9 @@ stages=()
 for word in "$@"; do
   case $word in
     --full) full=true marked=(-m '') ;;
-    release | python | oldest | tsan | asan | nvcc | cuda | neon | tls | ucx | fuzz | faults | apart | llama) stages+=("$word") ;;
+    release | python | oldest | tsan | asan | nvcc | cuda | neon | tls | ucx | fuzz | faults | apart | llama | vulkan)
+      stages+=("$word")
+      ;;
     -h | --help) usage && exit ;;
     *) say "unknown argument: $word" && usage >&2 && exit 2 ;;
   esac
