@@ -69,6 +69,7 @@ class Driver:
 
     def __init__(self, symfuse, stock):
         self.symfuse, self.stock, self.folder = symfuse, stock, symfuse.folder
+        self.timeout = 120
 
     def start(self, model, *flags, pes=1, job=(), tokens=TOKENS, env=None, **options):
         path = model if isinstance(model, Path) else self.stock.path(model)
@@ -86,7 +87,7 @@ class Driver:
 
     def finish(self, process, tokens=TOKENS):
         """The workers share the program's standard error, so they have ended too when this returns."""
-        _, err = process.communicate(timeout=120)
+        _, err = process.communicate(timeout=self.timeout)
         assert process.returncode == 0, err
         return Run(read_logits(self.folder, tokens), err, Trace(self.folder / "trace.json"))
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.full
 
 
 def run_beside_vulkan(driver, stock, model, share, pes):
+    driver.timeout = 900  # Mesa takes minutes to compile the shaders.
     run = driver(model, "--cpu-moe", pes=pes, env=VULKAN | {"SYMFUSE_GPU_SHARE": str(share)})
     assert "symfuse: Vulkan0 " in run.err
     assert_within_rounding(run.logits, stock, model)

@@ -1,5 +1,7 @@
 #include "backend/gpu/sharer.h"
 
+#include <bit>
+
 #include <fmt/core.h>
 
 #include "backend/gpu/stopwatch.h"
@@ -14,11 +16,11 @@ constexpr int64_t kLeastTokensForExperts = 32;
 /// A desktop's cores multiply about this many rows in the time that it takes to unpack a matrix and send it.
 constexpr int64_t kLeastRowsForDense = 128;
 
-/// A trial times one load, and gives the GPU a small share if it would have none. The first blocks are trials, and a
-/// few later ones.
+/// A trial times one load, and gives the GPU a small share if it would have none. Trials are frequent at first, while
+/// the GPU may still be compiling its kernels, and then ever rarer.
 constexpr double kShareOfATrial = 1.0 / 16;
-constexpr int64_t kFirstTrials = 2;
-constexpr int64_t kBlocksForEachTrial = 256;
+constexpr std::size_t kBlocksWithoutRates = 2;
+constexpr std::size_t kMostBlocksForATrial = 256;
 
 }  // namespace
 
@@ -39,12 +41,14 @@ const ggml_tensor* Sharer::x_on_gpu(const MoeBlock& block, const Arrivals& arriv
   return x != nullptr && ggml_backend_buffer_get_type(x->buffer) == ggml_backend_dev_buffer_type(gpu_) ? x : nullptr;
 }
 
-bool Sharer::is_trial() const { return !share_ && (blocks_ <= kFirstTrials || blocks_ % kBlocksForEachTrial == 0); }
+bool Sharer::is_trial() const {
+  return !share_ && (std::has_single_bit(blocks_) || blocks_ % kMostBlocksForATrial == 0);
+}
 
 Schedule Sharer::schedule(Experts experts, const Sizes& sizes, bool gpu_has_tokens) const {
   if (share_) return schedule_for_share(experts, sizes, *share_);
   const Schedule fastest =
-      blocks_ > kFirstTrials ? fastest_schedule(experts, sizes, rates_, gpu_has_tokens) : Schedule();
+      blocks_ > kBlocksWithoutRates ? fastest_schedule(experts, sizes, rates_, gpu_has_tokens) : Schedule();
   return is_trial() && fastest.loads.empty() ? schedule_for_share(experts, sizes, kShareOfATrial) : fastest;
 }
 

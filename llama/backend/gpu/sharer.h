@@ -33,7 +33,7 @@ class Sharer {
   std::optional<Feeder> feeder_;  ///< None once the GPU has had no room.
   Rounds rounds_;
   Rates rates_;
-  int64_t blocks_ = 0;  ///< With the present one.
+  std::size_t blocks_ = 0;  ///< With the present one.
 };
 
 }  // namespace symfuse::llama
