@@ -55,9 +55,18 @@ bool acts_as_a_cpu(ggml_backend_dev_t device) {
 
 /// One for each of llama.cpp's contexts and each device.
 struct Backend {
-  explicit Backend(Face face) : runner(face) { beside_cpu.context = &runner; }
+  explicit Backend(Face face) : runner(face) { beside_cpu.context = this; }
+
+  /// `--fit` makes contexts for models that it does not load, and only a weight in a graph tells them from a real one.
+  void say_line_if_loaded(const ggml_tensor& node) {
+    const ggml_tensor* const weight = node.src[0];
+    if (!line.empty() && weight != nullptr && weight->buffer != nullptr && weight->data != nullptr &&
+        weight->buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
+      fmt::print(stderr, "{}", std::exchange(line, {}));
+  }
 
   Runner runner;
+  std::string line;  ///< That of a model of which symfuse has nothing, until it has been said.
   ggml_backend_device beside_cpu = registry().weights;
 };
 
@@ -91,18 +100,20 @@ void lock_if_asked() {
   if (std::size_t kibibytes = 0; status >> kibibytes && kibibytes > 0) succeeds([] { Leader::Turn()->give(Lock{}); });
 }
 
-/// Once for each model, this prints the line at start-up.
-void finish_loading() {
+/// Once for each model, this prints the line at start-up. It returns the line instead if a GPU leaves symfuse nothing.
+std::string finish_loading() {
   const std::optional<Offers::Summary> model = offers().summarize();
-  if (!model) return;
+  if (!model) return "";
   const bool has_job = take_news_of_weights();
-  if (!has_job && (model->taken_bytes > 0 || model->has_layers)) return;
+  if (!has_job && (model->taken_bytes > 0 || model->has_layers)) return "";
   const std::string job = has_job ? describe_job(*Leader::Turn()) : "";
-  fmt::print(stderr, "symfuse: {} of weights run on symfuse{}. {}.{}\n", in_mebibytes(model->taken_bytes), job,
-             model->left, has_job ? describe_costs(*Leader::Turn(), *model) : "");
+  std::string line = fmt::format("symfuse: {} of weights run on symfuse{}. {}.{}\n", in_mebibytes(model->taken_bytes),
+                                 job, model->left, has_job ? describe_costs(*Leader::Turn(), *model) : "");
+  if (has_job || !is_beside_a_gpu()) fmt::print(stderr, "{}", std::exchange(line, {}));
   owes_a_line_on_the_gpu = has_job && !model->has_layers && is_beside_a_gpu();
   model_files().read_the_rest();
   if (has_job) lock_if_asked();
+  return line;
 }
 
 ggml_backend_t make_backend(ggml_backend_dev_t device, const char* /*options*/) {
@@ -127,9 +138,10 @@ ggml_backend_t make_backend(ggml_backend_dev_t device, const char* /*options*/) 
   ggml_backend_t backend = nullptr;
   succeeds([&] {
     if (has_loading_failed()) return;
-    finish_loading();
+    std::string line = finish_loading();
     const Face face = face_of(device);
     auto* const own = new Backend(face);
+    own->line = std::move(line);
     backend = new ggml_backend{&guid, calls, face == Face::kLayers ? device : &own->beside_cpu, own};
   });
   return backend;
@@ -195,8 +207,11 @@ Registry::Registry() {
   };
   calls.supports_op = [](ggml_backend_dev_t device, const ggml_tensor* node) {
     bool takes = false;
-    const auto* const runner = static_cast<const Runner*>(device->context);
-    succeeds([&] { takes = claims(face_of(device), *node, runner != nullptr ? runner->sharer() : nullptr); });
+    succeeds([&] {
+      auto* const backend = static_cast<Backend*>(device->context);
+      if (backend != nullptr) backend->say_line_if_loaded(*node);
+      takes = claims(face_of(device), *node, backend != nullptr ? backend->runner.sharer() : nullptr);
+    });
     return takes;
   };
   calls.supports_buft = [](ggml_backend_dev_t device, ggml_backend_buffer_type_t type) {

@@ -118,6 +118,14 @@ bool leaves_work_unshared(const Setting& setting) {
   return is_among(name, {"m", "model"}) && has_unshared_layers(value);
 }
 
+bool caches_experts(const Setting& setting) {
+  return setting.name() == "moe-cache-mib" && std::strtol(setting.value.c_str(), nullptr, 10) > 0;
+}
+
+bool splits_tensors(const Setting& setting) {
+  return is_among(setting.name(), {"sm", "split-mode"}) && setting.value.find("tensor") != std::string::npos;
+}
+
 /// People give these when the layers are on a GPU.
 bool speaks_of_a_gpu(const Setting& setting) {
   return is_among(setting.name(), {"cmoe", "cpu-moe", "ncmoe", "n-cpu-moe", "ot", "override-tensor", "rpc"});
@@ -134,9 +142,12 @@ std::optional<std::string> setting_that_places_threads(std::span<const std::stri
 
 std::optional<std::string> setting_that_leaves_work_unshared(std::span<const std::string> words) {
   const std::vector<Setting> settings = all_settings(words);
-  if (std::ranges::any_of(settings, speaks_of_a_gpu)) return std::nullopt;
+  const bool has_attention = std::ranges::none_of(settings, speaks_of_a_gpu);
+  const bool is_passed_over = device_settings(words).split_tensors_over_all;
   for (const Setting& setting : settings) {
-    if (!leaves_work_unshared(setting)) continue;
+    if (!caches_experts(setting) && !(is_passed_over && splits_tensors(setting)) &&
+        !(has_attention && leaves_work_unshared(setting)))
+      continue;
     const bool shows_value = !is_among(setting.key, {"-nkvo", "--no-kv-offload"});
     return (shows_value ? fmt::format("{} {}", setting.key, setting.value) : setting.key) + setting.in_file();
   }
@@ -152,8 +163,8 @@ DeviceSettings device_settings(std::span<const std::string> words) {
     const auto has = [&](std::string_view word) { return setting.value.find(word) != std::string::npos; };
     names_devices |= is_among(name, {"dev", "device"}) && !has("auto");
     found.name_symfuse |= (name.starts_with("dev") || name.ends_with("device")) && has("SYMFUSE");
-    found.split_tensors_over_all |= is_among(name, {"sm", "split-mode"}) && has("tensor");
-    found.cache_experts |= name == "moe-cache-mib" && std::strtol(setting.value.c_str(), nullptr, 10) > 0;
+    found.split_tensors_over_all |= splits_tensors(setting);
+    found.cache_experts |= caches_experts(setting);
   }
   found.split_tensors_over_all &= !names_devices;
   return found;

@@ -12,7 +12,7 @@ namespace symfuse::llama {
 /// One with which llama.cpp would place its threads itself, and so put them on the workers' cores.
 std::optional<std::string> setting_that_places_threads(std::span<const std::string> words);
 
-/// One with which the PEs cannot share attention or a recurrent layer. That may be the model.
+/// One with which the PEs cannot share attention, a recurrent layer or the experts. That may be the model.
 std::optional<std::string> setting_that_leaves_work_unshared(std::span<const std::string> words);
 
 struct DeviceSettings {

@@ -18,6 +18,7 @@
 #include <fmt/core.h>
 #include <omp.h>
 
+#include <symfuse/info.h>
 #include <symfuse/init.h>
 #include <symfuse/threads.h>
 
@@ -142,6 +143,7 @@ JobPlan read_plan() {
   const std::string command = variable(kCommandVariable, "symfuse");
   return {.pes = std::stoi(variable(kPesVariable, "1")),
           .local_pes = std::stoi(variable(kLocalPesVariable, "1")),
+          .cores = machine_info().cores,
           .symfuse_program = command.substr(0, command.find('\n')),
           .rendezvous = variable("SYMFUSE_RENDEZVOUS", ""),
           .token = variable(kTokenVariable, ""),

@@ -14,6 +14,7 @@ namespace symfuse::llama {
 struct JobPlan {
   int pes;
   int local_pes;
+  int cores;  ///< Of all PEs on this host.
   std::string symfuse_program;
   std::string rendezvous;
   std::string token;

@@ -124,6 +124,20 @@ void route_at_random(const ggml_tensor& order, std::mt19937& random) {
   }
 }
 
+/// CUDA fuses two products with their gate, so it may read their weights while it writes the gate's result. For the
+/// copies that ggml's scheduler makes, which have a # in their names, it sees to that itself.
+bool overwrites_own_weights(std::span<ggml_tensor* const> nodes) {
+  return std::ranges::any_of(nodes, [&](const ggml_tensor* product) {
+    const ggml_tensor* const weights = product->src[0];
+    if (product->op != GGML_OP_MUL_MAT_ID || std::strchr(weights->name, '#') != nullptr) return false;
+    return std::ranges::any_of(nodes, [&](const ggml_tensor* node) {
+      return node->op != GGML_OP_VIEW && node->buffer == weights->buffer &&
+             place_in(node, 0) < place_in(weights, ggml_nbytes(weights)) &&
+             place_in(weights, 0) < place_in(node, ggml_nbytes(node));
+    });
+  });
+}
+
 class Stream {
  public:
   explicit Stream(Gpu& gpu) : gpu_(gpu), cpu_(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr)) {
@@ -152,6 +166,7 @@ class Stream {
     const std::span nodes(graph->nodes, graph->n_nodes);
     if (fails("compute") && std::ranges::count(nodes, GGML_OP_MUL_MAT_ID, &ggml_tensor::op) > 0)
       return GGML_STATUS_FAILED;
+    if (overwrites_own_weights(nodes)) return GGML_STATUS_FAILED;
     gpu_.has_worked = true;
     catch_up();
     for (const ggml_tensor* const node : nodes) pace(*node);

@@ -148,3 +148,17 @@ def test_so_does_its_variable_its_line_or_a_model_with_such_layers(symfuse, stoc
     assert default_pes("-m", stock.path(replace(LLAMA, architecture="refact"))) == "1\n"
     assert default_pes("-m", stock.path(LLAMA), "-fa", "on", "-nkvo", 0, "-ctk", "q8_0", "-ngl", 99) == "2\n"
     assert default_pes("-m", tmp_path) == "2\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "pes"),
+    [
+        ("-fa off", 2),
+        ("--moe-cache-mib 0", 2),
+        ("--moe-cache-mib 512", 1),
+        ("-sm tensor", 1),
+        ("-sm tensor -dev A,B", 2),
+    ],
+)
+def test_beside_a_gpu_one_pe_is_the_default_only_if_ggml_keeps_the_experts(symfuse, flags, pes):
+    assert symfuse("llama", *SHOW_PES, "--cpu-moe", *flags.split(), env=TWO_NODES)[0] == f"{pes}\n"

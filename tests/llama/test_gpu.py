@@ -146,7 +146,7 @@ def test_without_a_share_the_pes_multiply_all_and_a_line_says_why(driver, gpus, 
 
 @pytest.mark.parametrize("pes", [1, 3])
 def test_a_long_batch_takes_dense_matrices_to_the_gpu(driver, stock, gpus, pes):
-    run = driver(LLAMA, "--layers", 1, tokens=LONG, pes=pes, env=gpus.env())
+    run = driver(LLAMA, "--layers", 1, tokens=LONG, pes=pes, env=gpus.env(1))
     assert_near_stock(run.logits, stock, LLAMA)
     for name in LLAMA.named("attn_q", "attn_k", "attn_output", "ffn_up", "ffn_down"):
         assert gpus.rows()[name] == len(LONG) - SINGLES, name
@@ -181,10 +181,12 @@ def test_the_cache_of_experts_gets_its_experts(driver, stock, gpus):
     assert_same_bits(run.logits, stock_beside(driver, stock, QWEN3MOE, *flags, env=gpus.env())[0])
 
 
-@pytest.mark.parametrize("pes", [1, 2])
-def test_if_the_gpu_has_no_room_the_pes_do_all(driver, gpus, pes):
-    run = driver(QWEN3MOE, "--cpu-moe", pes=pes, env=gpus.env(0.3, fault="memory"))
-    assert len(re.findall("PACED0 has no room for .*, so the PEs multiply all experts", run.err)) == 1
+@pytest.mark.parametrize(
+    ("pes", "shortage"), [(1, {"fault": "memory"}), (2, {"fault": "memory"}), (1, {"memory": 2**28})]
+)
+def test_if_the_gpu_has_no_room_the_pes_do_all(driver, gpus, pes, shortage):
+    run = driver(QWEN3MOE, "--cpu-moe", pes=pes, env=gpus.env(0.3, **shortage))
+    assert len(re.findall("PACED0 has (?:no room for|only) .*, so the PEs multiply all experts", run.err)) == 1
     assert_same_bits(run.logits, driver(QWEN3MOE, "--cpu-moe", env=gpus.env(0)).logits)
 
 

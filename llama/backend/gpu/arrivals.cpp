@@ -1,16 +1,12 @@
 #include "backend/gpu/arrivals.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "backend/gpu/devices.h"
 
 namespace symfuse::llama {
-
-void Arrivals::Input::start() {
-  if (!std::exchange(has_started, true))
-    ggml_backend_tensor_get_async(from, original, copy->data, 0, ggml_nbytes(original));
-}
 
 bool Arrivals::expect(ggml_backend_t from, const ggml_tensor& original, ggml_tensor& copy) {
   if (!is_a_gpu(ggml_backend_get_device(from)) || !ggml_backend_buffer_is_host(copy.buffer) ||
@@ -27,14 +23,27 @@ const ggml_tensor* Arrivals::original_of(const ggml_tensor& copy) const {
 
 void Arrivals::wait(const ggml_tensor* later) {
   const auto is_due = [&](const Input& input) { return input.copy != later; };
-  for (Input& input : inputs_) {
-    if (is_due(input)) input.start();
-  }
+  const auto start = [](Input& input) {
+    if (std::exchange(input.has_started, true)) return;
+    ggml_backend_tensor_get_async(input.from, input.original, input.copy->data, 0, ggml_nbytes(input.original));
+  };
+  std::ranges::for_each(inputs_ | std::views::filter(is_due), start);
   for (ggml_backend_t idle = nullptr; const Input& input : inputs_) {
-    if (input.from != idle && (is_due(input) || !input.has_started)) ggml_backend_synchronize(idle = input.from);
+    if (input.arrived) {
+      ggml_backend_event_synchronize(input.arrived.get());
+    } else if (input.from != idle) {
+      ggml_backend_synchronize(idle = input.from);
+    }
   }
   std::erase_if(inputs_, is_due);
-  for (Input& input : inputs_) input.start();
+
+  // With Vulkan, a copy starts only at an event, and to wait for the stream would wait for all that the GPU has got
+  // since.
+  for (Input& input : inputs_) {
+    start(input);
+    input.arrived.reset(ggml_backend_event_new(ggml_backend_get_device(input.from)));
+    if (input.arrived) ggml_backend_event_record(input.arrived.get(), input.from);
+  }
 }
 
 }  // namespace symfuse::llama

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ggml-backend.h>
+#include <ggml-cpp.h>
 
 #include <vector>
 
@@ -23,12 +23,11 @@ class Arrivals {
 
  private:
   struct Input {
-    void start();
-
     ggml_backend_t from;
     const ggml_tensor* original;
     ggml_tensor* copy;
     bool has_started = false;
+    ggml_backend_event_ptr arrived{};  ///< Only for one that is waited for later, and only if the GPU has events.
   };
 
   std::vector<Input> inputs_;

@@ -13,6 +13,8 @@ namespace {
 
 /// Loads differ a little in size, and pinning memory is slow.
 constexpr std::size_t kGrowthStep = 4 << 20;
+/// For the loads, and for the scratch memory of a stream, without which ggml ends the program.
+constexpr std::size_t kLeastFreeBytes = 384 << 20;
 
 void grow(ggml_backend_buffer_ptr& buffer, ggml_backend_buffer_type_t type, std::size_t bytes) {
   if (buffer && ggml_backend_buffer_get_size(buffer.get()) >= bytes) return;
@@ -20,6 +22,11 @@ void grow(ggml_backend_buffer_ptr& buffer, ggml_backend_buffer_type_t type, std:
   buffer.reset(ggml_backend_buft_alloc_buffer(type, GGML_PAD(bytes, kGrowthStep)));
   if (!buffer)
     throw Feeder::NoRoom(fmt::format("{} has no room for {}", ggml_backend_buft_name(type), in_mebibytes(bytes)));
+}
+
+/// To wait for a whole stream would, with Vulkan, wait for the other one too.
+void await(const ggml_backend_event_ptr& event) {
+  if (event) ggml_backend_event_synchronize(event.get());
 }
 
 }  // namespace
@@ -44,6 +51,11 @@ bool Feeder::can_multiply(ggml_backend_dev_t device, const MoeBlock& block) {
 
 void Feeder::open(Buffer& buffer) const {
   if (buffer.stream) return;
+  std::size_t free = 0;
+  std::size_t total = 0;
+  ggml_backend_dev_memory(device_, &free, &total);
+  if (total > 0 && free < kLeastFreeBytes)
+    throw NoRoom(fmt::format("{} has only {} free", ggml_backend_dev_name(device_), in_mebibytes(free)));
   buffer.stream.reset(ggml_backend_dev_init(device_, nullptr));
   if (!buffer.stream) throw NoRoom(fmt::format("{} gives no further stream", ggml_backend_dev_name(device_)));
   buffer.sent.reset(ggml_backend_event_new(device_));
@@ -76,7 +88,7 @@ std::byte* Feeder::prepare(Experts experts) {
   const Batch& batch = batch_.value();
   next_ = std::make_unique<LoadGraph>(*block_, experts, batch.x, batch.sum);
   Buffer& buffer = buffer_of(launched_);
-  if (buffer.sent && launched_ >= kBuffersForLoads) ggml_backend_event_synchronize(buffer.sent.get());
+  await(buffer.sent);
   ggml_backend_buffer_type* const pinned = ggml_backend_dev_host_buffer_type(device_);
   grow(buffer.pinned, pinned != nullptr ? pinned : ggml_backend_cpu_buffer_type(), next_->input_bytes());
   return buffer.staging();
@@ -85,15 +97,14 @@ std::byte* Feeder::prepare(Experts experts) {
 void Feeder::launch(Rates* rates) {
   Buffer& buffer = buffer_of(launched_);
   ggml_backend* const stream = buffer.stream.get();
-  const char* const name = ggml_backend_dev_name(device_);
   // The memory of this buffer's last load may move now. A step that is timed must not queue behind others.
-  rates != nullptr ? wait() : ggml_backend_synchronize(stream);
+  rates != nullptr ? wait() : await(buffer.multiplied);
   buffer.load = std::move(next_);
   const LoadGraph& load = *buffer.load;
   // By itself, the allocator takes a graph with as many nodes as the last for the same graph.
   if (!ggml_gallocr_reserve(buffer.on_gpu.get(), load.graph()) ||
       !ggml_gallocr_alloc_graph(buffer.on_gpu.get(), load.graph()))
-    throw NoRoom(fmt::format("{} has no room for a load of experts", name));
+    throw NoRoom(fmt::format("{} has no room for a load of experts", ggml_backend_dev_name(device_)));
 
   const double sending = seconds_of([&] {
     load.send(stream, buffer.staging());
@@ -104,11 +115,7 @@ void Feeder::launch(Rates* rates) {
   if (const Buffer& before = buffer_of(launched_ - 1); launched_ > 0 && before.multiplied)
     ggml_backend_event_wait(stream, before.multiplied.get());
   const double multiplying = seconds_of([&] {
-    if (const ggml_status status = ggml_backend_graph_compute_async(stream, load.graph());
-        status != GGML_STATUS_SUCCESS) {
-      throw std::runtime_error(
-          fmt::format("{} failed to multiply {}: {}", name, block_->stacks[0]->name, ggml_status_to_string(status)));
-    }
+    multiply(stream, load);
     buffer.record(buffer.multiplied);
     if (rates != nullptr) wait();
   });
@@ -117,6 +124,15 @@ void Feeder::launch(Rates* rates) {
   if (rates == nullptr) return;
   rates->link.note(sending, static_cast<double>(load.input_bytes()));
   rates->gpu.note(multiplying, Sizes(*block_).work(load.experts()));
+}
+
+/// Some back ends throw, and others return a status.
+void Feeder::multiply(ggml_backend_t stream, const LoadGraph& load) const try {
+  const ggml_status status = ggml_backend_graph_compute_async(stream, load.graph());
+  if (status != GGML_STATUS_SUCCESS) throw std::runtime_error(ggml_status_to_string(status));
+} catch (const std::exception& error) {
+  throw std::runtime_error(fmt::format("{} failed to multiply {}: {}", ggml_backend_dev_name(device_),
+                                       block_->stacks[0]->name, error.what()));
 }
 
 void Feeder::fetch_sums() {

@@ -59,6 +59,7 @@ class Feeder {
   };
 
   void open(Buffer& buffer) const;
+  void multiply(ggml_backend_t stream, const LoadGraph& load) const;
   Buffer& buffer_of(std::size_t load) { return buffers_.at(load % kBuffersForLoads); }
 
   ggml_backend_dev_t device_;

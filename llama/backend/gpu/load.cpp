@@ -50,6 +50,8 @@ LoadGraph::LoadGraph(const MoeBlock& block, Experts experts, ggml_tensor* x, ggm
 ggml_tensor* LoadGraph::input(ggml_type type, std::array<int64_t, 3> sizes, const void* data) {
   ggml_tensor* const tensor = ggml_new_tensor(context_.get(), type, 3, sizes.data());
   ggml_set_input(tensor);
+  // This keeps its memory from being used again. A GPU may fuse steps, and write their result while it still reads.
+  ggml_set_output(tensor);
   return inputs_.emplace_back(tensor, data).first;
 }
 

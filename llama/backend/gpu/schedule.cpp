@@ -11,8 +11,6 @@ constexpr int64_t kMostBytes = 64 << 20;
 /// Reading an expert's weights takes about as long as multiplying this many rows.
 constexpr int64_t kRowsToRead = 6;
 constexpr std::size_t kSamplesToKeep = 4;
-/// Sharing must promise this, since rates are only estimates.
-constexpr double kLeastGain = 1.1;
 
 int64_t divide_up(int64_t count, int64_t divisor) { return (count + divisor - 1) / divisor; }
 
@@ -120,10 +118,11 @@ Schedule schedule_for_share(Experts experts, const Sizes& sizes, double share) {
   return cut(experts, sizes, count, loads, [&](double round) { return (round + 1) * work_of_a_round; });
 }
 
-Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rates, bool gpu_has_tokens) {
+Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rates, bool gpu_has_tokens,
+                          double least_gain) {
   Split split{.pe_work = sizes.work(experts), .pe_rows = rows_of(experts)};
   Split best = split;
-  Forecast soonest{forecast(split, sizes, rates, gpu_has_tokens).seconds / kLeastGain};
+  Forecast soonest{forecast(split, sizes, rates, gpu_has_tokens).seconds / least_gain};
   for (const Expert& expert : experts) {
     const double work = sizes.work({&expert, 1});
     ++split.count;
@@ -137,8 +136,10 @@ Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rate
       if (each.seconds < soonest.seconds) std::tie(best, soonest) = std::pair(split, each);
     }
   }
-  return cut(experts, sizes, best.count, best.loads,
-             [&](double round) { return soonest.first_round + round * soonest.other_rounds; });
+  Schedule schedule = cut(experts, sizes, best.count, best.loads,
+                          [&](double round) { return soonest.first_round + round * soonest.other_rounds; });
+  schedule.seconds = soonest.seconds;
+  return schedule;
 }
 
 }  // namespace symfuse::llama

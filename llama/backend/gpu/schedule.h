@@ -20,6 +20,7 @@ inline constexpr std::size_t kBuffersForLoads = 2;
 struct Schedule {
   std::vector<Experts> loads;
   std::vector<Experts> rounds;  ///< One after each pair of loads. Some may be empty.
+  double seconds = 0;           ///< That it should take, if it was made from rates.
 };
 
 /// What a block's times grow with.
@@ -55,7 +56,8 @@ struct Rates {
 /// Gives the GPU the busiest experts that have this `share` of all rows. It depends on nothing but its arguments.
 Schedule schedule_for_share(Experts experts, const Sizes& sizes, double share);
 
-/// It has no loads unless sharing is clearly faster than the PEs alone.
-Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rates, bool gpu_has_tokens);
+/// It has no loads unless sharing promises `least_gain` times the speed of the PEs alone.
+Schedule fastest_schedule(Experts experts, const Sizes& sizes, const Rates& rates, bool gpu_has_tokens,
+                          double least_gain);
 
 }  // namespace symfuse::llama

@@ -1,5 +1,6 @@
 #include "backend/gpu/sharer.h"
 
+#include <algorithm>
 #include <bit>
 
 #include <fmt/core.h>
@@ -13,8 +14,12 @@ namespace {
 
 /// llama.cpp's GPUs offload from this many tokens on. It is for those that do not say.
 constexpr int64_t kLeastTokensForExperts = 32;
-/// A desktop's cores multiply about this many rows in the time that it takes to unpack a matrix and send it.
+/// A core multiplies about this many rows in the time that the scheduler takes to read a matrix back and send it.
+constexpr int64_t kDenseRowsOfACore = 32;
 constexpr int64_t kLeastRowsForDense = 128;
+
+/// Sharing must promise this, since rates are only estimates.
+constexpr double kLeastGain = 1.1;
 
 /// A trial times one load, and gives the GPU a small share if it would have none. Trials are frequent at first, while
 /// the GPU may still be compiling its kernels, and then ever rarer.
@@ -24,8 +29,14 @@ constexpr std::size_t kMostBlocksForATrial = 256;
 
 }  // namespace
 
+Sharer::Sharer(ggml_backend_dev_t gpu, std::optional<double> share)
+    : gpu_(gpu),
+      share_(share),
+      least_dense_rows_(std::max(kLeastRowsForDense, share ? 0 : kDenseRowsOfACore * job_plan().cores)),
+      feeder_(std::in_place, gpu) {}
+
 bool Sharer::hands_over(const ggml_tensor& product) const {
-  return product.op == GGML_OP_MUL_MAT && ggml_nrows(&product) >= kLeastRowsForDense &&
+  return product.op == GGML_OP_MUL_MAT && ggml_nrows(&product) >= least_dense_rows_ &&
          job_plan().pes == job_plan().local_pes && ggml_backend_dev_offload_op(gpu_, &product) &&
          ggml_backend_dev_supports_op(gpu_, &product);
 }
@@ -47,8 +58,10 @@ bool Sharer::is_trial() const {
 
 Schedule Sharer::schedule(Experts experts, const Sizes& sizes, bool gpu_has_tokens) const {
   if (share_) return schedule_for_share(experts, sizes, *share_);
+  // A GPU may overlap less than the forecast assumes. Sharing must then promise that much more.
+  const double least_gain = is_trial() ? kLeastGain : std::max(kLeastGain, overrun_.seconds_for(1));
   const Schedule fastest =
-      blocks_ > kBlocksWithoutRates ? fastest_schedule(experts, sizes, rates_, gpu_has_tokens) : Schedule();
+      blocks_ > kBlocksWithoutRates ? fastest_schedule(experts, sizes, rates_, gpu_has_tokens, least_gain) : Schedule();
   return is_trial() && fastest.loads.empty() ? schedule_for_share(experts, sizes, kShareOfATrial) : fastest;
 }
 
@@ -60,7 +73,7 @@ void Sharer::run(Leader& leader, const MoeBlock& block, Arrivals& arrivals, cons
   ++blocks_;
   if (const Schedule chosen = schedule(experts, sizes, gpu_has_tokens); feeder_ && !chosen.loads.empty()) {
     try {
-      return share(leader, *feeder_, block, arrivals, chosen);
+      return overrun_.note(seconds_of([&] { share(leader, *feeder_, block, arrivals, chosen); }), chosen.seconds);
     } catch (const Feeder::NoRoom& error) {
       fmt::print(stderr, "symfuse: {}, so the PEs multiply all experts from now on.\n", error.what());
       feeder_.reset();

@@ -11,7 +11,7 @@ namespace symfuse::llama {
 class Sharer {
  public:
   /// With a `share`, the GPU gets that part of the experts' rows. Without, it gets what the measured rates suggest.
-  Sharer(ggml_backend_dev_t gpu, std::optional<double> share) : gpu_(gpu), share_(share), feeder_(std::in_place, gpu) {}
+  Sharer(ggml_backend_dev_t gpu, std::optional<double> share);
 
   /// Whether a dense product is to run on the GPU. ggml's scheduler then reads its matrix back and sends it there.
   bool hands_over(const ggml_tensor& product) const;
@@ -30,9 +30,11 @@ class Sharer {
 
   ggml_backend_dev_t gpu_;
   std::optional<double> share_;
+  int64_t least_dense_rows_;
   std::optional<Feeder> feeder_;  ///< None once the GPU has had no room.
   Rounds rounds_;
   Rates rates_;
+  Rate overrun_;            ///< For each second that a schedule should have taken.
   std::size_t blocks_ = 0;  ///< With the present one.
 };
 
