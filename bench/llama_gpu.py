@@ -89,9 +89,8 @@ def compare_generation(ours: Side, gpu: Gpu, model: Path, rounds: int) -> None:
     best = max(STOCK_LAYOUTS, key=partial(generation_rate, STOCK, gpu, model))
     rates = [(generation_rate(ours, gpu, model), generation_rate(STOCK, gpu, model, best)) for _ in range(rounds)]
     ratio = statistics.median(our / their for our, their in rates)
-    print(
-        f"\nGeneration: {statistics.median(our for our, _ in rates):.0f} tokens/s, {ratio:.2f} times stock's (`{best}`)."
-    )
+    rate = statistics.median(our for our, _ in rates)
+    print(f"\nGeneration: {rate:.0f} tokens/s, {ratio:.2f} times stock's (`{best}`).")
 
 
 def measure(arguments: argparse.Namespace) -> None:
