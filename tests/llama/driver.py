@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -144,8 +145,12 @@ def memory_of(pid, field):
 
 def only_child(pid):
     """Whichever of the threads has started it."""
-    threads = Path(f"/proc/{pid}/task")
-    (child,) = eventually(lambda: "".join(path.read_text() for path in threads.glob("*/children")).split())
+
+    def find():
+        with suppress(FileNotFoundError, ProcessLookupError):  # A thread has ended meanwhile.
+            return "".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")).split()
+
+    (child,) = eventually(find)
     return int(child)
 
 

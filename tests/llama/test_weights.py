@@ -125,7 +125,8 @@ def test_a_model_that_barely_fits_is_refused_with_a_size_that_suffices(start_ser
         server.stop()
         return size
 
-    refused = start(path, size_of(model, model.shapes()) + (10 << 20))
+    spare = 60 << 20 if transport == "tls" else 10 << 20  # That half is counted once the tensors' sizes are known.
+    refused = start(path, size_of(model, model.shapes()) + spare)
     assert refused.wait_for_end(20) != 0
     (needed,) = re.findall(r"out of memory: the weights need (\d+) MiB on this host", refused.output())
     needed = int(needed) << 20
