@@ -12,14 +12,14 @@ source "$(dirname "$0")/setup.sh"
 use_peers() { cmake -S "$root" --preset bench -DSYMFUSE_BENCH_PEERS="$1" "${@:2}" --log-level=WARNING >/dev/null; }
 isa_is_capped() { [[ ${SYMFUSE_ISA-} =~ ^(portable|avx2|avxvnni|avx512|avx512bf16)$ ]]; }
 
-# The stock program and the back end. The arguments are options for the latter.
+# The stock program and the back end.
 build_both_llamas() {
   need_build_packages
   need_packages python3-venv
   need_python "$root/bench/requirements.txt"
   build_llama llama-bench llama-batched-bench llama-imatrix llama-perplexity llama-quantize ggml-rpc-server
   if isa_is_capped; then build_ggml "$SYMFUSE_ISA"; else build_ggml native; fi
-  build_llama_backend "$@"
+  build_llama_backend
 }
 
 if [[ ${1-} == scaling ]]; then
@@ -47,7 +47,8 @@ fi
 
 if [[ ${1-} == gpu ]]; then
   need_test_packages
-  build_both_llamas -DSYMFUSE_BUILD_TESTS=ON
+  build_both_llamas
+  cmake -S "$root" --preset test --log-level=WARNING >/dev/null
   ninja -C "$root/build" ggml-paced >&2
   exec "$venv/bin/python" "$root/bench/llama_gpu.py" "${@:2}"
 fi

@@ -153,10 +153,10 @@ build_llama() {
   unset GIT_CEILING_DIRECTORIES
 }
 
-# Builds the program and the back end for the pinned llama.cpp. The arguments are further options for CMake.
+# Builds the program and the back end for the pinned llama.cpp.
 build_llama_backend() {
   need_llama_source
-  cmake -S "$root" --preset release -DSYMFUSE_LLAMA_SOURCE="$llama_source" -DSYMFUSE_GGML_VERSION= "$@" \
+  cmake -S "$root" --preset release -DSYMFUSE_LLAMA_SOURCE="$llama_source" -DSYMFUSE_GGML_VERSION= \
     --log-level=WARNING >/dev/null
   ninja -C "$root/build" -j "$(nproc)" ggml-symfuse >&2
 }
