@@ -25,8 +25,8 @@ bool takes_weights();
 bool takes_experts();
 
 struct Partner {
-  ggml_backend_dev_t gpu;  ///< Null if the PEs do all.
-  std::string sentence;    ///< For the line at start-up.
+  ggml_backend_device* gpu;  ///< Null if the PEs do all.
+  std::string sentence;      ///< For the line at start-up.
 };
 
 /// Among the back ends of a scheduler, which `offloads` unless the user has turned that off.

@@ -15,7 +15,7 @@ class StageMover {
     const StageArgs args = given;
     Line words[4 * kMostQuads];
     std::uintptr_t later_rows = args.later_rows;
-    const std::uintptr_t end = later_rows + kVectors * kLanes * args.row_bytes;
+    const std::uintptr_t end = later_rows + std::uintptr_t{kVectors} * kLanes * args.row_bytes;
     for_each_quad(
         args, [&](int quad, int v, const std::byte* rows) __attribute__((always_inline)) {
           fetch(later_rows, kLanes * kQuadBytes / 128);

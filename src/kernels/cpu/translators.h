@@ -49,12 +49,12 @@ class CodebookTranslator {
   static constexpr int kIndicesAt = kBook.has_signs ? 4 * kColumns : 0;
 
   /// Each quad gets the indices of two entries for its four columns. The compiler keeps the result for the other one.
-  SYMFUSE_INLINE static U32 look_up(const std::byte* block, int entry, int vector) requires(kIsInRegisters) {
+  SYMFUSE_INLINE static U32 look_up(const std::byte* block, int entry, int vector) requires kIsInRegisters {
     using Halves = typename Isa::Halves;
     constexpr int kBits = kBook.index_bits;
     constexpr int kStride = kEntries * kBits / 2;
     // The loads end with the last of the indices, and so stay within the block.
-    const std::byte* const end = block + kIndicesAt + (4 * vector + 3) * kStride + (entry / 2 + 1) * kBits;
+    const std::byte* const end = block + (kIndicesAt + (4 * vector + 3) * kStride + (entry / 2 + 1) * kBits);
     const U32 quads = shuffle<std::uint16_t, half_of_quad<kStride>>(load<U32>(end - 128), load<U32>(end - 64));
     const U32 words = shuffle<std::uint8_t, byte_of_index<kBits>>(quads, quads);
     const Halves indices = bits_as<Halves>(words) >> (lane_numbers<Halves>() * kBits & 7);

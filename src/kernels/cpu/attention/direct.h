@@ -99,7 +99,7 @@ void multiply_values(const DirectArgs& shared) {
           }
           SYMFUSE_UNROLL for (int row = 0; row < kRows; ++row) {
             SYMFUSE_UNROLL for (int v = 0; v < kAtOnce; ++v)
-                store(args.sums + row * kChunk + done + (first + v) * kLanes, sums[row][v]);
+                store(args.sums + row * kChunk + done + int64_t{first + v} * kLanes, sums[row][v]);
           }
         }
       });
