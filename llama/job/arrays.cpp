@@ -15,12 +15,6 @@ ConstTensorView view_of(const Array& array) {
   return {reinterpret_cast<const void*>(array.data), array.type, {n3, n2, n1, n0}, strides};
 }
 
-std::byte* row_of(const Array& array, int64_t row) {
-  const auto [width, n1, n2, n3] = array.sizes;
-  return reinterpret_cast<std::byte*>(array.data) + row % n1 * array.strides[1] + row / n1 % n2 * array.strides[2] +
-         row / n1 / n2 * array.strides[3];
-}
-
 std::int32_t expert_at(const Array& ids, int64_t token, int64_t slot, int64_t experts) {
   const auto id = *reinterpret_cast<const std::int32_t*>(ids.data + token * ids.strides[1] + slot * ids.strides[0]);
   if (id < -1 || id >= experts)

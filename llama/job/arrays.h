@@ -14,8 +14,6 @@ namespace symfuse::llama {
 /// Of an array with contiguous rows, with its axes from the outermost on.
 ConstTensorView view_of(const Array& array);
 
-std::byte* row_of(const Array& array, int64_t row);
-
 /// Of ids [slots, tokens]. It is -1 for an empty slot, and throws if it is none of the `experts`.
 std::int32_t expert_at(const Array& ids, int64_t token, int64_t slot, int64_t experts);
 /// Of routing weights [1, slots, tokens]. Without data they are all 1.

@@ -14,6 +14,12 @@ constexpr int64_t kFloat = sizeof(float);
 /// From this many tokens on, a call for each head costs less than copying its rows together.
 constexpr int64_t kTokensForACall = 32;
 
+std::byte* row_of(const Array& array, int64_t row) {
+  const auto [width, n1, n2, n3] = array.sizes;
+  return reinterpret_cast<std::byte*>(array.data) + row % n1 * array.strides[1] + row / n1 % n2 * array.strides[2] +
+         row / n1 / n2 * array.strides[3];
+}
+
 /// The bytes from each row to the next, if that is the same for all and they do not overlap.
 std::optional<int64_t> row_step(const Array& array) {
   const int64_t row_bytes = array.sizes[0] * size_of(array.type);
@@ -36,7 +42,7 @@ std::vector<int64_t> sort_slots(const Array& ids, int64_t experts, std::vector<i
   const auto id_of = [&](int64_t slot) { return expert_at(ids, slot / ids.sizes[0], slot % ids.sizes[0], experts); };
   offsets.assign(experts + 1, 0);
   for (int64_t slot = 0; slot < slots; ++slot) {
-    if (id_of(slot) >= 0) ++offsets[id_of(slot) + 1];
+    if (const std::int32_t id = id_of(slot); id >= 0) ++offsets[id + 1];
   }
   std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
   std::vector<int64_t> sorted(offsets.back());

@@ -131,6 +131,22 @@ bool speaks_of_a_gpu(const Setting& setting) {
   return is_among(setting.name(), {"cmoe", "cpu-moe", "ncmoe", "n-cpu-moe", "ot", "override-tensor", "rpc"});
 }
 
+/// llama-bench takes lists of values.
+DeviceSettings device_settings_in(std::span<const Setting> settings) {
+  DeviceSettings found;
+  bool names_devices = false;
+  for (const Setting& setting : settings) {
+    const std::string name = setting.name();
+    const auto has = [&](std::string_view word) { return setting.value.find(word) != std::string::npos; };
+    names_devices |= is_among(name, {"dev", "device"}) && !has("auto");
+    found.name_symfuse |= (name.starts_with("dev") || name.ends_with("device")) && has("SYMFUSE");
+    found.split_tensors_over_all |= splits_tensors(setting);
+    found.cache_experts |= caches_experts(setting);
+  }
+  found.split_tensors_over_all &= !names_devices;
+  return found;
+}
+
 }  // namespace
 
 std::optional<std::string> setting_that_places_threads(std::span<const std::string> words) {
@@ -143,7 +159,7 @@ std::optional<std::string> setting_that_places_threads(std::span<const std::stri
 std::optional<std::string> setting_that_leaves_work_unshared(std::span<const std::string> words) {
   const std::vector<Setting> settings = all_settings(words);
   const bool has_attention = std::ranges::none_of(settings, speaks_of_a_gpu);
-  const bool is_passed_over = device_settings(words).split_tensors_over_all;
+  const bool is_passed_over = device_settings_in(settings).split_tensors_over_all;
   for (const Setting& setting : settings) {
     if (!caches_experts(setting) && !(is_passed_over && splits_tensors(setting)) &&
         !(has_attention && leaves_work_unshared(setting)))
@@ -154,20 +170,6 @@ std::optional<std::string> setting_that_leaves_work_unshared(std::span<const std
   return std::nullopt;
 }
 
-/// llama-bench takes lists of values.
-DeviceSettings device_settings(std::span<const std::string> words) {
-  DeviceSettings found;
-  bool names_devices = false;
-  for (const Setting& setting : all_settings(words)) {
-    const std::string name = setting.name();
-    const auto has = [&](std::string_view word) { return setting.value.find(word) != std::string::npos; };
-    names_devices |= is_among(name, {"dev", "device"}) && !has("auto");
-    found.name_symfuse |= (name.starts_with("dev") || name.ends_with("device")) && has("SYMFUSE");
-    found.split_tensors_over_all |= splits_tensors(setting);
-    found.cache_experts |= caches_experts(setting);
-  }
-  found.split_tensors_over_all &= !names_devices;
-  return found;
-}
+DeviceSettings device_settings(std::span<const std::string> words) { return device_settings_in(all_settings(words)); }
 
 }  // namespace symfuse::llama
